@@ -1,0 +1,42 @@
+"""The back ends, which give the same bytes, and the choice among them."""
+
+import importlib
+import os
+from functools import cache
+from typing import cast
+
+from narrowfloat.backends.interface import Backend
+from narrowfloat.errors import UnavailableError, check_choice
+
+_REMEDIES = {
+    "reference": "reinstall narrowfloat",
+    "cpu": "build it with `pip install .`, or set NARROWFLOAT_BACKEND=reference",
+    "gpu": "install torch and Triton with `pip install '.[gpu]'`",
+}
+
+
+def choose(on_gpu: bool) -> str:
+    """The name of the back end for data on a GPU or on the host, unless NARROWFLOAT_BACKEND names another."""
+    name = os.environ.get("NARROWFLOAT_BACKEND")
+    if name:
+        return check_choice("NARROWFLOAT_BACKEND", "back end", name, _REMEDIES)
+    return "gpu" if on_gpu else "cpu"
+
+
+@cache
+def load(name: str) -> Backend:
+    try:
+        return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
+    except ImportError as error:
+        raise UnavailableError(f"the {name} back end cannot be loaded ({error}); {_REMEDIES[name]}") from error
+
+
+def backends_available() -> dict[str, str]:
+    """For each back end, one line on what it would run on here, or on why it cannot."""
+    lines = {}
+    for name in _REMEDIES:
+        try:
+            lines[name] = load(name).describe()
+        except UnavailableError as error:
+            lines[name] = f"unavailable: {error}"
+    return lines

@@ -1,0 +1,127 @@
+"""What a back end implements. Arguments arrive checked, and never empty.
+
+Buffers are C-contiguous and aligned to their items: NumPy arrays for a host back end, torch tensors for a device
+one. Values are float64, float32, float16 or bfloat16. Narrow elements and narrow scales are uint8; a packed row is
+a little-endian bit stream that starts on a byte and is filled up with zeros.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from narrowfloat.formats.dtypes import DType
+from narrowfloat.formats.layouts import PLAIN, Layout
+from narrowfloat.formats.rules import ScaleRule
+from narrowfloat.formats.schemes import Scheme
+from narrowfloat.formats.transforms import Hadamard
+
+Buffer = Any
+Shape3 = tuple[int, int, int]
+
+
+class Rounding(NamedTuple):
+    """A rounding mode, and for `stochastic` which noise to use."""
+
+    mode: str = "nearest_even"
+    seed: int | Buffer = 0  # below 2**64; on a device it may be one int64 in that device's memory
+    stream: int = 0  # 0 for a cast, and minus the blocked axis for a quantization
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a stack of matrices [batch, rows, columns] is quantized and stored.
+
+    Attributes:
+        axis: the blocked axis, -1 or -2. The transform runs along it, and signed scales alternate along it.
+        block: a block's extent along the three axes. The first is 1, or else the block is the whole stack.
+            The others may exceed the matrix.
+        rule: also present when scales are given.
+        transposed: elements and scales are stored as [batch, columns, rows].
+        layout: a tiling applies to the matrix that has the blocked axis last. So with axis -2, tiled scales are
+            always stored transposed, and tiled elements come with `transposed`.
+    """
+
+    scheme: Scheme
+    shape: Shape3
+    axis: int
+    block: Shape3
+    rule: ScaleRule
+    packed: bool = True
+    transposed: bool = False
+    layout: Layout = PLAIN
+    transform: Hadamard | None = None
+
+    @property
+    def n_blocks(self) -> Shape3:
+        batch, rows, columns = (-(-length // side) for length, side in zip(self.shape, self.block, strict=True))
+        return batch, rows, columns
+
+    @property
+    def scales_shape(self) -> Shape3:
+        """The logical shape of the scales."""
+        batch, rows, columns = self.n_blocks
+        if not self.scheme.signed_scales:
+            return batch, rows, columns
+        return (batch, rows, 2 * columns) if self.axis == -1 else (batch, 2 * rows, columns)
+
+    @property
+    def scales_transposed(self) -> bool:
+        return self.axis == -2 if self.layout.scales else self.transposed
+
+    @property
+    def stored_scales_shape(self) -> Shape3:
+        batch, rows, columns = self.scales_shape
+        if self.scales_transposed:
+            rows, columns = columns, rows
+        return (batch, *self.layout.scales.padded(rows, columns)) if self.layout.scales else (batch, rows, columns)
+
+    @property
+    def stored_elements_shape(self) -> Shape3:
+        """In bytes."""
+        batch, rows, columns = self.shape
+        if self.transposed:
+            rows, columns = columns, rows
+        n_bytes = self.scheme.element.row_bytes(columns, self.packed)
+        return (batch, *self.layout.elements.padded(rows, n_bytes)) if self.layout.elements else (batch, rows, n_bytes)
+
+
+class Job(NamedTuple):
+    """One quantization to make."""
+
+    plan: Plan
+    rounding: Rounding = Rounding()
+    scales: Buffer | None = None  # given scales, row-major in `plan.scales_shape`
+    tensor_scale: Buffer | None = None  # float32 [1] or [batch]; computed if the scheme has one and this is None
+
+
+class Parts(NamedTuple):
+    """A quantized stack, in the plan's stored shapes."""
+
+    elements: Buffer
+    scales: Buffer
+    tensor_scale: Buffer | None
+
+
+class Backend(Protocol):
+    def describe(self) -> str:
+        """One line on what the back end runs on here."""
+
+    def encode(self, x: Buffer, dtype: DType, rounding: Rounding, saturate: bool, packed: bool) -> Buffer:
+        """Values [rows, columns] to stored rows."""
+
+    def decode(self, data: Buffer, dtype: DType, columns: int, packed: bool, out: DType) -> Buffer:
+        """Stored rows to values [rows, columns]. Bits above an unpacked code are ignored."""
+
+    def pack(self, codes: Buffer, bits: int) -> Buffer:
+        """Codes [rows, columns] of 4 or 6 bits to packed rows. Higher bits are ignored."""
+
+    def unpack(self, data: Buffer, bits: int, columns: int) -> Buffer:
+        """Packed rows to codes [rows, columns]."""
+
+    def tensor_scale(self, x: Buffer, plan: Plan) -> Buffer:
+        """The float32 [1] that `quantize` would compute."""
+
+    def quantize(self, x: Buffer, jobs: list[Job]) -> list[Parts]:
+        """One quantization of `x`, or two with the same scheme and rule: along axis -1, then along axis -2."""
+
+    def dequantize(self, parts: Parts, plan: Plan, out: DType) -> Buffer:
+        """Values of `plan.shape`, with the transform undone. The plan is plain and not transposed."""

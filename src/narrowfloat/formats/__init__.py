@@ -1,0 +1,1 @@
+"""Descriptions of dtypes, schemes, layouts and hardware. Nothing here touches a tensor."""
