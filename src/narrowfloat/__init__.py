@@ -1,1 +1,109 @@
-"""FP8, FP6 and FP4 tensors on the hardware you have."""
+"""FP8, FP6 and FP4 tensors on the hardware you have. Importing this loads no framework."""
+
+from narrowfloat.arrays.array import Array, asarray
+from narrowfloat.arrays.quantized import Quantized
+from narrowfloat.backends import backends_available
+from narrowfloat.errors import (
+    CheckpointError,
+    Error,
+    InvalidIndexError,
+    InvalidTypeError,
+    InvalidValueError,
+    UnavailableError,
+)
+from narrowfloat.formats.dtypes import (
+    DTYPES,
+    DType,
+    bfloat16,
+    float4_e2m1fn,
+    float6_e2m3fn,
+    float6_e3m2fn,
+    float8_e3m4,
+    float8_e4m3,
+    float8_e4m3b11fnuz,
+    float8_e4m3fn,
+    float8_e4m3fnuz,
+    float8_e5m2,
+    float8_e5m2fnuz,
+    float8_e8m0fnu,
+    float16,
+    float32,
+    float64,
+)
+from narrowfloat.formats.hardware import Hardware, hardware
+from narrowfloat.formats.schemes import (
+    SCHEMES,
+    Scheme,
+    amxfp4,
+    fp8_block,
+    fp8_group,
+    fp8_row,
+    fp8_tensor,
+    mxfp4,
+    mxfp6,
+    mxfp6_e3m2,
+    mxfp8,
+    mxfp8_e5m2,
+    nvfp4,
+    scheme,
+)
+from narrowfloat.formats.spellings import dtype
+from narrowfloat.formats.transforms import Hadamard
+from narrowfloat.ops.cast import cast
+from narrowfloat.ops.dequantize import dequantize
+from narrowfloat.ops.quantize import quantize, quantize_both, tensor_scale
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DTYPES",
+    "SCHEMES",
+    "Array",
+    "CheckpointError",
+    "DType",
+    "Error",
+    "Hadamard",
+    "Hardware",
+    "InvalidIndexError",
+    "InvalidTypeError",
+    "InvalidValueError",
+    "Quantized",
+    "Scheme",
+    "UnavailableError",
+    "amxfp4",
+    "asarray",
+    "backends_available",
+    "bfloat16",
+    "cast",
+    "dequantize",
+    "dtype",
+    "float4_e2m1fn",
+    "float6_e2m3fn",
+    "float6_e3m2fn",
+    "float8_e3m4",
+    "float8_e4m3",
+    "float8_e4m3b11fnuz",
+    "float8_e4m3fn",
+    "float8_e4m3fnuz",
+    "float8_e5m2",
+    "float8_e5m2fnuz",
+    "float8_e8m0fnu",
+    "float16",
+    "float32",
+    "float64",
+    "fp8_block",
+    "fp8_group",
+    "fp8_row",
+    "fp8_tensor",
+    "hardware",
+    "mxfp4",
+    "mxfp6",
+    "mxfp6_e3m2",
+    "mxfp8",
+    "mxfp8_e5m2",
+    "nvfp4",
+    "quantize",
+    "quantize_both",
+    "scheme",
+    "tensor_scale",
+]

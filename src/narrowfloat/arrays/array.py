@@ -1,0 +1,309 @@
+"""`Array`: narrow elements without scales."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import numpy as np
+
+from narrowfloat.arrays import dispatch, frameworks
+from narrowfloat.arrays.indexing import basic_index, take_ranges
+from narrowfloat.backends import buffers
+from narrowfloat.backends.interface import Buffer
+from narrowfloat.backends.tiling import tile, untile
+from narrowfloat.errors import InvalidIndexError, InvalidTypeError, InvalidValueError
+from narrowfloat.formats.dtypes import DType, float4_e2m1fn
+from narrowfloat.formats.layouts import Tiling
+from narrowfloat.formats.spellings import SAFETENSORS_NAMES, DTypeLike, parse_dtype
+
+_TORCH_FP4 = "float4_e2m1fn_x2"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Array:
+    """An immutable array of FP8, FP6 or FP4 elements. Make one with `cast`, `asarray`, `from_codes` or `from_bytes`.
+
+    `shape`, indexing and `codes()` are logical; the other attributes say how the bytes are stored.
+
+    Attributes:
+        data: the stored bytes, as uint8 [..., rows, bytes per row] of NumPy or torch. Do not write to them.
+        packed: whether elements take their own width, rather than the low bits of a byte each.
+        transposed: whether the stored rows are the logical columns.
+        tiling: how a hardware layout has rearranged the stored bytes, if one has.
+        framework: whose arrays come back from this one: "numpy", "torch", "jax" or "cupy".
+    """
+
+    data: Buffer
+    dtype: DType
+    shape: tuple[int, ...]
+    packed: bool = True
+    transposed: bool = False
+    tiling: Tiling | None = None
+    framework: str = "numpy"
+
+    @staticmethod
+    def from_codes(codes: Any, dtype: DTypeLike, *, packed: bool = True) -> Array:
+        """The array with these bit patterns: a uint8 array or a list, one per element."""
+        dtype, packed = narrow_dtype("from_codes", dtype, packed)
+        buffer, framework = frameworks.take("from_codes", codes)
+        if frameworks.dtype_of(buffer) and not isinstance(codes, int | list | tuple):
+            raise InvalidTypeError(f"from_codes: codes are integers, not {buffer.dtype}; for values, use cast")
+        if not frameworks.on_gpu(buffer):
+            host = frameworks.as_numpy(buffer)
+            if (wrong := host[(host < 0) | (host > (1 << dtype.bits) - 1) | (host != host // 1)]).size:
+                raise InvalidValueError(
+                    f"from_codes: {dtype} has codes 0 to {(1 << dtype.bits) - 1}, not {wrong[0]:g}; "
+                    "for packed bytes, use from_bytes"
+                )
+            buffer = frameworks.hold(host.astype(np.uint8), framework)
+        elif frameworks.dtype_name(buffer) != "uint8":
+            raise InvalidTypeError(f"from_codes: codes on a GPU must be uint8, not {buffer.dtype}; convert them")
+        return from_logical(buffer, dtype, framework, packed)
+
+    @staticmethod
+    def from_bytes(buffer: Any, dtype: DTypeLike, shape: Sequence[int], packed: bool = True) -> Array:
+        """The inverse of `tobytes`. It shares the memory of `buffer` (bytes or uint8), unless rows end mid-byte."""
+        dtype, packed = narrow_dtype("from_bytes", dtype, packed)
+        shape = _check_shape(shape)
+        if not hasattr(buffer, "dtype") and not isinstance(buffer, int | float | list | tuple | str):
+            buffer = np.frombuffer(buffer, np.uint8)
+        data, framework = frameworks.take("from_bytes", buffer)
+        if frameworks.dtype_name(data) != "uint8":
+            raise InvalidTypeError(f"from_bytes: the buffer holds {data.dtype}; pass bytes, or view it as uint8")
+        size, data = math.prod(shape), buffers.contiguous(data).reshape(-1)
+        if data.shape[0] != dtype.row_bytes(size, packed):
+            raise InvalidValueError(
+                f"from_bytes: {'packed' if packed else 'unpacked'} {dtype} of shape {shape} takes "
+                f"{dtype.row_bytes(size, packed)} bytes but the buffer has {data.shape[0]}; check shape and packed"
+            )
+        *leading, columns = shape or (1,)
+        if packed and columns * dtype.bits % 8 and size > columns:
+            return from_logical(dispatch.unpack(data, dtype, size).reshape(shape), dtype, framework, packed)
+        return Array(
+            data.reshape(*leading, dtype.row_bytes(columns, packed)), dtype, shape, packed, framework=framework
+        )
+
+    def __repr__(self) -> str:
+        notes = [", unpacked"] * (not self.packed) + [", tiled"] * bool(self.tiling)
+        return f"Array({self.dtype}, shape={self.shape}, device={self.device!r}{''.join(notes)})"
+
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise InvalidTypeError("an Array does not become a NumPy array by itself; use dequantize, to_numpy or codes")
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise InvalidTypeError("len: the array has no dimensions")
+        return self.shape[0]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes stored, padding included."""
+        return math.prod(self.data.shape)
+
+    @property
+    def device(self) -> str:
+        return frameworks.device_of(self.data)
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """`shape` in the order of storage, with at least one dimension."""
+        return swap_last(self.shape) if self.transposed else self.shape or (1,)
+
+    @property
+    def T(self) -> Array:
+        """A free view with the last two axes swapped."""
+        return self if self.ndim < 2 else replace(self, shape=swap_last(self.shape), transposed=not self.transposed)
+
+    def __getitem__(self, index: Any) -> Array:
+        """Indexes as NumPy does. Integers and slices share memory unless they cut or reorder packed bytes."""
+        entries = basic_index("Array", index, self.shape)
+        if entries is not None and (data := self._view(entries)) is not None:
+            shape = tuple(len(entry) for entry in entries if isinstance(entry, range))
+            return replace(self, data=data, shape=shape)
+        try:
+            codes = logical_codes(self)
+            codes = codes[index] if entries is None else take_ranges(codes, entries)
+        except IndexError as error:
+            raise InvalidIndexError(f"Array: cannot index shape {self.shape} with {index!r}: {error}") from error
+        return from_logical(frameworks.take("Array", codes)[0], self.dtype, self.framework, self.packed)
+
+    def _view(self, entries: list[int | range]) -> Buffer | None:
+        """The stored bytes that `entries` select, if those can be had without unpacking."""
+        if not entries or not isinstance(entries[-1], range):
+            return None
+        if self.transposed or self.tiling:
+            whole = entries[-2:] == [range(length) for length in self.shape[-2:]]
+            return take_ranges(self.data, entries[:-2]) if whole else None
+        columns, bits = entries[-1], self.dtype.bits if self.packed else 8
+        if columns.step != 1 or columns.start * bits % 8 or (columns.stop * bits % 8 and columns.stop < self.shape[-1]):
+            return None
+        start = columns.start * bits // 8
+        n_bytes = self.dtype.row_bytes(len(columns), self.packed)
+        return take_ranges(self.data, [*entries[:-1], range(start, start + n_bytes)])
+
+    def codes(self) -> Any:
+        """A new uint8 array with each element's bit pattern."""
+        return frameworks.give(logical_codes(self) & ((1 << self.dtype.bits) - 1), self.framework)
+
+    def tobytes(self) -> bytes:
+        """The elements in row-major order, as one little-endian bit stream if packed. If tiled, the stored bytes."""
+        data = self.data
+        if not self.tiling and (self.transposed or (self.packed and self.stored_shape[-1] * self.dtype.bits % 8)):
+            data = logical_codes(self).reshape(-1)
+            data = dispatch.pack(data, self.dtype) if self.packed else data
+        return bytes(frameworks.as_numpy(data).tobytes())
+
+    def pack(self) -> Array:
+        return self if self.packed else arrange(self, True, self.transposed, self.tiling)
+
+    def unpack(self) -> Array:
+        """The same elements, one per byte."""
+        return arrange(self, self.dtype.bits == 8, self.transposed, self.tiling)
+
+    def to(self, device: object) -> Array:
+        """The array on "cpu", "cuda" or "cuda:N". One that moves to a GPU becomes torch's."""
+        data = frameworks.move(self.data, device)
+        if frameworks.device_of(data) == self.device:
+            return self
+        if frameworks.on_gpu(data):
+            return replace(self, data=data, framework="torch")
+        return with_framework(replace(self, data=data), "numpy" if self.framework == "cupy" else self.framework)
+
+    def to_numpy(self) -> Any:
+        """A NumPy array of the ml_dtypes type, one element per byte. If tiled, in the stored order and shape."""
+        return frameworks.as_numpy(self._exported(packed=False)).view(self.dtype.numpy)
+
+    def to_torch(self) -> Any:
+        """A tensor of torch's narrow dtype. FP4 comes in pairs along the stored rows. If tiled, in the stored order."""
+        if self.dtype == float4_e2m1fn:
+            if self.stored_shape[-1] % 2:
+                raise InvalidValueError(
+                    f"to_torch: torch holds FP4 in pairs, and the rows of shape {self.stored_shape} are odd; "
+                    "pad them, or use codes()"
+                )
+            return frameworks.view(frameworks.as_torch(self._exported(packed=True)), _TORCH_FP4)
+        if self.dtype.bits < 8 or self.dtype not in SAFETENSORS_NAMES:
+            raise InvalidTypeError(f"to_torch: torch has no dtype for {self.dtype}; use codes() or dequantize")
+        return frameworks.view(frameworks.as_torch(self._exported(packed=False)), self.dtype.name)
+
+    def to_jax(self) -> Any:
+        """A JAX array of the narrow dtype. If tiled, in the stored order and shape."""
+        if self.dtype.bits == 6:
+            raise InvalidTypeError(f"to_jax: JAX has no arrays of {self.dtype}; use codes() or dequantize")
+        if frameworks.on_gpu(self.data):
+            codes = frameworks.give(self._exported(packed=False), "jax")
+            return codes.astype("uint4" if self.dtype.bits == 4 else "uint8").view(self.dtype.numpy)
+        return frameworks.give(self.to_numpy(), "jax")
+
+    def _exported(self, packed: bool) -> Buffer:
+        if self.tiling:
+            data = self.pack().data
+            return data if packed else dispatch.unpack(data, self.dtype, data.shape[-1] * 8 // self.dtype.bits)
+        if not packed:
+            codes = logical_codes(self)
+            return codes if self.dtype.bits == 8 else codes & ((1 << self.dtype.bits) - 1)
+        data = self.pack().data
+        return data.swapaxes(-1, -2) if self.transposed else data
+
+
+def asarray(obj: Any) -> Array:
+    """A NumPy, torch or JAX array of a narrow dtype as an `Array`, sharing its memory."""
+    if isinstance(obj, Array):
+        return obj
+    buffer, framework = frameworks.take("asarray", obj)
+    array = narrow_view(buffer, framework)
+    if array is None:
+        raise InvalidTypeError(
+            f"asarray: {buffer.dtype} is not a narrow dtype; use cast for values, or Array.from_codes for bit patterns"
+        )
+    return array
+
+
+def narrow_view(buffer: Buffer, framework: str) -> Array | None:
+    """`buffer` as an `Array`, or None if its dtype is not narrow."""
+    dtype, shape = frameworks.dtype_of(buffer), tuple(buffer.shape)
+    if dtype and dtype.is_narrow:
+        data = frameworks.view(buffer, "uint8")
+        return Array(data if shape else data[None], dtype, shape, dtype.bits == 8, framework=framework)
+    if dtype or frameworks.dtype_name(buffer) != _TORCH_FP4:
+        return None
+    # Torch does not record which axis holds the pairs. A transposed view has them along its contiguous one.
+    transposed = len(shape) > 1 and buffer.stride(-1) != 1 and buffer.stride(-2) == 1
+    data = frameworks.view(buffer.swapaxes(-1, -2) if transposed else buffer.reshape(shape or 1), "uint8")
+    array = Array(data, float4_e2m1fn, (*data.shape[:-1], 2 * data.shape[-1]), framework=framework)
+    return array.T if transposed else array
+
+
+def narrow_dtype(operation: str, spec: DTypeLike, packed: bool) -> tuple[DType, bool]:
+    """The dtype and the packing. A spelling such as `float4_e2m1_unpacked` overrides the default packing."""
+    dtype, spelled = parse_dtype(operation, spec)
+    if not dtype.is_narrow:
+        raise InvalidValueError(f"{operation}: {dtype} is not a narrow dtype; choose FP8, FP6 or FP4, such as 'e4m3fn'")
+    if spelled and not packed:
+        raise InvalidValueError(f"{operation}: {spec} is packed, but packed=False; pass {dtype.name!r} instead")
+    return dtype, dtype.bits == 8 or (bool(packed) if spelled is None else spelled)
+
+
+def swap_last(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (*shape[:-2], shape[-1], shape[-2])
+
+
+def from_logical(codes: Buffer, dtype: DType, framework: str, packed: bool) -> Array:
+    """The row-major array with these codes."""
+    shape = tuple(codes.shape)
+    rows = codes if shape else codes[None]
+    return Array(
+        dispatch.pack(rows, dtype) if packed else buffers.contiguous(rows), dtype, shape, packed, framework=framework
+    )
+
+
+def plain_rows(array: Array) -> Buffer:
+    """The stored rows, out of any tiling."""
+    if array.tiling is None:
+        return array.data
+    rows, columns = array.stored_shape[-2:]
+    return untile(array.data, array.tiling, rows, array.dtype.row_bytes(columns, array.packed))
+
+
+def logical_codes(array: Array) -> Buffer:
+    """One byte per element, in `array.shape`. It may share memory, and be strided."""
+    rows = plain_rows(array)
+    codes = dispatch.unpack(rows, array.dtype, array.stored_shape[-1]) if array.packed else rows
+    return codes.swapaxes(-1, -2) if array.transposed else codes if array.shape else codes.reshape(())
+
+
+def arrange(array: Array, packed: bool, transposed: bool, tiling: Tiling | None) -> Array:
+    """The same elements, stored as asked."""
+    if (packed, transposed, tiling) == (array.packed, array.transposed, array.tiling):
+        return array
+    if (packed, transposed) == (array.packed, array.transposed):
+        rows = plain_rows(array)
+    else:
+        rows = from_logical(logical_codes(array.T if transposed else array), array.dtype, array.framework, packed).data
+    return replace(array, data=tile(rows, tiling), packed=packed, transposed=transposed, tiling=tiling)
+
+
+def with_framework(array: Array, framework: str) -> Array:
+    return replace(array, data=frameworks.hold(array.data, framework), framework=framework)
+
+
+def _check_shape(shape: Any) -> tuple[int, ...]:
+    try:
+        lengths = tuple(map(operator.index, shape if hasattr(shape, "__iter__") else (shape,)))
+    except TypeError:
+        lengths = (-1,)
+    if any(length < 0 for length in lengths):
+        raise InvalidValueError(f"from_bytes: shape is {shape!r}; pass a tuple of lengths, none negative")
+    return lengths

@@ -1,0 +1,62 @@
+"""Runs the back ends on buffers of any rank, framework and device."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from narrowfloat import backends
+from narrowfloat.arrays import frameworks
+from narrowfloat.backends import buffers
+from narrowfloat.backends.interface import Backend, Buffer
+from narrowfloat.formats.dtypes import DType
+
+
+class Route(NamedTuple):
+    """A back end, and the way to and from the buffers that it works on."""
+
+    backend: Backend
+    uses_torch: bool
+    origin: Buffer
+
+    def send(self, buffer: Buffer) -> Buffer:
+        if self.uses_torch:
+            return frameworks.as_torch(frameworks.beside(buffer, self.origin)).contiguous()
+        return buffers.contiguous(frameworks.as_numpy(buffer))
+
+    def receive(self, buffer: Buffer) -> Buffer:
+        return frameworks.beside(buffer, self.origin)
+
+
+def route(buffer: Buffer) -> Route:
+    """How to compute on `buffer`. Results come back as its kind of buffer, on its device."""
+    name = backends.choose(frameworks.on_gpu(buffer))
+    return Route(backends.load(name), name == "gpu", buffer)
+
+
+def map_rows(
+    buffer: Buffer, columns: int, out: DType | None, kernel: Callable[[Route, Buffer], Buffer], flat: bool = False
+) -> Buffer:
+    """Applies `kernel` to `buffer` seen as a matrix, or if `flat` as one row. Each row gives `columns` items of `out`.
+
+    `out` is None for bytes.
+    """
+    shape = (*buffer.shape[:-1], columns)
+    if 0 in shape:
+        return buffers.full(buffer, shape, 0, out)
+    way = route(buffer)
+    matrix = way.send(buffer).reshape(1 if flat else math.prod(shape[:-1]), -1)
+    return way.receive(kernel(way, matrix)).reshape(shape)
+
+
+def pack(codes: Buffer, dtype: DType) -> Buffer:
+    """Codes [..., columns] to packed rows."""
+    if dtype.bits == 8:
+        return buffers.contiguous(codes)
+    return map_rows(codes, dtype.row_bytes(codes.shape[-1]), None, lambda way, rows: way.backend.pack(rows, dtype.bits))
+
+
+def unpack(data: Buffer, dtype: DType, columns: int) -> Buffer:
+    """Packed rows to codes [..., columns]."""
+    if dtype.bits == 8:
+        return data
+    return map_rows(data, columns, None, lambda way, rows: way.backend.unpack(rows, dtype.bits, columns))

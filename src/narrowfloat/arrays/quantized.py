@@ -1,0 +1,323 @@
+"""`Quantized`: elements with the scales that give them their values."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import numpy as np
+
+from narrowfloat.arrays import frameworks
+from narrowfloat.arrays.array import Array, arrange, narrow_view, swap_last, with_framework
+from narrowfloat.arrays.indexing import basic_index, take_ranges
+from narrowfloat.backends.interface import Buffer
+from narrowfloat.errors import InvalidIndexError, InvalidTypeError, InvalidValueError
+from narrowfloat.formats.dtypes import DType, float32
+from narrowfloat.formats.layouts import Tiling, parse_layout
+from narrowfloat.formats.schemes import Scheme, parse_scheme
+from narrowfloat.formats.transforms import Hadamard, parse_transform
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class Quantized:
+    """An immutable block-scaled tensor. An element's value is `element * (scale * tensor_scale)`.
+
+    The constructor checks shapes and dtypes, and reads no data. With a hardware `layout`, an argument that is not
+    already a tiled `Array` is taken as the stored bytes; to rearrange plain ones, use `with_layout`.
+
+    Attributes:
+        elements: an `Array`.
+        scales: one per block, of the elements' rank. An `Array` if their dtype is narrow, else the framework's array.
+        axis: the blocked axis, counted from the end.
+        tensor_scale: float32 of shape (), or one per leading index; None if the scheme has none.
+        transform: what was applied along `axis` before quantizing. `dequantize` undoes it.
+    """
+
+    elements: Array
+    scales: Any
+    scheme: Scheme
+    axis: int
+    tensor_scale: Any
+    layout: str
+    transform: Hadamard | None
+
+    def __init__(
+        self,
+        elements: Any,
+        scales: Any,
+        scheme: str | Scheme,
+        *,
+        axis: int = -1,
+        tensor_scale: Any = None,
+        layout: str = "plain",
+        transform: Hadamard | str | None = None,
+    ) -> None:
+        scheme = parse_scheme("Quantized", scheme)
+        elements = _part("elements", elements, scheme.element, scheme, None)
+        axis = check_axis("Quantized", axis, elements.shape)
+        tilings = parse_layout("Quantized", layout, scheme, elements.ndim, axis)
+        elements = _in_tiling("elements", elements, elements.shape, axis, tilings.elements, layout)
+
+        scales = _part("scales", scales, scheme.scale, scheme, elements)
+        shape = scheme.scales_shape(elements.shape, axis)
+        if isinstance(scales, Array):
+            scales = _in_tiling("scales", scales, shape, axis, tilings.scales, layout)
+        check_scales_shape("Quantized", tuple(scales.shape), scheme, elements.shape, axis)
+
+        if tensor_scale is None and scheme.tensor_scaled:
+            raise InvalidValueError(f"Quantized: {scheme} needs a tensor_scale; pass 1.0 if the tensor has none")
+        if tensor_scale is not None:
+            tensor_scale = check_tensor_scale("Quantized", tensor_scale, scheme, elements.shape, axis, elements.data)
+            tensor_scale = frameworks.give(tensor_scale, elements.framework)
+        self.__dict__.update(
+            elements=elements,
+            scales=scales,
+            scheme=scheme,
+            axis=axis,
+            tensor_scale=tensor_scale,
+            layout=layout,
+            transform=parse_transform("Quantized", transform),
+        )
+
+    def __repr__(self) -> str:
+        defaults = {"axis": -1, "layout": "plain", "transform": None}
+        notes = "".join(f", {key}={getattr(self, key)!r}" for key in defaults if getattr(self, key) != defaults[key])
+        return f"Quantized({self.scheme}, shape={self.shape}, device={self.device!r}{notes})"
+
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise InvalidTypeError("a Quantized does not become a NumPy array by itself; use dequantize")
+
+    def __len__(self) -> int:
+        return len(self.elements)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.elements.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.elements.ndim
+
+    @property
+    def device(self) -> str:
+        return self.elements.device
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes stored: elements, scales and tensor scale."""
+        return sum(part.nbytes for part in (self.elements, self.scales, self.tensor_scale) if part is not None)
+
+    @property
+    def T(self) -> Quantized:
+        """A free view with the last two axes swapped."""
+        if self.ndim < 2:
+            return self
+        if self.axis < -2 and self.scheme.block[0] != 1 and self.scheme.block != (None, None):
+            raise InvalidValueError(
+                f"T: blocks of {self.scheme} along axis {self.axis} also span the last axis, which cannot move; "
+                "transpose before quantizing"
+            )
+        scales = self.scales.T if isinstance(self.scales, Array) else self.scales.swapaxes(-1, -2)
+        return assemble(self, elements=self.elements.T, scales=scales, axis={-1: -2, -2: -1}.get(self.axis, self.axis))
+
+    def __getitem__(self, index: Any) -> Quantized:
+        """Integers and slices. A selection that would split or reorder blocks is refused."""
+        entries = basic_index("Quantized", index, self.shape)
+        if entries is None:
+            raise InvalidIndexError(f"Quantized: cannot index with {index!r}; use integers and slices")
+        if self.layout != "plain" and entries[-2:] != [range(length) for length in self.shape[-2:]]:
+            raise InvalidIndexError(
+                f"Quantized: {index!r} cuts a matrix in the {self.layout} layout; call with_layout('plain') first"
+            )
+        if not entries:
+            return self
+        if isinstance(entries[self.axis], int):
+            raise InvalidIndexError(f"Quantized: {index!r} removes the blocked axis; slice it on block boundaries")
+        blocks = [self._blocks(axis - self.ndim, entry) for axis, entry in enumerate(entries)]
+        axis = -sum(isinstance(entry, range) for entry in entries[self.axis :])
+
+        def select(part: Any, ranges: list[int | range]) -> Any:
+            if isinstance(part, Array):
+                return part[tuple(_as_slice(entry) if isinstance(entry, range) else entry for entry in ranges)]
+            return self._map(part, lambda buffer: take_ranges(buffer, ranges), self.elements.framework)
+
+        elements, tensor_scale = select(self.elements, entries), self.tensor_scale
+        if tensor_scale is not None and tensor_scale.shape:
+            tensor_scale = select(tensor_scale, entries[:-2])
+        try:
+            result = replace(
+                self, elements=elements, scales=select(self.scales, blocks), axis=axis, tensor_scale=tensor_scale
+            )
+        except InvalidValueError as error:
+            raise InvalidIndexError(f"Quantized: {index!r} leaves scales that do not fit; slice instead") from error
+        return result
+
+    def _blocks(self, axis: int, entry: int | range) -> int | range:
+        """The scales that go with `entry` of the negative `axis`."""
+        length, side = self.shape[axis], self.scheme.block_shape(self.ndim, self.axis)[axis]
+        per_block = 2 if self.scheme.signed_scales and axis == self.axis else 1
+        runs = self.transform.size if self.transform and axis == self.axis else 1
+        if side is None and self.scales.shape[axis] > per_block:
+            side = 1  # one scale per leading index
+        if isinstance(entry, int):
+            if side == 1 or self.scheme.block == (None, None) or self.ndim == 2:
+                return entry // side if side else 0
+        elif side == 1 and runs * per_block == 1:
+            return entry
+        elif side is None and runs == 1:
+            return range(per_block)
+        elif not entry or (
+            entry.step == 1
+            and entry.start % math.lcm(side or 1, runs) == 0
+            and (entry.stop % runs == 0 or entry.stop == length)
+        ):
+            return (
+                range(entry.start // side * per_block, -(-entry.stop // side) * per_block) if side else range(per_block)
+            )
+        raise InvalidIndexError(
+            f"Quantized: {entry} of axis {axis} splits the blocks of {self.scheme}; "
+            f"slice with step 1 on multiples of {math.lcm(side or 1, runs)}, or dequantize first"
+        )
+
+    def with_layout(self, name: str) -> Quantized:
+        """The same tensor with its bytes rearranged: "plain", "cublas", "aiter" or "aiter_scales"."""
+        layout = parse_layout("with_layout", name, self.scheme, self.ndim, self.axis)
+        if name == self.layout:
+            return self
+
+        def retile(part: Array, tiling: Tiling | None) -> Array:
+            if tiling is None:
+                return arrange(part, part.packed, part.transposed, None)
+            return arrange(part, True, self.axis == -2, tiling)
+
+        elements, scales = retile(self.elements, layout.elements), retile(self.scales, layout.scales)
+        return assemble(self, elements=elements, scales=scales, layout=name)
+
+    def to(self, device: object) -> Quantized:
+        """The tensor on "cpu", "cuda" or "cuda:N". One that moves to a GPU becomes torch's."""
+        return self._beside(self.elements.to(device))
+
+    def to_numpy(self) -> Quantized:
+        """The same tensor held in NumPy arrays."""
+        return self._beside(with_framework(self.elements, "numpy"))
+
+    def to_torch(self) -> Quantized:
+        """The same tensor held in torch tensors."""
+        return self._beside(with_framework(self.elements, "torch"))
+
+    def to_jax(self) -> Quantized:
+        """The same tensor, giving JAX arrays."""
+        frameworks.require("jax", "to_jax")
+        return self._beside(with_framework(self.elements, "jax"))
+
+    def _beside(self, elements: Array) -> Quantized:
+        def bring(part: Any) -> Any:
+            return self._map(part, lambda buffer: frameworks.beside(buffer, elements.data), elements.framework)
+
+        return assemble(self, elements=elements, scales=bring(self.scales), tensor_scale=bring(self.tensor_scale))
+
+    @staticmethod
+    def _map(part: Any, function: Callable[[Buffer], Buffer], framework: str) -> Any:
+        if isinstance(part, Array):
+            return replace(part, data=function(part.data), framework=framework)
+        return part if part is None else frameworks.give(function(frameworks.take("Quantized", part)[0]), framework)
+
+
+def assemble(like: Quantized | None = None, **fields: Any) -> Quantized:
+    """A `Quantized` from fields that are known to fit together, taking the rest from `like`."""
+    result = object.__new__(Quantized)
+    result.__dict__.update(like.__dict__ if like is not None else {}, **fields)
+    return result
+
+
+def check_axis(operation: str, axis: Any, shape: tuple[int, ...]) -> int:
+    """`axis` counted from the end."""
+    ndim = len(shape) or 1
+    if not hasattr(axis, "__index__") or not -ndim <= operator.index(axis) < ndim:
+        raise InvalidValueError(f"{operation}: axis is {axis!r} but the shape is {shape}; pass {-ndim} to {ndim - 1}")
+    return operator.index(axis) % ndim - ndim
+
+
+def check_scales_shape(
+    operation: str, found: tuple[int, ...], scheme: Scheme, shape: tuple[int, ...], axis: int
+) -> None:
+    expected = scheme.scales_shape(shape, axis)
+    per_matrix = scheme.block == (None, None) and axis >= -2 and found == (*shape[:-2], *expected[-2:])
+    if found != expected and not per_matrix:
+        raise InvalidValueError(
+            f"{operation}: {scheme} of shape {shape} along axis {axis} has scales of shape {expected}, not {found}; "
+            "check the scheme and the axis, or reshape the scales"
+        )
+
+
+def check_tensor_scale(
+    operation: str, value: Any, scheme: Scheme, shape: tuple[int, ...], axis: int, like: Buffer
+) -> Buffer:
+    """`value` as a float32 buffer beside `like`."""
+    if not scheme.tensor_scaled:
+        raise InvalidValueError(f"{operation}: {scheme} has no tensor scale; leave tensor_scale out")
+    buffer = frameworks.take(operation, value)[0]
+    if isinstance(value, int | float | list | tuple):
+        with np.errstate(over="ignore"):
+            buffer = buffer.astype(np.float32)
+    if frameworks.dtype_of(buffer) != float32:
+        raise InvalidTypeError(f"{operation}: tensor_scale is {buffer.dtype}; pass a float or a float32 array")
+    leading = shape[:-2] if axis >= -2 else ()
+    if buffer.shape != leading and math.prod(buffer.shape) == 1:
+        buffer = buffer.reshape(())
+    if buffer.shape not in ((), leading):
+        raise InvalidValueError(
+            f"{operation}: tensor_scale has shape {tuple(buffer.shape)}; pass one value"
+            + (f", or one per leading index, of shape {leading}" if leading else "")
+        )
+    return frameworks.beside(buffer, like)
+
+
+def _part(name: str, value: Any, dtype: DType, scheme: Scheme, elements: Array | None) -> Any:
+    """`value` checked to have `dtype`, in the framework of the elements."""
+    if isinstance(value, Array):
+        array, buffer = value, value.data
+    else:
+        buffer, framework = frameworks.take("Quantized", value)
+        if isinstance(value, list | tuple) and not dtype.is_narrow:
+            buffer = buffer.astype(dtype.numpy)
+        array = narrow_view(buffer, framework)
+    found = frameworks.dtype_of(buffer) if array is None else array.dtype
+    if found != dtype:
+        remedy = (
+            "wrap bit patterns with Array.from_codes or Array.from_bytes"
+            if found is None
+            else "use a Scheme that has them"
+        )
+        raise InvalidTypeError(f"Quantized: the {name} of {scheme} are {dtype}, not {found or buffer.dtype}; {remedy}")
+    if elements is None:
+        return array
+    if frameworks.device_of(buffer) != elements.device:
+        raise InvalidValueError(
+            f"Quantized: the elements are on {elements.device} but the {name} on {frameworks.device_of(buffer)}; move one"
+        )
+    return frameworks.give(buffer, elements.framework) if array is None else with_framework(array, elements.framework)
+
+
+def _in_tiling(name: str, part: Array, shape: tuple[int, ...], axis: int, tiling: Tiling | None, layout: str) -> Array:
+    """`part` known to be in `tiling`. If it has none, its bytes are taken to be the stored ones."""
+    transposed = axis == -2
+    if part.tiling == tiling and (tiling is None or part.transposed == transposed):
+        return part
+    if part.tiling or tiling is None:
+        raise InvalidValueError(f"Quantized: the {name} are not in the {layout} layout; pass the layout that they have")
+    *leading, rows, columns = swap_last(shape) if transposed else shape
+    stored = (*leading, *tiling.padded(rows, part.dtype.row_bytes(columns)))
+    if part.nbytes != math.prod(stored) or not part.packed:
+        raise InvalidValueError(
+            f"Quantized: in the {layout} layout the {name} take {math.prod(stored)} packed bytes, not {part.nbytes}; "
+            f"if they are row-major, leave layout out and call with_layout({layout!r})"
+        )
+    return Array(part.data.reshape(stored), part.dtype, shape, True, transposed, tiling, part.framework)
+
+
+def _as_slice(entry: range) -> slice:
+    return slice(entry.start, entry.stop if entry.stop >= 0 else None, entry.step)

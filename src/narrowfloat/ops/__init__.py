@@ -1,0 +1,1 @@
+"""The operations. They check their arguments once and hand plain buffers to a back end."""

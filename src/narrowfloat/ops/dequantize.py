@@ -1,0 +1,73 @@
+"""`dequantize`: narrow elements, scaled or not, back to ordinary floats."""
+
+import math
+from typing import Any
+
+from narrowfloat.arrays import dispatch, frameworks
+from narrowfloat.arrays.array import Array, logical_codes, narrow_view, plain_rows
+from narrowfloat.arrays.quantized import Quantized
+from narrowfloat.backends import buffers
+from narrowfloat.backends.interface import Buffer, Parts
+from narrowfloat.errors import InvalidTypeError, InvalidValueError
+from narrowfloat.formats.dtypes import DType
+from narrowfloat.formats.spellings import DTypeLike, parse_dtype
+from narrowfloat.ops import geometry
+
+
+def dequantize(x: Any, dtype: DTypeLike = "float32") -> Any:
+    """The values of a `Quantized`, an `Array` or a framework's narrow array, in its framework and on its device.
+
+    They are computed in float32, and then rounded to `dtype`: float64, float32, float16 or bfloat16.
+    """
+    out = parse_dtype("dequantize", dtype)[0]
+    if out.is_narrow:
+        raise InvalidValueError(f"dequantize: dtype is {out}; choose float64, float32, float16 or bfloat16")
+    if isinstance(x, Quantized):
+        return frameworks.give(_scaled_values(x, out), x.elements.framework)
+    array = x if isinstance(x, Array) else narrow_view(*frameworks.take("dequantize", x))
+    if array is None:
+        raise InvalidTypeError(
+            f"dequantize: the input is {getattr(x, 'dtype', type(x).__name__)}; pass a Quantized or a narrow array "
+            "(Array.from_codes makes one from bit patterns)"
+        )
+    return frameworks.give(_values(array, out), array.framework)
+
+
+def _values(array: Array, out: DType) -> Buffer:
+    dtype, packed, columns = array.dtype, array.packed, array.stored_shape[-1]
+    flat = not packed or columns * dtype.bits % 8 == 0
+
+    def decode(way: dispatch.Route, rows: Buffer) -> Buffer:
+        return way.backend.decode(rows, dtype, array.size if flat else columns, packed, out)
+
+    values = dispatch.map_rows(plain_rows(array), columns, out, decode, flat)
+    return values.swapaxes(-1, -2) if array.transposed else values.reshape(array.shape)
+
+
+def _scaled_values(q: Quantized, out: DType) -> Buffer:
+    elements, split = q.elements, geometry.has_split_blocks(q.scheme, q.axis)
+    if elements.size == 0:
+        return buffers.full(elements.data, q.shape, 0, out)
+    if elements.transposed and not split:
+        return _scaled_values(q.T, out).swapaxes(-1, -2)
+
+    packed = elements.packed and not elements.transposed and geometry.stack_can_pack(q.scheme, q.shape, q.axis)
+    data = plain_rows(elements) if packed else logical_codes(elements)
+    scales = scales_buffer(q)
+    per_matrix = q.axis >= -2 and math.prod(scales.shape[:-2]) > 1
+    plan = geometry.make_plan(q.scheme, q.shape, q.axis, None, q.transform, packed=packed, per_matrix=per_matrix)
+    if split:
+        scales = geometry.spread_split_scales(scales, q.scheme, q.shape)
+
+    way = dispatch.route(data)
+    parts = Parts(
+        way.send(data).reshape(plan.stored_elements_shape),
+        way.send(scales).reshape(plan.scales_shape),
+        None if q.tensor_scale is None else way.send(frameworks.take("dequantize", q.tensor_scale)[0]).reshape(-1),
+    )
+    return way.receive(way.backend.dequantize(parts, plan, out)).reshape(q.shape)
+
+
+def scales_buffer(q: Quantized) -> Buffer:
+    """The scales in their logical shape: codes if narrow, else values."""
+    return logical_codes(q.scales) if isinstance(q.scales, Array) else frameworks.take("dequantize", q.scales)[0]
