@@ -1,0 +1,57 @@
+"""The JSON objects in a checkpoint: configs, indexes and headers."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from narrowfloat.errors import CheckpointError
+
+MAX_BYTES = 100_000_000  # safetensors' own limit on a header; room for about a million tensors
+LFS_POINTER = b"version https://git-lfs"
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """The object in a file of UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    if path.stat().st_size > MAX_BYTES:
+        raise CheckpointError(f"{path} is larger than {MAX_BYTES:,} bytes, the limit for a JSON file")
+    return parse_object(path.read_bytes(), str(path))
+
+
+def parse_object(text: bytes, what: str) -> dict[str, Any]:
+    """The object in `text`. A key given two different values is refused, since readers disagree on which wins."""
+
+    def unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        for key, value in pairs:
+            if result.setdefault(key, value) is not value and result[key] != value:
+                raise CheckpointError(f"{what} has the key {key!r} twice, with different values")
+        return result
+
+    try:
+        value = json.loads(text, object_pairs_hook=unambiguous)
+    except CheckpointError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{what} {impostor(text) or f'is not valid JSON: {error}'}") from None
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{what} should hold a JSON object, but holds a {type(value).__name__}")
+    return value
+
+
+def write_object(path: Path, value: dict[str, Any]) -> None:
+    path.write_bytes(json.dumps(value, indent=2).encode() + b"\n")
+
+
+def impostor(start: bytes) -> str | None:
+    """What a file is, with the remedy, if it begins like something that often stands in for a checkpoint's."""
+    if not start:
+        return "is empty; download it again"
+    if start.startswith(LFS_POINTER):
+        return "is a Git LFS pointer, not the file itself; run `git lfs pull`"
+    if start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
+        return "is a web page, probably an error from a server; download it again"
+    if start.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
+        return "is a pickle or a zip of one, which could run code and is never opened; convert it to safetensors"
+    if start.startswith(b"GGUF"):
+        return "is a GGUF file; pass the model's safetensors files"
+    return None

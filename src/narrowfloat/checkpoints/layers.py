@@ -1,0 +1,187 @@
+"""Which tensors to quantize. A checkpoint has no module types, so they are told from names and shapes."""
+
+import enum
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from narrowfloat.checkpoints.containers.safetensors import FLOATS, Spec
+from narrowfloat.errors import CheckpointError
+
+
+class Role(enum.StrEnum):
+    LINEAR = "linear"  # stored (out, in)
+    CONV1D = "Conv1D"  # GPT-2's linear layers, stored (in, out)
+    EXPERT = "expert"  # a linear layer of one expert
+    STACKED_EXPERTS = "stacked experts"  # all the experts in one tensor
+    EMBEDDING = "embedding"
+    ROUTER = "router"
+    HEAD = "output head"
+    OTHER = "other"  # norms, biases, convolutions: whatever is not a module's weight matrix
+
+
+_CHOSEN_BY_DEFAULT = (Role.LINEAR, Role.CONV1D, Role.EXPERT)
+_NOT_MATRICES = (Role.STACKED_EXPERTS, Role.OTHER)
+
+# The values of `model_type` for which the tests compare the rules below with transformers' own modules.
+DECODERS = frozenset(
+    {"bloom", "cohere", "deepseek_v2", "deepseek_v3", "falcon", "gemma", "gemma2", "gemma3_text", "glm4", "gpt2"}
+    | {"gpt_bigcode", "gpt_neo", "gpt_neox", "gpt_oss", "gptj", "granite", "llama", "mistral", "mixtral", "olmo2"}
+    | {"olmoe", "opt", "phi", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3", "stablelm", "starcoder2"}
+)
+ARCHITECTURES = DECODERS | {
+    *("bert", "distilbert", "modernbert", "roberta", "xlm-roberta", "bart", "t5", "whisper"),
+    *("clip", "vit", "gemma3", "llava", "mistral3", "qwen2_vl", "qwen2_5_vl"),
+}
+
+HEADS = (
+    *("lm_head", "embed_out", "proj_out", "output", "head", "decoder", "vocab_projector", "vocab_transform"),
+    *("generator_lm_head", "output_projection", "output_layer", "unembed", "classifier", "pre_classifier", "score"),
+    *("qa_outputs", "cls", "pooler", "classification_head"),
+)
+"""The last name of a module that is an output head, when it is in no numbered block."""
+
+_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+_HEAD = re.compile(rf"(^|\.)({'|'.join(HEADS)})$|(^|\.)(lm_head|cls|pooler|classifier|classification_head)\.|^head\.")
+_NORM = re.compile(r"(norm|\bln)(_?\w)?$", re.IGNORECASE)  # a few are matrices, with a row for each head
+_EMBEDDING = re.compile(
+    r"(^|\.)(\w*emb(ed(dings?|der|s)?)?(_table|_\d+)?|embed_\w+|wte|wpe|shared|relative_attention_bias)(\.\d+)?$"
+)
+_ROUTER = re.compile(r"(^|\.)(\w*router|gate|shared_expert_gate)(\.\w+)?$")
+_EXPERT = re.compile(r"\.experts\.\d+\.")
+_STACKED_EXPERTS = re.compile(r"experts|moe")
+_CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc)$")
+
+# Siblings that read the same input, and that servers therefore join into one matrix.
+_FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("query", "key", "value"),
+    ("q", "k", "v"),
+    ("wq", "wk", "wv"),
+    ("q_lin", "k_lin", "v_lin"),
+    ("to_q", "to_k", "to_v"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("wi_0", "wi_1"),
+    ("c_fc_0", "c_fc_1"),
+)
+_FUSED_WITH = {member: family[0] for family in _FUSED for member in family}
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    """A tensor, and what it is taken to be."""
+
+    name: str
+    spec: Spec
+    role: Role
+
+    @property
+    def module(self) -> str:
+        return self.name.removesuffix(".weight")
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether it is a module's weight matrix, and so can be quantized."""
+        return self.role not in _NOT_MATRICES
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A model's tensors, split into those to quantize and those to keep. `config` is empty for a lone file."""
+
+    config: Mapping[str, Any]
+    chosen: list[Layer]
+    kept: list[Layer]
+
+    @property
+    def architecture(self) -> str | None:
+        return str(self.config["model_type"]) if self.config.get("model_type") else None
+
+
+def select(
+    specs: Mapping[str, Spec], config: Mapping[str, Any], include: Sequence[str] = (), exclude: Sequence[str] = ()
+) -> Selection:
+    """Chooses the linear weights, plus the matrices that match `include`, minus whatever matches `exclude`."""
+    layers = classify(specs, config)
+    included = _matching("--include", include, "weight matrix", [layer.name for layer in layers if layer.is_matrix])
+    excluded = _matching("--exclude", exclude, "tensor", list(specs))
+    names = ({layer.name for layer in layers if layer.role in _CHOSEN_BY_DEFAULT} | included) - excluded
+    if not names:
+        raise CheckpointError(
+            "nothing to quantize: --exclude leaves no layer"
+            if excluded
+            else f"nothing to quantize: none of the {len(specs)} tensors is a linear layer's weight, a float matrix "
+            "named '<module>.weight'; add an embedding, router or head with --include"
+        )
+    chosen = [layer for layer in layers if layer.name in names]
+    return Selection(config, chosen, [layer for layer in layers if layer.name not in names])
+
+
+def classify(specs: Mapping[str, Spec], config: Mapping[str, Any]) -> list[Layer]:
+    # Other models have GPT-2's names on ordinary linear layers, but then the projection to q, k and v is tall.
+    conv1d = any(
+        name.endswith("c_attn.weight") and len(spec.shape) == 2 and spec.shape[0] < spec.shape[1]
+        for name, spec in specs.items()
+    )
+    vocabulary = None if str(config.get("model_type")) in ARCHITECTURES else config.get("vocab_size")
+    return [Layer(name, spec, _role(name, spec, conv1d, vocabulary)) for name, spec in specs.items()]
+
+
+def _role(name: str, spec: Spec, conv1d: bool, vocabulary: object) -> Role:
+    module, _, parameter = name.rpartition(".")
+    if len(spec.shape) == 3 and _STACKED_EXPERTS.search(name):
+        return Role.STACKED_EXPERTS
+    if not (module and parameter == "weight" and len(spec.shape) == 2 and spec.size and spec.dtype in FLOATS):
+        return Role.OTHER
+    if _NORM.search(module):
+        return Role.OTHER
+    in_block = _NUMBER.search(module.rpartition(".")[0])
+    if not in_block and _HEAD.search(module):
+        return Role.HEAD
+    if _EMBEDDING.search(module) or (not in_block and spec.shape[0] == vocabulary):
+        return Role.EMBEDDING
+    if _ROUTER.search(module):
+        return Role.ROUTER
+    if _EXPERT.search(module):
+        return Role.EXPERT
+    return Role.CONV1D if conv1d and _CONV1D.search(module) else Role.LINEAR
+
+
+def _matching(flag: str, patterns: Sequence[str], what: str, names: list[str]) -> set[str]:
+    """The names in which a glob matches a run of whole dotted parts: `layers.1` is not in `layers.10`."""
+    found: set[str] = set()
+    for pattern in patterns:
+        if not (matches := {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")}):
+            kinds = list(dict.fromkeys(map(family, names)))
+            raise CheckpointError(
+                f"{flag} {pattern!r} matches no {what}; patterns are globs over whole parts of names such as "
+                + ", ".join(map(repr, kinds[:4]))
+                + (" (a head that is tied to the embedding is not stored)" if pattern.strip("*.") in HEADS else "")
+            )
+        found |= matches
+    return found
+
+
+def family(name: str) -> str:
+    """A pattern for the same tensor in every block: `layers.*.mlp.up_proj.weight`."""
+    return _NUMBER.sub("*", name)
+
+
+def natural_order(name: str) -> str:
+    """A sort key that puts `layers.2` before `layers.10`."""
+    return _NUMBER.sub(lambda number: number[0].zfill(9), name)
+
+
+def fused_groups(layers: Iterable[Layer]) -> list[list[Layer]]:
+    """Puts together the projections that servers fuse, and leaves every other layer on its own."""
+    groups: dict[tuple[str, str], list[Layer]] = {}
+    for layer in layers:
+        parent, _, last = layer.module.rpartition(".")
+        groups.setdefault((parent, _FUSED_WITH.get(last, last)), []).append(layer)
+    return list(groups.values())

@@ -1,0 +1,96 @@
+"""What a job did, and how much of the signal survived."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from narrowfloat.arrays.quantized import Quantized
+from narrowfloat.checkpoints.layers import Role
+from narrowfloat.formats.schemes import Scheme
+from narrowfloat.ops.dequantize import dequantize
+
+_HOST_SLAB = 1 << 17  # elements; two float32 copies stay in the level 2 cache
+_DEVICE_SLAB = 1 << 26
+
+
+@dataclass(frozen=True, slots=True)
+class TensorReport:
+    """One tensor of the source. `signal` and `noise` are sums of squares, and zero for a tensor that was kept."""
+
+    name: str
+    role: Role
+    shape: tuple[int, ...]
+    quantized: bool
+    source_bytes: int
+    output_bytes: int
+    signal: float = 0.0
+    noise: float = 0.0
+
+    @property
+    def sqnr(self) -> float:
+        """The signal-to-quantization-noise ratio in dB; infinite if nothing was lost."""
+        return pooled_sqnr([self])
+
+
+@dataclass(frozen=True)
+class Report:
+    """The result of `quantize_checkpoint`. `notes` say what was assumed or left undone."""
+
+    output: Path
+    dialect: str
+    scheme: Scheme
+    scale_rule: str
+    tensors: tuple[TensorReport, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def source_bytes(self) -> int:
+        return sum(tensor.source_bytes for tensor in self.tensors)
+
+    @property
+    def output_bytes(self) -> int:
+        return sum(tensor.output_bytes for tensor in self.tensors)
+
+    @property
+    def sqnr(self) -> float:
+        """The SQNR in dB of all the quantized weights, taken as one vector."""
+        return pooled_sqnr(self.tensors)
+
+
+def pooled_sqnr(tensors: Iterable[TensorReport]) -> float:
+    signal = noise = 0.0
+    for tensor in tensors:
+        signal, noise = signal + tensor.signal, noise + tensor.noise
+    return 10 * math.log10(signal / noise) if noise else math.inf
+
+
+def signal_and_noise(values: Any, weight: Quantized) -> tuple[float, float]:
+    """The sums of the squares of a matrix and of its errors. They are finite exactly when the matrix is, in float32.
+
+    The work is done where the matrix is, a few rows at a time.
+    """
+    rows, columns = weight.shape
+    side = weight.scheme.block[0] or 1
+    slab = _HOST_SLAB if isinstance(values, np.ndarray) else _DEVICE_SLAB
+    step = side * max(1, slab // (side * columns))
+    signal = noise = 0.0
+    with np.errstate(all="ignore"):
+        for start in range(0, rows, step):
+            original = values[start : start + step].reshape(-1)
+            original = original.astype(np.float32, copy=False) if isinstance(original, np.ndarray) else original.float()
+            error = dequantize(weight[start : start + step]).reshape(-1)
+            error -= original
+            signal, noise = signal + _sum_of_squares(original), noise + _sum_of_squares(error)
+    return signal, noise
+
+
+def _sum_of_squares(vector: Any) -> float:
+    total = float(vector @ vector)
+    if not 1e-25 < total < math.inf:  # the squares may have left float32's range
+        vector = vector.astype(np.float64) if isinstance(vector, np.ndarray) else vector.double()
+        total = float(vector @ vector)
+    return total

@@ -1,0 +1,131 @@
+"""Sources as people have them."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+from huggingface_hub.utils import filter_repo_objects
+from small_checkpoints import CONFIG, Q, weights, write
+
+from narrowfloat import CheckpointError
+from narrowfloat.checkpoints.sources import open_source
+
+INDEX = "model.safetensors.index.json"
+FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
+
+
+@pytest.fixture
+def sharded(tmp_path):
+    return write(tmp_path / "mod\N{LATIN SMALL LETTER E WITH GRAVE}le [1]", n_shards=2)
+
+
+def assert_whole(source):
+    found = {name: tensor.data.tobytes() for name, tensor in source.tensors.items()}
+    assert found == {name: array.tobytes() for name, array in weights().items()}
+    assert source.config == CONFIG
+
+
+def point_index(folder, name, file):
+    index = json.loads((folder / INDEX).read_text())
+    index["weight_map"][name] = file
+    (folder / INDEX).write_text(json.dumps(index))
+
+
+def test_a_folder_of_links_like_the_hub_cache(sharded, tmp_path):
+    (tmp_path / "snapshot").mkdir()
+    for path in sharded.iterdir():
+        (tmp_path / "snapshot" / path.name).symlink_to(path)
+    assert_whole(open_source(tmp_path / "snapshot"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_as_windows_saves_it(sharded, encoding):
+    for path in (sharded / "config.json", sharded / INDEX):
+        path.write_text(json.dumps(json.loads(path.read_text()), indent=1), encoding=encoding, newline="\r\n")
+    assert_whole(open_source(sharded))
+
+
+def test_a_whole_file_wins_over_a_stale_index_and_finds_its_config(sharded, tmp_path):
+    whole = write(tmp_path / "whole")
+    shutil.copy(sharded / INDEX, whole)
+    assert_whole(open_source(whole))
+    assert_whole(open_source(whole / "model.safetensors"))
+
+
+def test_companions_are_what_the_model_needs(sharded):
+    needed = ["tokenizer.json", "tokenizer.model", "chat_template.jinja", "preprocessor_config.json", "LICENSE"]
+    needed += ["modeling_x.py", "additional_chat_templates/tools.jinja"]
+    (sharded / "additional_chat_templates").mkdir()
+    for name in [*needed, "pytorch_model.bin", "consolidated.safetensors", "trainer_state.json", "._tokenizer.json"]:
+        (sharded / name).touch()
+    assert set(open_source(sharded).companions) == set(needed)
+
+
+@pytest.mark.parametrize("file", ["../x.safetensors", "/x.safetensors", "a/../../x", "..\\x", "C:\\x", "a\0"])
+def test_an_index_cannot_point_outside_its_folder(sharded, file):
+    point_index(sharded, Q, file)
+    with pytest.raises(CheckpointError, match="outside its folder"):
+        open_source(sharded)
+
+
+DAMAGE = {
+    "00002.safetensors is missing": lambda folder: (folder / SECOND).unlink(),
+    "restore the index": lambda folder: [(folder / name).unlink() for name in (INDEX, SECOND)],
+    "'ghost', which no shard holds": lambda folder: point_index(folder, "ghost", FIRST),
+    "also in another shard": lambda folder: shutil.copy(folder / FIRST, folder / SECOND),
+    "should have a weight_map": lambda folder: (folder / INDEX).write_text('{"weight_map": []}'),
+    "config.json is not valid JSON.*line 1": lambda folder: (folder / "config.json").write_text('{"a": 1,}'),
+    "should hold a JSON object": lambda folder: (folder / "config.json").write_text("[]"),
+    "tokenizer.json is a Git LFS": lambda folder: (folder / "tokenizer.json").write_text("version https://git-lfs"),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_damaged_folder_is_refused(sharded, message):
+    DAMAGE[message](sharded)
+    with pytest.raises(CheckpointError, match=message):
+        open_source(sharded)
+
+
+def test_what_is_not_a_whole_safetensors_model_is_refused(sharded, tmp_path):
+    (tmp_path / "pytorch_model.bin").touch()
+    for source, message in [
+        (sharded / FIRST, "one shard of several"),
+        (sharded / INDEX, "the model's folder"),
+        (tmp_path, "is a pickle"),
+        (tmp_path / "nothing", "does not exist"),
+        ("models/nothing.safetensors", "does not exist"),
+    ]:
+        with pytest.raises(CheckpointError, match=message):
+            open_source(source)
+
+
+def test_the_hub_is_asked_only_for_what_is_needed(sharded, monkeypatch):
+    needed = {path.name for path in sharded.iterdir()}
+    listed = [*needed, "pytorch_model.bin", "consolidated.safetensors", "onnx/config.json", "onnx/tokenizer.json"]
+    fetched = set()
+
+    def snapshot_download(repo, allow_patterns):
+        fetched.update(filter_repo_objects(listed, allow_patterns=allow_patterns))
+        return sharded
+
+    info = SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in listed])
+    monkeypatch.setattr(huggingface_hub, "model_info", lambda repo: info)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda repo, name: sharded / name)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    assert_whole(open_source("owner/name"))
+    assert fetched == needed
+
+
+def test_without_the_hub_the_cache_is_used(sharded, monkeypatch):
+    def unreachable(repo):
+        raise ConnectionError("no route")
+
+    cache = {"owner/cached": str(sharded / "config.json")}
+    monkeypatch.setattr(huggingface_hub, "model_info", unreachable)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda repo, name: cache.get(repo))
+    assert_whole(open_source("owner/cached"))
+    with pytest.raises(CheckpointError, match=r"not a path here.*no route"):
+        open_source("owner/other")
