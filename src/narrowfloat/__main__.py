@@ -1,0 +1,5 @@
+"""`python -m narrowfloat`."""
+
+from narrowfloat.cli import main
+
+main()

@@ -1,0 +1,84 @@
+"""`narrowfloat info`."""
+
+import math
+from typing import Annotated
+
+import typer
+from rich.table import Table
+
+import narrowfloat as nf
+from narrowfloat.cli import display
+from narrowfloat.errors import suggest
+
+
+def info(
+    name: Annotated[str | None, typer.Argument(metavar="[DTYPE|SCHEME]", help="Describe only this one.")] = None,
+) -> None:
+    """Show the dtypes, the schemes, and the back ends that this machine has."""
+    if name is None:
+        backends = display.table(("back end", "on this machine"), nf.backends_available().items())
+        tables = [_dtypes(*nf.DTYPES.values()), _schemes(*nf.SCHEMES.values()), backends]
+    elif scheme := nf.SCHEMES.get(name.lower()):
+        tables = [_schemes(scheme), _dtypes(*dict.fromkeys((scheme.element, scheme.scale)))]
+    else:
+        dtype = _dtype(name)
+        tables = [_dtypes(dtype), _values(dtype)] if dtype.is_narrow else [_dtypes(dtype)]
+    out = display.console()
+    for table in tables:
+        out.print(table)
+        out.print()
+
+
+def _dtype(name: str) -> nf.DType:
+    try:
+        return nf.dtype(name)
+    except nf.InvalidValueError as error:
+        if "ambiguous" in str(error):
+            raise
+        hint = suggest(name, [*nf.SCHEMES, *nf.DTYPES])
+        raise nf.InvalidValueError(f"info: {name!r} is neither a dtype nor a scheme; {hint}") from None
+
+
+def _dtypes(*dtypes: nf.DType) -> Table:
+    headings = ("dtype", "bits", "bias", "max", "min normal", "min", "also")
+    rows = []
+    for dtype in dtypes:
+        specials = {"inf": dtype.has_infinity, "NaN": dtype.has_nan, "-0": dtype.has_negative_zero}
+        limits = map(_number, (dtype.max, dtype.smallest_normal, dtype.smallest_subnormal))
+        bits = f"{'S' * dtype.signed}E{dtype.exponent_bits}M{dtype.mantissa_bits}"
+        rows.append((dtype, bits, dtype.bias, *limits, " ".join(name for name, has in specials.items() if has)))
+    return display.table(headings, rows, numeric=headings[1:-1])
+
+
+def _schemes(*schemes: nf.Scheme) -> Table:
+    rows = []
+    for scheme in schemes:
+        across, along = scheme.block
+        n_scales = 1 + scheme.signed_scales
+        bits = scheme.element.bits + (n_scales * scheme.scale.bits / (across * along) if across and along else 0)
+        block = f"{across}x{along}" if along else "row" if across else "tensor"
+        scale = "2 " * scheme.signed_scales + _short(scheme.scale) + " x float32" * scheme.tensor_scaled
+        rows.append((scheme, _short(scheme.element), block, scale, f"{bits:.3g}", ", ".join(scheme.rules)))
+    return display.table(
+        ("scheme", "element", "block", "scale", "bits", "rules, default first"), rows, numeric=["bits"]
+    )
+
+
+def _values(dtype: nf.DType) -> Table:
+    """What each code without the sign bit stands for, eight to a row."""
+    headings = ("code", *(f"+{column}" for column in range(8)))
+    rows = [
+        (f"{start:02X}", *(_number(dtype.value(start + column)) for column in range(8)))
+        for start in range(0, dtype.magnitude_mask + 1, 8)
+    ]
+    return display.table(headings, rows, numeric=headings[1:])
+
+
+def _short(dtype: nf.DType) -> str:
+    return dtype.name.rpartition("_")[2]
+
+
+def _number(value: float) -> str:
+    """Six digits at most, or a power of two where that is exact and they are not."""
+    fraction, exponent = math.frexp(value)
+    return f"2^{exponent - 1}" if fraction == 0.5 and not -4 < exponent < 18 else f"{value:g}"
