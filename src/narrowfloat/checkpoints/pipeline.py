@@ -173,9 +173,9 @@ def _check_not_quantized(source: Source) -> None:
 
 def _notes(selection: Selection) -> Iterator[str]:
     if selection.architecture not in layers.ARCHITECTURES:
-        which = repr(selection.architecture) if selection.architecture else "(no config.json names it)"
+        which = f" {selection.architecture!r}" if selection.architecture else ""
         yield (
-            f"The architecture {which} is unknown, so layers were chosen by name and shape alone. "
+            f"The architecture{which} is unknown, so layers were chosen by name and shape alone. "
             "Check the choice, and correct it with --include and --exclude."
         )
     if stacked := [layer for layer in selection.kept if layer.role is Role.STACKED_EXPERTS]:
