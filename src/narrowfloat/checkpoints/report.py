@@ -10,10 +10,11 @@ import numpy as np
 
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints.layers import Role
+from narrowfloat.formats.dtypes import bfloat16
 from narrowfloat.formats.schemes import Scheme
 from narrowfloat.ops.dequantize import dequantize
 
-_HOST_SLAB = 1 << 17  # elements; two float32 copies stay in the level 2 cache
+_HOST_SLAB = 1 << 19  # elements: few enough to stay in cache, and enough to outweigh Python's share
 _DEVICE_SLAB = 1 << 26
 
 
@@ -80,12 +81,19 @@ def signal_and_noise(values: Any, weight: Quantized) -> tuple[float, float]:
     signal = noise = 0.0
     with np.errstate(all="ignore"):
         for start in range(0, rows, step):
-            original = values[start : start + step].reshape(-1)
-            original = original.astype(np.float32, copy=False) if isinstance(original, np.ndarray) else original.float()
+            original = _as_float32(values[start : start + step].reshape(-1))
             error = dequantize(weight[start : start + step]).reshape(-1)
             error -= original
             signal, noise = signal + _sum_of_squares(original), noise + _sum_of_squares(error)
     return signal, noise
+
+
+def _as_float32(vector: Any) -> Any:
+    if not isinstance(vector, np.ndarray):
+        return vector.float()
+    if vector.dtype == bfloat16.numpy:  # over twice as fast as astype
+        return np.left_shift(vector.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+    return vector.astype(np.float32, copy=False)
 
 
 def _sum_of_squares(vector: Any) -> float:

@@ -121,6 +121,7 @@ def _loads_into_modules(scheme: Scheme, selection: Selection, dtype: DType) -> b
     """
     return (
         selection.architecture in layers.DECODERS - {"falcon", "gpt_bigcode"}
+        and "auto_map" not in selection.config  # it may be loaded with code of its own
         and all(layer.role in (Role.LINEAR, Role.EXPERT) for layer in selection.chosen)
         and (dtype == dtypes.bfloat16 or not scheme.scale.is_narrow)
     )
@@ -151,15 +152,16 @@ def _check_layers(scheme: Scheme, selection: Selection) -> None:
     if selection.architecture in _SPLIT_WHEN_LOADED:
         raise CheckpointError(
             f"transformers splits or joins the projections of {selection.architecture} models as it loads them, and "
-            "loses their scales; this model needs another dialect"
+            "loses their scales, so compressed-tensors cannot hold this model"
         )
     if conv1d := [layer for layer in selection.chosen if layer.role is Role.CONV1D]:
         raise CheckpointError(
             f"{_some(conv1d)} stored (in, out), like GPT-2's Conv1D, and transformers silently drops the scales of "
-            "such layers; this model needs another dialect"
+            "such layers, so compressed-tensors cannot hold them"
         )
     if ragged := [layer for layer in selection.chosen if not _fits(scheme, layer)]:
-        fitting = [str(other) for other in _FORMATS if all(_fits(other, layer) for layer in selection.chosen)]
+        others = _EXPERT_SCHEMES if any(layer.role is Role.EXPERT for layer in selection.chosen) else _FORMATS
+        fitting = [str(other) for other in others if all(_fits(other, layer) for layer in selection.chosen)]
         patterns = list(dict.fromkeys(layers.family(layer.module) for layer in ragged))
         raise CheckpointError(
             f"{_some(ragged)} not a multiple of {scheme.block[1]} wide (the first is {ragged[0].spec.shape[1]}), which "
@@ -199,7 +201,7 @@ def _check_experts(scheme: Scheme, selection: Selection) -> None:
     ):
         raise CheckpointError(
             "transformers expects a compressed Llama 4 to have a module for each expert, but this one stacks them in "
-            "one tensor; it needs another dialect"
+            "one tensor, so compressed-tensors cannot hold it"
         )
 
 
