@@ -1,0 +1,147 @@
+// Rounds rows of float32 to narrow elements, one code in each byte.
+#pragma once
+
+#include "kernels/codec.h"
+#include "kernels/noise.h"
+#include "kernels/tiles.h"
+
+namespace narrowfloat::NF_TARGET {
+
+class Encoder {
+ public:
+  Encoder(const Format& format, const Rounding& rounding, bool saturate)
+      : codec_(format),
+        rounding_(rounding),
+        saturate_(saturate),
+        top_code_(format.max_code + (!saturate && codec_.has_nan())) {}
+
+  // Encodes source(column), which gives a vector, for the columns of one row of a band. `first` is the row-major
+  // index of column 0.
+  template <class Source>
+  NF_INLINE void encode(Source source, int width, int64_t first, Lookahead ahead, Workspace& work, uint8_t* codes) const {
+    if (rounding_.mode == RoundingMode::nearest_even && !codec_.is_bare_exponent()) {
+      if (encode_nearest(source, width, ahead, codes)) return;
+    }
+    for (int column = 0; column < width; column += kLanes) store(work.row + column, source(column));
+    const bool stochastic = rounding_.mode == RoundingMode::stochastic;
+    encode_any(work.row, stochastic ? fill_noise(rounding_, first, width, work.noise) : nullptr, width, ahead, codes);
+  }
+
+ private:
+  // The hot path. Returns false if it met a NaN, whose code it gets wrong.
+  template <class Source>
+  NF_INLINE bool encode_nearest(Source source, int width, Lookahead ahead, uint8_t* codes) const {
+    const Codec codec = codec_;  // a copy, which stores to `codes` cannot alias
+    const I32 limit = splat(codec.normal_bits(top_code_));
+    // The sum with the magic number has the binade in its exponent, and the steps within it in its last bits. One more
+    // term makes the smallest binade count from zero. It is even, so ties fall as they would without it.
+    const int32_t offset = -(codec.smallest_normal_bits + (codec.shift << kFractionBits)) >> codec.shift & 0xFF;
+    const U8 sign_mask = splat_byte(codec.magnitude_mask + 1);
+    const U8 signless_code = splat_byte(codec.format.has_negative_zero ? 0xFF : 0);
+
+    I32 largest{};
+    for (int64_t column = 0; column < width; column += 4 * kLanes) {
+      ahead.fetch<4 * kLanes>(column);
+      I32 bits[4], code[4];
+      for (int i = 0; i < 4; ++i) {
+        bits[i] = bits_of(source(column + i * kLanes));
+        const I32 unclamped = bits[i] & INT32_MAX, clamped = min(unclamped, limit);
+        const I32 sum = bits_of(from_bits(clamped) + from_bits(codec.rounding_magic(clamped) + offset));
+        code[i] = (sum + (sum >> codec.shift)) & 0xFF;
+        largest = max(largest, unclamped);
+      }
+      const U8 magnitudes = narrow(code[0], code[1], code[2], code[3]);
+      const U8 negative = (U8)(narrow_signs(bits[0], bits[1], bits[2], bits[3]) < 0);
+      store(codes + column, magnitudes | (negative & sign_mask & (U8)(magnitudes != signless_code)));
+    }
+    return !any_greater(largest, splat(kInfinityBits));
+  }
+
+  // Every mode, format and value. `noise` is null unless the mode is stochastic.
+  __attribute__((noinline)) void encode_any(const float* row, const uint16_t* noise, int width, Lookahead ahead,
+                                            uint8_t* codes) const {
+    const Encoder self = *this;
+    const Increments increments = self.increments();
+    for (int64_t column = 0; column < width; column += 4 * kLanes) {
+      ahead.fetch<4 * kLanes>(column);
+      I32 code[4];
+      for (int i = 0; i < 4; ++i) {
+        const int64_t at = column + i * kLanes;
+        code[i] = self.round(load<F32>(row + at), increments, noise ? noise + at : nullptr);
+      }
+      store(codes + column, narrow(code[0], code[1], code[2], code[3]));
+    }
+  }
+
+  // A magnitude's position among the codes, in fixed point with kNoiseBits after the point, rounded down.
+  struct Position {
+    I32 fixed;
+    I32 inexact;  // a mask
+  };
+
+  NF_INLINE Position position(I32 magnitude) const {
+    const int dropped = codec_.shift - kNoiseBits;
+    if (codec_.is_bare_exponent()) {  // code 0 is a subnormal float32, half the smallest normal one
+      const I32 smallest_normal = splat(1 << kFractionBits), small = min(magnitude, smallest_normal);
+      const I32 bits = magnitude < smallest_normal ? max(2 * small - smallest_normal, I32{}) : magnitude;
+      return {bits >> dropped, (bits & ((1 << dropped) - 1)) != 0};
+    }
+    const I32 clamped = min(magnitude, splat(codec_.normal_bits(codec_.format.max_code + 1)));
+    const I32 binade = max(clamped & kInfinityBits, splat(codec_.smallest_normal_bits));
+    const U32 inverse = static_cast<uint32_t>(2 * kBias + codec_.format.mantissa_bits + kNoiseBits) << kFractionBits | U32{};
+    const F32 steps = from_bits(clamped) * (F32)(inverse - (U32)binade);
+    const I32 whole = __builtin_convertvector(steps, I32);
+    return {whole + ((binade - codec_.smallest_normal_bits) >> dropped), __builtin_convertvector(whole, F32) != steps};
+  }
+
+  // What a mode adds to a position before the fraction is dropped.
+  struct Increments {
+    int32_t positive, negative;
+    int32_t if_odd;
+  };
+
+  Increments increments() const {
+    constexpr int32_t kHalf = 1 << (kNoiseBits - 1), kAlmostOne = (1 << kNoiseBits) - 1;
+    switch (rounding_.mode) {
+      case RoundingMode::nearest_even:  // a bare exponent has no even mantissa to prefer
+        return codec_.is_bare_exponent() ? Increments{kHalf, kHalf, 0} : Increments{kHalf - 1, kHalf - 1, 1};
+      case RoundingMode::nearest_away: return {kHalf, kHalf, 0};
+      case RoundingMode::nearest_toward_zero: return {kHalf - 1, kHalf - 1, 0};
+      case RoundingMode::up: return {kAlmostOne, 0, 0};
+      case RoundingMode::down: return {0, kAlmostOne, 0};
+      default: return {0, 0, 0};
+    }
+  }
+
+  NF_INLINE I32 round(F32 v, Increments increments, const uint16_t* noise) const {
+    const Format& format = codec_.format;
+    const I32 magnitude = magnitude_bits(v), negative = bits_of(v) < 0;
+    const auto [fixed, inexact] = position(magnitude);
+
+    I32 code;
+    if (noise) {
+      code = (fixed + load_u16(noise)) >> kNoiseBits;
+    } else {
+      const I32 increment = negative ? splat(increments.negative) : splat(increments.positive);
+      code = ((fixed | (inexact & 1)) + increment + (fixed >> kNoiseBits & increments.if_odd)) >> kNoiseBits;
+      // Truncation never takes a finite value out of range.
+      if (!saturate_) code = (increment == 0) & (magnitude < kInfinityBits) ? min(code, splat(format.max_code)) : code;
+    }
+    code = min(code, splat(top_code_));
+
+    I32 invalid = magnitude > kInfinityBits;
+    if (format.has_sign) {
+      code |= (format.has_negative_zero ? negative : negative & (code > 0)) & (codec_.magnitude_mask + 1);
+    } else {
+      invalid |= saturate_ ? v < 0 : v <= 0;
+    }
+    return invalid ? splat(format.nan_code) : code;
+  }
+
+  Codec codec_;
+  Rounding rounding_;
+  bool saturate_;
+  int32_t top_code_;  // what overflow gives: the largest finite code, or the infinity or NaN after it
+};
+
+}  // namespace narrowfloat::NF_TARGET

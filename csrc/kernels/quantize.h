@@ -1,0 +1,153 @@
+// Block quantization of one or two jobs, which share each band of the input.
+//
+// Where cells are blocks, one pass chooses the scales and encodes the elements. Otherwise the scales are stored first,
+// and that pass reads them back as if they were given.
+#pragma once
+
+#include "kernels/encoder.h"
+#include "kernels/search.h"
+
+namespace narrowfloat::NF_TARGET {
+
+class Quantizer {
+ public:
+  Quantizer(const Job& job, const Grid& grid)
+      : job_(job),
+        plan_(*job.plan),
+        grid_(grid),
+        cells_(plan_, grid),
+        hadamard_(plan_, false),
+        scaler_(plan_),
+        encoder_(plan_.element, job.rounding, true),
+        elements_(plan_, job.elements),
+        scales_(plan_, plan_.scales, job.scales.data),
+        given_storage_(row_major_scales(plan_)),
+        given_(plan_, given_storage_, job.given_scales.data) {}
+
+  bool needs_survey() const { return !is_given() && !cells_.are_blocks && scaler_.n_candidates() == 1; }
+
+  // Readies the outputs, and stores the scales that neither `survey` nor `encode` will.
+  void prepare(Values x, int n_threads) const {
+    elements_.prepare(n_threads);
+    if (needs_survey() || is_tiled(plan_.scales)) clear(job_.scales, n_threads);
+    if (is_given()) {
+      scales_.copy_from(given_, n_threads);
+    } else if (!cells_.are_blocks && scaler_.n_candidates() > 1) {
+      RegionSearch(x, job_, n_threads).run();
+    }
+  }
+
+  // A scale's code never falls as amax grows, and NaN's is the highest. So a block's code is the largest of those that
+  // its cells would get alone, and the output itself can gather them.
+  void survey(const Area& band, Workspace& work) const {
+    const float* values = hadamard_.apply(work.values, band, grid_.width, work.transformed);
+    for (int side = 0; side <= plan_.signed_scales; ++side) {
+      choose_scales(values, band, side, work);
+      scales_.raise(band, cells_, side, work.scale_codes);
+    }
+  }
+
+  // `tile_codes` gathers the rows of `tile` for `finish`.
+  void encode(const Area& tile, const Area& band, const Source& source, const Area& next, Workspace& work,
+              uint8_t* tile_codes) const {
+    const int width = grid_.width;
+    const float* values = hadamard_.apply(work.values, band, width, work.transformed);
+    find_divisors(values, band, work);
+
+    for (int row = 0; row < band.rows; ++row, values += width) {
+      uint8_t* codes = elements_.transposed() ? tile_codes + (band.row - tile.row + row) * width : work.codes;
+      const auto encode_row = [&](auto quotient) NF_INLINE_LAMBDA {
+        encoder_.encode(quotient, width, grid_.index(band, row), source.lookahead(next, row), work, codes);
+      };
+      const int first = row / cells_.height * cells_.n_across;
+      const float *positive = work.factors[0] + first, *negative = work.factors[1] + first;
+      if (plan_.signed_scales) {
+        encode_row([=, cells = cells_](int64_t column) NF_INLINE_LAMBDA {
+          const F32 v = load<F32>(values + column);
+          return v / cells.signed_factor(positive, negative, column, v);
+        });
+      } else {
+        cells_.with_factors(positive, [&](auto divisor) NF_INLINE_LAMBDA {
+          encode_row([=](int64_t column) NF_INLINE_LAMBDA { return load<F32>(values + column) / divisor(column); });
+        });
+      }
+      if (!elements_.transposed()) elements_.write(band.matrix, band.row + row, band.column, codes, band.columns, work);
+    }
+  }
+
+  void finish(const Area& tile, const uint8_t* tile_codes, Workspace& work) const {
+    if (elements_.transposed()) elements_.write_transposed(tile, tile_codes, grid_.width, work);
+  }
+
+ private:
+  bool is_given() const { return job_.given_scales.data; }
+
+  // Fills work.scale_codes, taking each cell for a block.
+  void choose_scales(const float* values, const Area& band, int side, Workspace& work) const {
+    const float t = tensor_scale_of(job_.tensor_scales, band.matrix);
+    if (plan_.signed_scales) {
+      find_signed_amax(values, band, cells_, side, work.amax);
+    } else {
+      find_amax(values, band, cells_, work.amax);
+    }
+    if (scaler_.n_candidates() == 1) return scaler_.choose(work.amax, cells_.count(band), t, 0, work.scale_codes);
+    const Codec element(plan_.element);
+    scaler_.search(work.amax, cells_.count(band), t, {work.trial_codes, work.factors[0], work.errors, work.least_errors},
+                   work.scale_codes, [&] { find_errors(values, band, cells_, element, work.factors[0], work.errors); });
+  }
+
+  // Fills work.factors.
+  void find_divisors(const float* values, const Area& band, Workspace& work) const {
+    for (int side = 0; side <= plan_.signed_scales; ++side) {
+      if (is_given() || !cells_.are_blocks) {
+        (is_given() ? given_ : scales_).read(band, cells_, side, work.scale_codes);
+      } else {
+        choose_scales(values, band, side, work);
+        scales_.write(band, cells_, side, work.scale_codes);
+      }
+      scaler_.divisors(work.scale_codes, cells_.count(band), tensor_scale_of(job_.tensor_scales, band.matrix), work.factors[side]);
+    }
+  }
+
+  const Job& job_;
+  const Plan& plan_;
+  const Grid& grid_;
+  Cells cells_;
+  Hadamard hadamard_;
+  Scaler scaler_;
+  Encoder encoder_;
+  ElementWriter elements_;
+  ScaleStack scales_;
+  Storage given_storage_;
+  ScaleStack given_;
+};
+
+inline void quantize(Values x, const Job* jobs, int n_jobs, int n_threads) {
+  const Plan* const plans[kMaxJobs] = {jobs[0].plan, jobs[n_jobs - 1].plan};
+  const Grid grid = grid_for(plans, n_jobs);
+  const Source source(x, grid);
+  const Quantizer quantizers[kMaxJobs] = {{jobs[0], grid}, {jobs[n_jobs - 1], grid}};
+
+  for (int i = 0; i < n_jobs; ++i) quantizers[i].prepare(x, n_threads);
+
+  if (quantizers[0].needs_survey() || quantizers[1].needs_survey()) {
+    grid.for_each_tile(n_threads, [&](const Area& tile, Workspace& work) {
+      grid.for_each_band(tile, [&](const Area& band, const Area&) {
+        source.widen(band, work.values);
+        for (int i = 0; i < n_jobs; ++i) {
+          if (quantizers[i].needs_survey()) quantizers[i].survey(band, work);
+        }
+      });
+    });
+  }
+
+  grid.for_each_tile(n_threads, [&](const Area& tile, Workspace& work) {
+    grid.for_each_band(tile, [&](const Area& band, const Area& next) {
+      source.widen(band, work.values);
+      for (int i = 0; i < n_jobs; ++i) quantizers[i].encode(tile, band, source, next, work, work.tile_codes[i]);
+    });
+    for (int i = 0; i < n_jobs; ++i) quantizers[i].finish(tile, work.tile_codes[i], work);
+  });
+}
+
+}  // namespace narrowfloat::NF_TARGET

@@ -1,0 +1,218 @@
+// Where elements and scales go: transposition, packing and tilings, all applied as a band or tile is stored.
+#pragma once
+
+#include "kernels/cells.h"
+#include "kernels/packing.h"
+
+namespace narrowfloat::NF_TARGET {
+
+inline bool is_tiled(const Storage& storage) { return storage.down.log2_side + storage.across.log2_side > 0; }
+
+// An address in a stored matrix is the sum of what its row and its column give.
+struct Offsets {
+  static Offsets of_rows(const Storage& s) { return {s.down.offsets, s.down.log2_side, s.columns << s.down.log2_side}; }
+  static Offsets of_columns(const Storage& s) {
+    return {s.across.offsets, s.across.log2_side, int64_t{1} << (s.down.log2_side + s.across.log2_side)};
+  }
+
+  NF_INLINE int64_t operator()(int64_t index) const {
+    return (index >> log2_side) * tile_stride + within_tile[index & ((1 << log2_side) - 1)];
+  }
+
+  const uint16_t* within_tile;
+  int log2_side;
+  int64_t tile_stride;
+};
+
+// Calls visit(start, n_bytes) for each huge page's worth of a buffer, on any thread.
+template <class Visit>
+void for_each_chunk(Output buffer, int n_threads, Visit visit) {
+  constexpr int64_t kChunk = 2 << 20;
+  parallel_for(ceil_div(buffer.n_bytes, kChunk), n_threads,
+               [&](int64_t i) { visit(buffer.data + i * kChunk, min(kChunk, buffer.n_bytes - i * kChunk)); });
+}
+
+inline void clear(Output buffer, int n_threads) {
+  for_each_chunk(buffer, n_threads, [](uint8_t* start, int64_t n_bytes) { memset(start, 0, n_bytes); });
+}
+
+// Every tile of a transposed matrix writes all over it. Threads would fault on the same pages, and each clear them.
+inline void fault_in(Output buffer, int n_threads) {
+  for_each_chunk(buffer, n_threads, [](uint8_t* start, int64_t n_bytes) {
+    for (int64_t at = 0; at < n_bytes; at += 4096) start[at] = 0;
+  });
+}
+
+class ElementWriter {
+ public:
+  ElementWriter(const Plan& plan, Output out)
+      : storage_(plan.elements), out_(out), bits_(plan.packed ? plan.element.bits : 8) {
+    while (run_ < 1 << storage_.across.log2_side && storage_.across.offsets[run_] == storage_.across.offsets[0] + run_) ++run_;
+    const int64_t rows = storage_.transposed ? plan.shape.columns : plan.shape.rows;
+    const int64_t columns = storage_.transposed ? plan.shape.rows : plan.shape.columns;
+    padded_ = storage_.rows != rows || storage_.columns != packed_bytes(columns, bits_);
+  }
+
+  bool transposed() const { return storage_.transposed; }
+
+  void prepare(int n_threads) const {
+    if (padded_) return clear(out_, n_threads);
+    if (transposed()) fault_in(out_, n_threads);
+  }
+
+  // Stores n codes along a stored row, from a column that starts a byte.
+  void write(int64_t matrix, int64_t row, int64_t column, const uint8_t* codes, int n, Workspace& work) const {
+    uint8_t* start = out_.data + matrix * storage_.rows * storage_.columns + Offsets::of_rows(storage_)(row);
+    const int64_t first = column * bits_ / 8;
+    if (!is_tiled(storage_)) return pack_row(codes, n, bits_, start + first);
+
+    pack_row(codes, n, bits_, work.stream);
+    const Offsets offsets = Offsets::of_columns(storage_);
+    const int64_t n_bytes = packed_bytes(n, bits_);
+    int64_t i = 0;
+    if (run_ == 16 && storage_.across.log2_side == 4) {  // `first` is a multiple of 16, since `column` is one of 64
+      for (; i + 16 <= n_bytes; i += 16) memcpy(start + offsets(first + i), work.stream + i, 16);
+    }
+    for (; i < n_bytes; ++i) start[offsets(first + i)] = work.stream[i];
+  }
+
+  // Stores the codes of a tile, which are row-major with rows `pitch` apart, in transposed storage.
+  void write_transposed(const Area& tile, const uint8_t* codes, int pitch, Workspace& work) const {
+    for (int left = 0; left < tile.columns; left += kVectorBytes) {
+      for (int top = 0; top < tile.rows; top += 16) {
+        transpose_bytes(codes + top * pitch + left, pitch, work.codes + top, kTransposedRows);
+      }
+      for (int i = 0; i < min(kVectorBytes, tile.columns - left); ++i) {
+        write(tile.matrix, tile.column + left + i, tile.row, work.codes + i * kTransposedRows, tile.rows, work);
+      }
+    }
+  }
+
+ private:
+  const Storage& storage_;
+  Output out_;
+  int bits_;
+  int run_ = 1;  // how many columns at the start of a tile are stored side by side
+  bool padded_;
+};
+
+// A stack of stored scales, addressed by block. Codes are the bits of the scale's dtype.
+class ScaleStack {
+ public:
+  // Data that is really const may only be read.
+  ScaleStack(const Plan& plan, const Storage& storage, const uint8_t* data)
+      : plan_(plan), storage_(storage), data_(const_cast<uint8_t*>(data)) {}
+
+  // Each moves the codes of the cells of a band. `side` is 0, or 1 for the negative one of signed scales.
+  void read(const Area& band, const Cells& cells, int side, int32_t* codes) const {
+    visit_cells(band, cells, side, 1, [=](auto* item, int64_t cell) NF_INLINE_LAMBDA { codes[cell] = *item; });
+  }
+
+  void write(const Area& band, const Cells& cells, int side, const int32_t* codes) const {
+    visit_cells(band, cells, side, storage_.repeat, [=](auto* item, int64_t cell) NF_INLINE_LAMBDA { *item = codes[cell]; });
+  }
+
+  // Keeps the larger of each stored code and the cell's, while other threads do the same.
+  void raise(const Area& band, const Cells& cells, int side, const int32_t* codes) const {
+    visit_cells(band, cells, side, storage_.repeat, [=](auto* item, int64_t cell) NF_INLINE_LAMBDA {
+      auto seen = __atomic_load_n(item, __ATOMIC_RELAXED);
+      const decltype(seen) code = codes[cell];
+      while (seen < code && !__atomic_compare_exchange_n(item, &seen, code, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+      }
+    });
+  }
+
+  // Stores code(i) for the n blocks of one row of blocks from `column` on.
+  template <class Code>
+  void write_blocks(int64_t matrix, int64_t row, int64_t column, int64_t n, int side, Code code) const {
+    with_items(matrix, [&](auto* items) {
+      for (int copy = 0; copy < storage_.repeat; ++copy) {
+        const Axis down = axis(false, side, copy), across = axis(true, side, copy);
+        for (int64_t i = 0; i < n; ++i) items[down(row) + across(column + i)] = code(i);
+      }
+    });
+  }
+
+  // Stores all the scales of a row-major stack.
+  void copy_from(const ScaleStack& given, int n_threads) const {
+    const int64_t rows = ceil_div(plan_.shape.rows, plan_.block.rows), columns = ceil_div(plan_.shape.columns, plan_.block.columns);
+    Grid::cut({plan_.shape.batch / plan_.block.batch, rows, columns}).for_each_tile(n_threads, [&](const Area& tile, Workspace&) {
+      given.with_items(tile.matrix, [&](auto* items) {
+        for (int side = 0; side <= plan_.signed_scales; ++side) {
+          const Axis down = given.axis(false, side, 0), across = given.axis(true, side, 0);
+          for (int64_t row = tile.row; row < tile.row + tile.rows; ++row) {
+            const auto code = [&](int64_t i) { return items[down(row) + across(tile.column + i)]; };
+            write_blocks(tile.matrix, row, tile.column, tile.columns, side, code);
+          }
+        }
+      });
+    });
+  }
+
+ private:
+  // A block's row or column gives this share of its scale's address.
+  struct Axis {
+    NF_INLINE int64_t operator()(int64_t block) const { return offsets(block * stride + first); }
+
+    Offsets offsets;
+    int stride, first;  // the two sides of signed scales alternate, and so do the copies of a repeated row
+  };
+
+  Axis axis(bool columns, int side, int copy) const {
+    const bool stored_rows = columns == storage_.transposed;
+    const Offsets offsets = stored_rows ? Offsets::of_rows(storage_) : Offsets::of_columns(storage_);
+    if (plan_.signed_scales && columns == plan_.along_rows) return {offsets, 2, side};
+    return stored_rows ? Axis{offsets, storage_.repeat, copy} : Axis{offsets, 1, 0};
+  }
+
+  template <class Visit>
+  NF_INLINE void with_items(int64_t matrix, Visit visit) const {
+    const int64_t first = plan_.block.batch > 1 ? 0 : matrix * storage_.rows * storage_.columns;
+    if (plan_.scale.bits == 8) return visit(data_ + first);
+    if (plan_.scale.bits == 16) return visit(reinterpret_cast<uint16_t*>(data_) + first);
+    visit(reinterpret_cast<uint32_t*>(data_) + first);
+  }
+
+  // Calls visit(item, cell) for each cell of a band and each of the first n_copies of its scale.
+  template <class Visit>
+  NF_INLINE void visit_cells(const Area& band, const Cells& cells, int side, int n_copies, Visit visit) const {
+    with_items(band.matrix, [&](auto* items) NF_INLINE_LAMBDA {
+      for (int copy = 0; copy < n_copies; ++copy) {
+        const Axis down = axis(false, side, copy), across = axis(true, side, copy);
+        if (cells.width < cells.block.columns) {
+          cells.for_each(band, [&](int64_t cell, int64_t row, int64_t column) NF_INLINE_LAMBDA {
+            visit(items + down(row) + across(column), cell);
+          });
+          continue;
+        }
+        // Each cell of a row has its own block, and usually their scales are evenly spaced.
+        const int64_t first = band.column >> cells.log2_width, n = cells.n_inside(band);
+        const int64_t spacing = is_tiled(storage_) ? 0 : across(1) - across(0);
+        for (int i = 0; i < cells.n_down(band); ++i) {
+          auto* row = items + down((band.row + i * cells.height) / cells.block.rows);
+          auto* start = row + across(first);
+          const int64_t cell = i * cells.n_across;
+          if (spacing == 1) {
+            for (int64_t j = 0; j < n; ++j) visit(start + j, cell + j);
+          } else if (spacing) {
+            for (int64_t j = 0; j < n; ++j) visit(start + j * spacing, cell + j);
+          } else {
+            for (int64_t j = 0; j < n; ++j) visit(row + across(first + j), cell + j);
+          }
+        }
+      }
+    });
+  }
+
+  const Plan& plan_;
+  const Storage& storage_;
+  uint8_t* data_;
+};
+
+// How given scales are stored.
+inline Storage row_major_scales(const Plan& plan) {
+  const int64_t rows = ceil_div(plan.shape.rows, plan.block.rows), columns = ceil_div(plan.shape.columns, plan.block.columns);
+  return {rows << (plan.signed_scales && !plan.along_rows), columns << (plan.signed_scales && plan.along_rows), false, 1, {}, {}};
+}
+
+}  // namespace narrowfloat::NF_TARGET

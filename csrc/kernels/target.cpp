@@ -1,0 +1,12 @@
+// All the kernels of one target. The build compiles this file once for each, with NF_TARGET and its flags.
+#include "kernels/cast.h"
+#include "kernels/dequantize.h"
+#include "kernels/quantize.h"
+#include "kernels/tensor_scale.h"
+#include "targets.h"
+
+namespace narrowfloat::NF_TARGET {
+
+extern const Target target = {NF_QUOTE(NF_TARGET), encode, decode, repack, tensor_scales, quantize, dequantize};
+
+}  // namespace narrowfloat::NF_TARGET

@@ -1,0 +1,236 @@
+// The Python binding. backends/cpu/_native.pyi gives the signatures.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <exception>
+#include <stdexcept>
+#include <string_view>
+
+#include "ops.h"
+#include "pool.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace narrowfloat {
+namespace {
+
+// Holds Python buffers for the length of a call. It asks for bytes without a format, which NumPy cannot give for bfloat16.
+class Buffers {
+ public:
+  Buffers() = default;
+  Buffers(const Buffers&) = delete;
+  ~Buffers() {
+    for (int i = 0; i < n_views_; ++i) PyBuffer_Release(&views_[i]);
+  }
+
+  Input input(nb::handle object) {
+    if (object.is_none()) return {};
+    const Output bytes = take(object, PyBUF_SIMPLE);
+    return {bytes.data, bytes.n_bytes};
+  }
+
+  Output output(nb::handle object) { return take(object, PyBUF_WRITABLE); }
+
+ private:
+  Output take(nb::handle object, int flags) {
+    Py_buffer& view = views_.at(n_views_);
+    if (PyObject_GetBuffer(object.ptr(), &view, flags) != 0) throw nb::python_error();
+    ++n_views_;
+    return {static_cast<uint8_t*>(view.buf), view.len};
+  }
+
+  std::array<Py_buffer, 1 + 4 * kMaxJobs> views_;
+  int n_views_ = 0;
+};
+
+// Before 3.14, Python ends a daemon thread that asks for the GIL during shutdown by unwinding its stack, which aborts
+// the process when it meets a noexcept frame. Such a thread waits here for the process to end, as it does from 3.14.
+void take_gil(PyThreadState* state) {
+  struct Parking {
+    bool has_gil = false;
+    ~Parking() {
+      while (!has_gil) pause();
+    }
+  } parking;
+  PyEval_RestoreThread(state);
+  parking.has_gil = true;
+}
+
+template <class Function>
+void without_gil(Function function) {
+  std::exception_ptr error;
+  PyThreadState* state = PyEval_SaveThread();
+  try {
+    function();
+  } catch (...) {
+    error = std::current_exception();
+  }
+  take_gil(state);
+  if (error) std::rethrow_exception(error);
+}
+
+// `bytes(description)` lets a call be replayed on kernels that Python cannot load, such as those of another architecture.
+template <class Description>
+nb::class_<Description> bind(nb::module_& module, const char* name) {
+  static_assert(std::is_trivially_copyable_v<Description>);
+  return nb::class_<Description>(module, name).def("__bytes__", [](const Description& self) {
+    return nb::bytes(reinterpret_cast<const char*>(&self), sizeof self);
+  });
+}
+
+TilingAxis tiling_axis(const std::vector<uint16_t>& offsets) {
+  const size_t side = offsets.size();
+  if (side == 0 || side > kMaxTilingSide || (side & (side - 1))) {
+    throw std::invalid_argument("the sides of a tile must be powers of two, up to 256");
+  }
+  TilingAxis axis{__builtin_ctzll(side), {}};
+  std::copy(offsets.begin(), offsets.end(), axis.offsets);
+  return axis;
+}
+
+void bind_descriptions(nb::module_& module) {
+  nb::enum_<ValueType>(module, "ValueType")
+      .value("float64", ValueType::float64)
+      .value("float32", ValueType::float32)
+      .value("float16", ValueType::float16)
+      .value("bfloat16", ValueType::bfloat16);
+
+  nb::enum_<RoundingMode>(module, "RoundingMode")
+      .value("nearest_even", RoundingMode::nearest_even)
+      .value("nearest_away", RoundingMode::nearest_away)
+      .value("nearest_toward_zero", RoundingMode::nearest_toward_zero)
+      .value("toward_zero", RoundingMode::toward_zero)
+      .value("up", RoundingMode::up)
+      .value("down", RoundingMode::down)
+      .value("stochastic", RoundingMode::stochastic);
+
+  bind<Rounding>(module, "Rounding").def(nb::init<RoundingMode, uint64_t, uint32_t>(), "mode"_a, "seed"_a, "stream"_a);
+
+  bind<Format>(module, "Format")
+      .def(nb::init<int, int, int, int, int, bool, bool, bool>(), "bits"_a, "mantissa_bits"_a, "bias"_a, "max_code"_a,
+           "nan_code"_a, "has_sign"_a, "has_infinity"_a, "has_negative_zero"_a);
+
+  bind<ScaleRule>(module, "ScaleRule")
+      .def(
+          "__init__",
+          [](ScaleRule* self, int carry, const std::vector<std::pair<double, int>>& candidates, double lowest,
+             double highest, double tensor_divisor, double lowest_tensor_scale) {
+            if (candidates.empty() || candidates.size() > kMaxCandidates) {
+              throw std::invalid_argument("a rule must have from 1 to 16 candidates");
+            }
+            const int n = static_cast<int>(candidates.size());
+            new (self) ScaleRule{carry, n, {}, {}, lowest, highest, tensor_divisor, lowest_tensor_scale};
+            for (int i = 0; i < n; ++i) std::tie(self->targets[i], self->steps[i]) = candidates[i];
+          },
+          "carry"_a, "candidates"_a, "lowest"_a, "highest"_a, "tensor_divisor"_a, "lowest_tensor_scale"_a);
+
+  bind<Storage>(module, "Storage")
+      .def(
+          "__init__",
+          [](Storage* self, int64_t rows, int64_t columns, bool transposed, int repeat,
+             const std::vector<uint16_t>& row_offsets, const std::vector<uint16_t>& column_offsets) {
+            new (self) Storage{rows, columns, transposed, repeat, tiling_axis(row_offsets), tiling_axis(column_offsets)};
+          },
+          "rows"_a, "columns"_a, "transposed"_a, "repeat"_a, "row_offsets"_a, "column_offsets"_a);
+
+  bind<Shape>(module, "Shape").def(nb::init<int64_t, int64_t, int64_t>(), "batch"_a, "rows"_a, "columns"_a);
+
+  bind<Plan>(module, "Plan")
+      .def(nb::init<Format, Format, Shape, Shape, bool, bool, bool, int, ScaleRule, Storage, Storage>(), "element"_a,
+           "scale"_a, "shape"_a, "block"_a, "along_rows"_a, "signed_scales"_a, "packed"_a, "hadamard_signs"_a, "rule"_a,
+           "elements"_a, "scales"_a);
+
+  nb::class_<Machine>(module, "Machine")
+      .def(
+          "__init__",
+          [](Machine* self, const char* target, int n_threads) {
+            if (n_threads < 0 || n_threads > kMaxThreads) throw std::invalid_argument("too many or too few threads");
+            for (auto* each = supported_targets(); *each; ++each) {
+              if (std::string_view((*each)->name) == target) return void(new (self) Machine{*each, n_threads});
+            }
+            throw std::invalid_argument("this processor cannot run that target");
+          },
+          "target"_a, "n_threads"_a);
+}
+
+void bind_operations(nb::module_& module) {
+  module.def("encode", [](Machine machine, nb::handle x, ValueType type, Format format, int64_t rows, int64_t columns,
+                          bool packed, Rounding rounding, bool saturate, nb::handle out) {
+    Buffers buffers;
+    const Values values{buffers.input(x), type};
+    const Output output = buffers.output(out);
+    without_gil([&] { encode(machine, values, {format, rows, columns, packed}, rounding, saturate, output); });
+  });
+
+  module.def("decode", [](Machine machine, nb::handle data, Format format, int64_t rows, int64_t columns, bool packed,
+                          ValueType type, nb::handle out) {
+    Buffers buffers;
+    const Input input = buffers.input(data);
+    const Output output = buffers.output(out);
+    without_gil([&] { decode(machine, input, {format, rows, columns, packed}, type, output); });
+  });
+
+  module.def("repack",
+             [](Machine machine, nb::handle data, int64_t rows, int64_t columns, int bits, bool pack, nb::handle out) {
+               Buffers buffers;
+               const Input input = buffers.input(data);
+               const Output output = buffers.output(out);
+               without_gil([&] { repack(machine, input, rows, columns, bits, pack, output); });
+             });
+
+  module.def("tensor_scales",
+             [](Machine machine, nb::handle x, ValueType type, const std::vector<Plan>& plans, nb::handle out) {
+               Buffers buffers;
+               const Values values{buffers.input(x), type};
+               const Output output = buffers.output(out);
+               const int n_plans = static_cast<int>(plans.size());
+               without_gil([&] { tensor_scales(machine, values, plans.data(), n_plans, output); });
+             });
+
+  using JobTuple = std::tuple<Plan, Rounding, nb::object, nb::object, nb::object, nb::object>;
+  module.def("quantize", [](Machine machine, nb::handle x, ValueType type, const std::vector<JobTuple>& tuples) {
+    if (tuples.size() > kMaxJobs) throw std::invalid_argument("there must be one or two jobs");
+    Buffers buffers;
+    const Values values{buffers.input(x), type};
+    Job jobs[kMaxJobs];
+    int n_jobs = 0;
+    for (const auto& [plan, rounding, given_scales, t, elements, scales] : tuples) {
+      jobs[n_jobs++] = {
+          &plan, rounding, buffers.input(given_scales), buffers.input(t), buffers.output(elements), buffers.output(scales)};
+    }
+    without_gil([&] { quantize(machine, values, jobs, n_jobs); });
+  });
+
+  module.def(
+      "dequantize",
+      [](Machine machine, const Plan& plan, nb::handle elements, nb::handle scales, nb::handle t, ValueType type,
+         nb::handle out) {
+        Buffers buffers;
+        const Input inputs[] = {buffers.input(elements), buffers.input(scales), buffers.input(t)};
+        const Output output = buffers.output(out);
+        without_gil([&] { dequantize(machine, plan, inputs[0], inputs[1], inputs[2], type, output); });
+      },
+      "machine"_a, "plan"_a, "elements"_a, "scales"_a, "tensor_scales"_a.none(), "type"_a, "out"_a);
+}
+
+}  // namespace
+}  // namespace narrowfloat
+
+NB_MODULE(_native, module) {
+  using namespace narrowfloat;
+  nb::set_leak_warnings(false);  // a daemon thread that is in a call at exit keeps its arguments alive
+  bind_descriptions(module);
+  bind_operations(module);
+
+  nb::list names;
+  for (auto* target = supported_targets(); *target; ++target) names.append((*target)->name);
+  module.attr("TARGETS") = nb::tuple(names);
+  module.attr("MAX_THREADS") = kMaxThreads;
+  module.def("available_threads", available_threads);
+}

@@ -1,0 +1,184 @@
+#include "pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <new>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+#include "float_environment.h"
+
+namespace narrowfloat {
+namespace {
+
+using Task = void (*)(const void*, int64_t);
+
+// One call of run_tasks. It lives on its caller's stack.
+class Batch {
+ public:
+  Batch(int64_t n_tasks, int n_threads, Task task, const void* context)
+      : task_(task), context_(context), stretches_(n_threads) {
+    for (int seat = 0; seat < n_threads; ++seat) {
+      stretches_[seat].next = n_tasks * seat / n_threads;
+      stretches_[seat].end = n_tasks * (seat + 1) / n_threads;
+    }
+  }
+
+  int n_seats() const { return static_cast<int>(stretches_.size()); }
+
+  // Returns when every task has been taken, though others may still be running theirs.
+  void work(int seat) noexcept {
+    try {
+      for (int i = 0; i < n_seats(); ++i) {
+        Stretch& stretch = stretches_[(seat + i) % n_seats()];
+        for (int64_t index; (index = stretch.next.fetch_add(1, std::memory_order_relaxed)) < stretch.end;) {
+          task_(context_, index);
+        }
+      }
+    } catch (...) {
+      if (!failed_.exchange(true)) error_ = std::current_exception();
+    }
+  }
+
+  void rethrow() const {
+    if (error_) std::rethrow_exception(error_);
+  }
+
+  // The pool's mutex guards these.
+  int n_seated = 1, n_helping = 0;
+  std::condition_variable helpers_left;
+
+ private:
+  struct alignas(64) Stretch {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+
+  Task task_;
+  const void* context_;
+  std::vector<Stretch> stretches_;
+  std::atomic<bool> failed_{false};
+  std::exception_ptr error_;
+};
+
+// Workers sleep when idle rather than spin, since the cores are usually shared with a framework's own pool.
+class Pool {
+ public:
+  void run(Batch& batch) {
+    std::unique_lock lock(mutex_);
+    grow(batch.n_seats() - 1);
+    open_.push_back(&batch);
+    lock.unlock();
+    for (int seat = 1; seat < batch.n_seats(); ++seat) batch_opened_.notify_one();
+
+    batch.work(0);
+
+    lock.lock();
+    close(batch);
+    batch.helpers_left.wait(lock, [&] { return batch.n_helping == 0; });
+  }
+
+ private:
+  void close(Batch& batch) { open_.erase(std::remove(open_.begin(), open_.end(), &batch), open_.end()); }
+
+  void grow(int n_workers) {
+    if (n_workers_ >= n_workers) return;
+    // Workers inherit a full signal mask, which leaves signals to the application's threads.
+    sigset_t all, saved;
+    sigfillset(&all);
+    for (int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) sigdelset(&all, fault);
+    pthread_sigmask(SIG_SETMASK, &all, &saved);
+    try {
+      for (; n_workers_ < n_workers; ++n_workers_) std::thread([this] { serve(); }).detach();
+    } catch (const std::exception&) {
+      // The system has no more threads to give. Those there are take all the tasks.
+    }
+    pthread_sigmask(SIG_SETMASK, &saved, nullptr);
+  }
+
+  void serve() {
+#if defined(__linux__)
+    pthread_setname_np(pthread_self(), "narrowfloat");
+#endif
+    const DefaultFloatEnvironment environment;
+    std::unique_lock lock(mutex_);
+    for (;;) {
+      batch_opened_.wait(lock, [&] { return !open_.empty(); });
+      Batch& batch = *open_.front();
+      const int seat = batch.n_seated++;
+      if (batch.n_seated == batch.n_seats()) close(batch);
+      ++batch.n_helping;
+      lock.unlock();
+
+      batch.work(seat);
+
+      lock.lock();
+      if (--batch.n_helping == 0) batch.helpers_left.notify_one();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable batch_opened_;
+  std::vector<Batch*> open_;  // those with a free seat
+  int n_workers_ = 0;
+};
+
+// A pool is never destroyed, so there is nothing to join at exit. The child of a fork has none of the workers, and
+// perhaps a locked mutex, so it abandons its copy and starts another.
+std::atomic<Pool*> current_pool{nullptr};
+[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { current_pool = nullptr; });
+
+Pool& pool() {
+  Pool* existing = current_pool;
+  if (existing) return *existing;
+  Pool* fresh = new Pool;
+  if (current_pool.compare_exchange_strong(existing, fresh)) return *fresh;
+  delete fresh;
+  return *existing;
+}
+
+struct Scratch {
+  Scratch() : data(mmap(nullptr, kScratchBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)) {
+    if (data == MAP_FAILED) throw std::bad_alloc();
+  }
+  ~Scratch() { munmap(data, kScratchBytes); }
+
+  void* data;
+};
+
+}  // namespace
+
+int available_threads() {
+#if defined(__linux__)
+  cpu_set_t mask;
+  if (sched_getaffinity(0, sizeof mask, &mask) == 0) return std::min(CPU_COUNT(&mask), kMaxThreads);
+#endif
+  return std::clamp(static_cast<int>(std::thread::hardware_concurrency()), 1, kMaxThreads);
+}
+
+void run_tasks(int64_t n_tasks, int n_threads, Task task, const void* context) {
+  if (n_tasks > 1 && n_threads == 0) n_threads = available_threads();
+  if (n_tasks <= 1 || n_threads == 1) {
+    for (int64_t index = 0; index < n_tasks; ++index) task(context, index);
+    return;
+  }
+  Batch batch(n_tasks, static_cast<int>(std::min<int64_t>(n_tasks, n_threads)), task, context);
+  pool().run(batch);
+  batch.rethrow();
+}
+
+void* thread_scratch() {
+  thread_local const Scratch scratch;
+  return scratch.data;
+}
+
+}  // namespace narrowfloat

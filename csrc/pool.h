@@ -1,0 +1,24 @@
+// The thread pool. Each target includes this file: see plan.h for what it may hold.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace narrowfloat {
+
+constexpr int kMaxThreads = 1024;
+
+// How many processors the calling thread may run on.
+int available_threads();
+
+// Calls task(context, i) for each i below n_tasks, on the calling thread and up to n_threads - 1 of the pool's. Zero
+// means available_threads(). Each thread starts on its own stretch of consecutive tasks, so that threads seldom fault
+// on the same page, and then helps the others. Any number of threads may call this at once, and so may tasks.
+void run_tasks(int64_t n_tasks, int n_threads, void (*task)(const void* context, int64_t index), const void* context);
+
+// Memory that belongs to the calling thread and is the same on each call, aligned to a cache line. Its pages are zero
+// at first, and cost nothing until they are used.
+constexpr size_t kScratchBytes = 4 << 20;
+void* thread_scratch();
+
+}  // namespace narrowfloat

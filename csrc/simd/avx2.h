@@ -1,0 +1,40 @@
+// AVX2 with FMA and F16C. baseline.h says what each function means.
+#pragma once
+
+#include <immintrin.h>
+
+#define NF_VECTOR_BYTES 32
+#define NF_HAS_FLOAT16 1
+#include "simd/vector.h"
+
+namespace narrowfloat::avx2 {
+
+// The packing instructions work within each half of a vector, and a permutation then restores the order.
+NF_INLINE __m256i pack_words(I32 a, I32 b) { return _mm256_packs_epi32((__m256i)a, (__m256i)b); }
+NF_INLINE __m256i in_order(__m256i v) { return _mm256_permutevar8x32_epi32(v, (__m256i)I32{0, 4, 1, 5, 2, 6, 3, 7}); }
+
+NF_INLINE U8 narrow(U16 a, U16 b) {
+  return (U8)_mm256_permute4x64_epi64(_mm256_packus_epi16((__m256i)a, (__m256i)b), _MM_SHUFFLE(3, 1, 2, 0));
+}
+NF_INLINE U8 narrow(I32 a, I32 b, I32 c, I32 d) {
+  return (U8)in_order(_mm256_packus_epi16(pack_words(a, b), pack_words(c, d)));
+}
+NF_INLINE I8 narrow_signs(I32 a, I32 b, I32 c, I32 d) {
+  return (I8)in_order(_mm256_packs_epi16(pack_words(a, b), pack_words(c, d)));
+}
+
+NF_INLINE U16 load_u8_as_u16(const void* from) { return (U16)_mm256_cvtepu8_epi16(load<__m128i>(from)); }
+NF_INLINE I32 load_u16(const void* from) { return (I32)_mm256_cvtepu16_epi32(load<__m128i>(from)); }
+NF_INLINE I32 load_u8(const void* from) { return (I32)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))); }
+NF_INLINE void store_u16(void* to, I32 v) {
+  store(to, _mm_packus_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1)));
+}
+
+NF_INLINE F32 load_float16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+NF_INLINE void store_float16(void* to, F32 v) { store(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+NF_INLINE F64 to_doubles(HalfF32 v) { return _mm256_cvtps_pd(v); }
+
+NF_INLINE U64 multiply_wide(U64 a, uint32_t b) { return (U64)_mm256_mul_epu32((__m256i)a, _mm256_set1_epi64x(b)); }
+NF_INLINE bool any_greater(I32 a, I32 b) { return _mm256_movemask_ps((__m256)(a > b)); }
+
+}  // namespace narrowfloat::avx2

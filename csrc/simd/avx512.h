@@ -1,0 +1,47 @@
+// AVX-512 F, BW, DQ and VL. baseline.h says what each function means.
+#pragma once
+
+// GCC 12 warns about the deliberately undefined vectors in its own header.
+#pragma GCC diagnostic push
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#define NF_VECTOR_BYTES 64
+#define NF_HAS_FLOAT16 1
+#include "simd/vector.h"
+
+namespace narrowfloat::avx512 {
+
+// The packing instructions work within each quarter of a vector, and a permutation then restores the order.
+NF_INLINE __m512i pack_words(I32 a, I32 b) { return _mm512_packs_epi32((__m512i)a, (__m512i)b); }
+NF_INLINE __m512i in_order(__m512i v) {
+  return _mm512_permutexvar_epi32((__m512i)I32{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}, v);
+}
+
+NF_INLINE U8 narrow(U16 a, U16 b) {
+  return (U8)_mm512_permutexvar_epi64((__m512i)U64{0, 2, 4, 6, 1, 3, 5, 7}, _mm512_packus_epi16((__m512i)a, (__m512i)b));
+}
+NF_INLINE U8 narrow(I32 a, I32 b, I32 c, I32 d) {
+  return (U8)in_order(_mm512_packus_epi16(pack_words(a, b), pack_words(c, d)));
+}
+NF_INLINE I8 narrow_signs(I32 a, I32 b, I32 c, I32 d) {
+  return (I8)in_order(_mm512_packs_epi16(pack_words(a, b), pack_words(c, d)));
+}
+
+NF_INLINE U16 load_u8_as_u16(const void* from) { return (U16)_mm512_cvtepu8_epi16(load<__m256i>(from)); }
+NF_INLINE I32 load_u16(const void* from) { return (I32)_mm512_cvtepu16_epi32(load<__m256i>(from)); }
+NF_INLINE I32 load_u8(const void* from) { return (I32)_mm512_cvtepu8_epi32(load<__m128i>(from)); }
+NF_INLINE void store_u16(void* to, I32 v) { store(to, _mm512_cvtepi32_epi16((__m512i)v)); }
+
+NF_INLINE F32 load_float16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+NF_INLINE void store_float16(void* to, F32 v) { store(to, _mm512_maskz_cvtps_ph(0xFFFF, v, _MM_FROUND_TO_NEAREST_INT)); }
+NF_INLINE F64 to_doubles(HalfF32 v) { return _mm512_cvtps_pd(v); }
+
+NF_INLINE U64 multiply_wide(U64 a, uint32_t b) { return (U64)_mm512_mul_epu32((__m512i)a, _mm512_set1_epi64(b)); }
+NF_INLINE bool any_greater(I32 a, I32 b) { return _mm512_cmpgt_epi32_mask((__m512i)a, (__m512i)b); }
+
+}  // namespace narrowfloat::avx512

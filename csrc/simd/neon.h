@@ -1,0 +1,34 @@
+// AArch64's Advanced SIMD. baseline.h says what each function means.
+#pragma once
+
+#include <arm_neon.h>
+
+#define NF_VECTOR_BYTES 16
+#define NF_HAS_FLOAT16 1
+#include "simd/vector.h"
+
+namespace narrowfloat::neon {
+
+NF_INLINE U8 narrow(U16 a, U16 b) { return shuffle<Unzip<0>>((U8)a, (U8)b); }
+NF_INLINE U8 narrow(I32 a, I32 b, I32 c, I32 d) {
+  return narrow(shuffle<Unzip<0>>((U16)a, (U16)b), shuffle<Unzip<0>>((U16)c, (U16)d));
+}
+NF_INLINE I8 narrow_signs(I32 a, I32 b, I32 c, I32 d) {
+  return shuffle<Unzip<1>>((I8)shuffle<Unzip<1>>((U16)a, (U16)b), (I8)shuffle<Unzip<1>>((U16)c, (U16)d));
+}
+
+NF_INLINE U16 load_u8_as_u16(const void* from) { return (U16)vmovl_u8(load<uint8x8_t>(from)); }
+NF_INLINE I32 load_u16(const void* from) { return (I32)vmovl_u16(load<uint16x4_t>(from)); }
+NF_INLINE I32 load_u8(const void* from) {
+  return (I32)vmovl_u16(vget_low_u16(vmovl_u8(vreinterpret_u8_u32(vdup_n_u32(load<uint32_t>(from))))));
+}
+NF_INLINE void store_u16(void* to, I32 v) { store(to, vmovn_u32((uint32x4_t)v)); }
+
+NF_INLINE F32 load_float16(const void* from) { return (F32)vcvt_f32_f16(load<float16x4_t>(from)); }
+NF_INLINE void store_float16(void* to, F32 v) { store(to, vcvt_f16_f32((float32x4_t)v)); }
+NF_INLINE F64 to_doubles(HalfF32 v) { return (F64)vcvt_f64_f32((float32x2_t)v); }
+
+NF_INLINE U64 multiply_wide(U64 a, uint32_t b) { return (U64)vmull_n_u32(vmovn_u64((uint64x2_t)a), b); }
+NF_INLINE bool any_greater(I32 a, I32 b) { return vmaxvq_u32((uint32x4_t)(a > b)); }
+
+}  // namespace narrowfloat::neon

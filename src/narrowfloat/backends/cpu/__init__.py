@@ -1,0 +1,120 @@
+"""The CPU back end: allocates the results, and has the C++ kernels in csrc/ fill them."""
+
+import math
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from narrowfloat.backends.cpu import _native, descriptions, machine
+from narrowfloat.backends.cpu.machine import describe, targets, use_target
+from narrowfloat.backends.interface import Buffer, Job, Parts, Plan, Rounding, Shape3
+from narrowfloat.formats.dtypes import DType
+
+__all__ = [
+    "decode",
+    "dequantize",
+    "describe",
+    "encode",
+    "pack",
+    "quantize",
+    "targets",
+    "tensor_scale",
+    "unpack",
+    "use_target",
+]
+
+_BYTE, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
+_CACHE_LINE, _HUGE_PAGE = 64, 2 << 20
+
+
+def encode(x: Buffer, dtype: DType, rounding: Rounding, saturate: bool, packed: bool) -> Buffer:
+    rows, columns = x.shape
+    out = _empty((rows, dtype.row_bytes(columns, packed)), _BYTE)
+    value_type, element, how = descriptions.value_type(x), descriptions.dtype(dtype), descriptions.rounding(rounding)
+    _native.encode(machine.current(), x, value_type, element, rows, columns, packed, how, saturate, out)
+    return out
+
+
+def decode(data: Buffer, dtype: DType, columns: int, packed: bool, out: DType) -> Buffer:
+    values = _empty((len(data), columns), out.numpy)
+    element, value_type = descriptions.dtype(dtype), descriptions.value_type(values)
+    _native.decode(machine.current(), data, element, len(data), columns, packed, value_type, values)
+    return values
+
+
+def pack(codes: Buffer, bits: int) -> Buffer:
+    rows, columns = codes.shape
+    out = _empty((rows, (columns * bits + 7) // 8), _BYTE)
+    _native.repack(machine.current(), codes, rows, columns, bits, True, out)
+    return out
+
+
+def unpack(data: Buffer, bits: int, columns: int) -> Buffer:
+    out = _empty((len(data), columns), _BYTE)
+    _native.repack(machine.current(), data, len(data), columns, bits, False, out)
+    return out
+
+
+def tensor_scale(x: Buffer, plan: Plan) -> Buffer:
+    return _tensor_scales(machine.current(), x, [_prepare(plan).native])[0]
+
+
+def quantize(x: Buffer, jobs: list[Job]) -> list[Parts]:
+    where, plans = machine.current(), [_prepare(job.plan) for job in jobs]
+    tensor_scales = [job.tensor_scale for job in jobs]
+    missing = [i for i, job in enumerate(jobs) if job.plan.scheme.tensor_scaled and job.tensor_scale is None]
+    if missing:
+        for i, t in zip(missing, _tensor_scales(where, x, [plans[i].native for i in missing]), strict=True):
+            tensor_scales[i] = t
+
+    results, calls = [], []
+    for job, plan, t in zip(jobs, plans, tensor_scales, strict=True):
+        elements, scales = _empty(plan.elements_shape, _BYTE), _empty(plan.scales_shape, plan.scales_dtype)
+        results.append(Parts(elements, scales, t))
+        calls.append((plan.native, descriptions.rounding(job.rounding), job.scales, t, elements, scales))
+    _native.quantize(where, x, descriptions.value_type(x), calls)
+    return results
+
+
+def dequantize(parts: Parts, plan: Plan, out: DType) -> Buffer:
+    values = _empty(plan.shape, out.numpy)
+    _native.dequantize(machine.current(), _prepare(plan).native, *parts, descriptions.value_type(values), values)
+    return values
+
+
+class _Prepared(NamedTuple):
+    """What a call needs of a plan, worked out once."""
+
+    native: _native.Plan
+    elements_shape: Shape3
+    scales_shape: Shape3
+    scales_dtype: np.dtype[Any]
+
+
+@lru_cache(maxsize=1024)
+def _prepare(plan: Plan) -> _Prepared:
+    scale = plan.scheme.scale
+    scales_dtype = _BYTE if scale.is_narrow else scale.numpy
+    return _Prepared(descriptions.plan(plan), plan.stored_elements_shape, plan.stored_scales_shape, scales_dtype)
+
+
+def _tensor_scales(where: _native.Machine, x: Buffer, plans: list[_native.Plan]) -> Buffer:
+    """float32 [plan, 1], from one pass over `x`."""
+    out = _empty((len(plans), 1), _FLOAT32)
+    _native.tensor_scales(where, x, descriptions.value_type(x), plans, out)
+    return out
+
+
+def _empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
+    """An uninitialized array, aligned where that pays.
+
+    Faulting in small pages can take longer than a kernel. NumPy asks for huge ones from 4 MiB up, but only the aligned
+    part of an array can have them. The surplus is never touched, so it takes no memory.
+    """
+    n_bytes = math.prod(shape) * dtype.itemsize
+    if n_bytes < 1 << 16:
+        return np.empty(shape, dtype)
+    alignment = _HUGE_PAGE if n_bytes >= _HUGE_PAGE else _CACHE_LINE
+    raw = np.empty(n_bytes + alignment, _BYTE)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % alignment)

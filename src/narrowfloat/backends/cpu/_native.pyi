@@ -1,0 +1,133 @@
+"""The extension built from csrc/. Buffers are C-contiguous, and are checked against their descriptions."""
+
+import enum
+from collections.abc import Sequence
+
+from narrowfloat.backends.interface import Buffer
+
+TARGETS: tuple[str, ...]
+MAX_THREADS: int
+
+class ValueType(enum.Enum):
+    float64 = 0
+    float32 = 1
+    float16 = 2
+    bfloat16 = 3
+
+class RoundingMode(enum.Enum):
+    nearest_even = 0
+    nearest_away = 1
+    nearest_toward_zero = 2
+    toward_zero = 3
+    up = 4
+    down = 5
+    stochastic = 6
+
+class Machine:
+    def __init__(self, target: str, n_threads: int) -> None: ...
+
+class _Description:
+    def __bytes__(self) -> bytes: ...
+
+class Rounding(_Description):
+    def __init__(self, mode: RoundingMode, seed: int, stream: int) -> None: ...
+
+class Format(_Description):
+    def __init__(
+        self,
+        bits: int,
+        mantissa_bits: int,
+        bias: int,
+        max_code: int,
+        nan_code: int,
+        has_sign: bool,
+        has_infinity: bool,
+        has_negative_zero: bool,
+    ) -> None: ...
+
+class ScaleRule(_Description):
+    def __init__(
+        self,
+        carry: int,
+        candidates: Sequence[tuple[float, int]],
+        lowest: float,
+        highest: float,
+        tensor_divisor: float,
+        lowest_tensor_scale: float,
+    ) -> None: ...
+
+class Storage(_Description):
+    def __init__(
+        self,
+        rows: int,
+        columns: int,
+        transposed: bool,
+        repeat: int,
+        row_offsets: Sequence[int],
+        column_offsets: Sequence[int],
+    ) -> None: ...
+
+class Shape(_Description):
+    def __init__(self, batch: int, rows: int, columns: int) -> None: ...
+
+class Plan(_Description):
+    def __init__(
+        self,
+        element: Format,
+        scale: Format,
+        shape: Shape,
+        block: Shape,
+        along_rows: bool,
+        signed_scales: bool,
+        packed: bool,
+        hadamard_signs: int,
+        rule: ScaleRule,
+        elements: Storage,
+        scales: Storage,
+    ) -> None: ...
+
+def available_threads() -> int: ...
+def encode(
+    machine: Machine,
+    x: Buffer,
+    type: ValueType,
+    format: Format,
+    rows: int,
+    columns: int,
+    packed: bool,
+    rounding: Rounding,
+    saturate: bool,
+    out: Buffer,
+    /,
+) -> None: ...
+def decode(
+    machine: Machine,
+    data: Buffer,
+    format: Format,
+    rows: int,
+    columns: int,
+    packed: bool,
+    type: ValueType,
+    out: Buffer,
+    /,
+) -> None: ...
+def repack(machine: Machine, data: Buffer, rows: int, columns: int, bits: int, pack: bool, out: Buffer, /) -> None: ...
+def tensor_scales(machine: Machine, x: Buffer, type: ValueType, plans: Sequence[Plan], out: Buffer, /) -> None: ...
+def quantize(
+    machine: Machine,
+    x: Buffer,
+    type: ValueType,
+    jobs: Sequence[tuple[Plan, Rounding, Buffer | None, Buffer | None, Buffer, Buffer]],
+    /,
+) -> None:
+    """A job is its plan, rounding, given scales and tensor scales, and then the elements and scales to fill."""
+
+def dequantize(
+    machine: Machine,
+    plan: Plan,
+    elements: Buffer,
+    scales: Buffer,
+    tensor_scales: Buffer | None,
+    type: ValueType,
+    out: Buffer,
+) -> None: ...

@@ -1,0 +1,64 @@
+"""Which instruction set the kernels use, and how many threads."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+
+from narrowfloat.backends.cpu import _native
+from narrowfloat.errors import InvalidValueError
+
+_TARGET_VARIABLE = "NARROWFLOAT_CPU_TARGET"
+_THREADS_VARIABLE = "NARROWFLOAT_THREADS"
+
+_forced_target: str | None = None
+
+
+def targets() -> tuple[str, ...]:
+    """The instruction sets that this machine can run, best last."""
+    return _native.TARGETS
+
+
+@contextmanager
+def use_target(name: str) -> Iterator[None]:
+    """Makes every thread's calls use one of `targets()`, whatever NARROWFLOAT_CPU_TARGET says."""
+    global _forced_target
+    previous, _forced_target = _forced_target, _parse_target("use_target", name)
+    try:
+        yield
+    finally:
+        _forced_target = previous
+
+
+def describe() -> str:
+    target, n_threads = _parse(*_settings())
+    n_threads = n_threads or _native.available_threads()
+    return f"{target}, {n_threads} thread{'s' * (n_threads > 1)} (targets: {', '.join(targets())})"
+
+
+def current() -> _native.Machine:
+    return _machine(*_settings())
+
+
+def _settings() -> tuple[str | None, str | None]:
+    return _forced_target or os.environ.get(_TARGET_VARIABLE), os.environ.get(_THREADS_VARIABLE)
+
+
+@lru_cache(maxsize=64)
+def _machine(target: str | None, threads: str | None) -> _native.Machine:
+    return _native.Machine(*_parse(target, threads))
+
+
+def _parse(target: str | None, threads: str | None) -> tuple[str, int]:
+    """Zero threads stands for as many as the affinity mask allows at the time of a call."""
+    if threads and not (threads.strip().isdecimal() and 1 <= int(threads) <= _native.MAX_THREADS):
+        raise InvalidValueError(
+            f"{_THREADS_VARIABLE} is {threads!r}; set it to a whole number from 1 to {_native.MAX_THREADS}, or unset it"
+        )
+    return _parse_target(_TARGET_VARIABLE, target) if target else targets()[-1], int(threads or 0)
+
+
+def _parse_target(origin: str, name: str) -> str:
+    if name not in targets():
+        raise InvalidValueError(f"{origin}: this machine has no target {name!r}; choose from {', '.join(targets())}")
+    return name
