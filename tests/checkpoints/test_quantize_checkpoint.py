@@ -64,6 +64,18 @@ def test_sqnr_is_that_of_the_bytes_written(tmp_path, out, magnitude):
     exact = values.astype(np.float64).ravel()
     errors = decode_nvfp4(stored(out), Q) - exact
     assert report.sqnr == pytest.approx(10 * np.log10((exact @ exact) / (errors @ errors)), abs=1e-3)
+    assert not report.tensors[0].sampled
+
+
+def test_a_large_matrix_is_sampled_for_its_sqnr_but_not_for_nan(tmp_path, out):
+    values = np.random.default_rng(0).standard_normal((5000, 1024), np.float32)
+    (tensor,) = quantize_checkpoint(write(tmp_path / "source", {Q: values}), "nvfp4", out, scale_rule="amax").tensors
+    errors = decode_nvfp4(stored(out), Q) - values.ravel()
+    assert tensor.sampled
+    assert (tensor.signal, tensor.noise) == pytest.approx((values.size, errors @ errors), rel=0.01)
+    values[600, 0] = np.nan  # in the second slab, which is passed over
+    with pytest.raises(nf.CheckpointError, match="NaN"):
+        quantize_checkpoint(write(tmp_path / "damaged", {Q: values}), "nvfp4", tmp_path / "other", scale_rule="amax")
 
 
 @pytest.mark.parametrize("rule", nf.nvfp4.rules)

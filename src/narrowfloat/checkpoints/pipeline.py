@@ -1,6 +1,5 @@
 """Quantizing a checkpoint: plan everything from the headers, then stream the tensors through one at a time."""
 
-import math
 import os
 import re
 import shutil
@@ -17,11 +16,12 @@ from narrowfloat.checkpoints.containers import safetensors
 from narrowfloat.checkpoints.containers.safetensors import Spec
 from narrowfloat.checkpoints.dialects import DIALECTS, Dialect
 from narrowfloat.checkpoints.layers import Layer, Role, Selection
-from narrowfloat.checkpoints.report import Report, TensorReport, signal_and_noise
+from narrowfloat.checkpoints.report import Report, TensorReport, measure
 from narrowfloat.checkpoints.sources import Source
 from narrowfloat.errors import CheckpointError, InvalidValueError, UnavailableError, check_choice
 from narrowfloat.formats.rules import parse_rule
 from narrowfloat.formats.schemes import Scheme, nvfp4, parse_scheme
+from narrowfloat.ops.dequantize import dequantize
 from narrowfloat.ops.quantize import quantize, tensor_scale
 
 _QUANTIZED_KEYS = ("quantization_config", "compression_config", "quantization")
@@ -59,7 +59,7 @@ def quantize_checkpoint(
     if scale_rule is None and scheme == nvfp4:
         scale_rule = "search"  # weights are quantized once, so the slower and better rule is worth it
     rule = parse_rule("quantize", scheme, scale_rule).name
-    speaker = DIALECTS[check_choice("quantize", "dialect", dialect, DIALECTS)]
+    target = DIALECTS[check_choice("quantize", "dialect", dialect, DIALECTS)]
     _check_device(device)
     output = Path(output).expanduser()
     folders.check_unused(output)
@@ -69,8 +69,8 @@ def quantize_checkpoint(
     _check_not_quantized(model)
     specs = {name: model.tensors[name].spec for name in sorted(model.tensors, key=layers.natural_order)}
     selection = layers.select(specs, model.config or {}, _as_list(include), _as_list(exclude))
-    encoding = speaker.plan(scheme, selection)
-    worker = _Worker(model, speaker, encoding.scheme, rule, device)
+    encoding = target.plan(scheme, selection)
+    worker = _Worker(model, target, encoding.scheme, rule, device)
     steps = [_Step([layer], quantized=False) for layer in selection.kept]
     steps += [_Step(group, quantized=True) for group in layers.fused_groups(selection.chosen)]
     files = shards.split(((step, worker.specs(step)) for step in steps), max_shard_bytes)
@@ -133,17 +133,19 @@ class _Worker:
     def _quantize(self, layer: Layer, scale: np.float32 | None, file: safetensors.Writer) -> TensorReport:
         values = self._values(layer)
         weight = quantize(values, self.scheme, scale_rule=self.rule, tensor_scale=scale)
-        signal, noise = signal_and_noise(values, weight)
-        if not math.isfinite(signal + noise):
+        on_host = weight.to_numpy()
+        scales = dequantize(on_host.scales) if self.scheme.scale.is_narrow else np.asarray(on_host.scales)
+        if not np.isfinite(scales).all():  # a block with NaN or infinity gets a NaN scale
             raise CheckpointError(
                 f"tensor {layer.name!r} holds NaN or infinity (as float32), so the source is probably damaged; "
                 "repair it, or keep the tensor as it is with --exclude"
             )
-        parts = self.dialect.encode(layer, weight.to_numpy())
+        parts = self.dialect.encode(layer, on_host)
         for name, data in parts.items():
             file.write(name, data)
         nbytes = sum(data.nbytes for data in parts.values())
-        return TensorReport(layer.name, layer.role, layer.spec.shape, True, layer.spec.nbytes, nbytes, signal, noise)
+        errors = measure(values, weight)
+        return TensorReport(layer.name, layer.role, layer.spec.shape, True, layer.spec.nbytes, nbytes, *errors)
 
     def _values(self, layer: Layer) -> Any:
         return frameworks.move(self.source.tensors[layer.name].to_numpy(), self.device)

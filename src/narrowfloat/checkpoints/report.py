@@ -16,11 +16,15 @@ from narrowfloat.ops.dequantize import dequantize
 
 _HOST_SLAB = 1 << 19  # elements: few enough to stay in cache, and enough to outweigh Python's share
 _DEVICE_SLAB = 1 << 26
+_MAX_SLABS = 8
 
 
 @dataclass(frozen=True, slots=True)
 class TensorReport:
-    """One tensor of the source. `signal` and `noise` are sums of squares, and zero for a tensor that was kept."""
+    """One tensor of the source.
+
+    `signal` and `noise` are sums of squares, and zero for a tensor that was kept. If `sampled`, they are estimates.
+    """
 
     name: str
     role: Role
@@ -30,6 +34,7 @@ class TensorReport:
     output_bytes: int
     signal: float = 0.0
     noise: float = 0.0
+    sampled: bool = False
 
     @property
     def sqnr(self) -> float:
@@ -69,23 +74,26 @@ def pooled_sqnr(tensors: Iterable[TensorReport]) -> float:
     return 10 * math.log10(signal / noise) if noise else math.inf
 
 
-def signal_and_noise(values: Any, weight: Quantized) -> tuple[float, float]:
-    """The sums of the squares of a matrix and of its errors. They are finite exactly when the matrix is, in float32.
+@np.errstate(all="ignore")
+def measure(values: Any, weight: Quantized) -> tuple[float, float, bool]:
+    """The sums of the squares of a matrix and of its errors, and whether they are estimated from some of its rows.
 
-    The work is done where the matrix is, a few rows at a time.
+    The work is done where the matrix is, a slab of rows at a time. On the host a slab takes three times as long to
+    measure as to quantize, so of a large matrix only a few, evenly spaced, are measured.
     """
     rows, columns = weight.shape
     side = weight.scheme.block[0] or 1
     slab = _HOST_SLAB if isinstance(values, np.ndarray) else _DEVICE_SLAB
     step = side * max(1, slab // (side * columns))
-    signal = noise = 0.0
-    with np.errstate(all="ignore"):
-        for start in range(0, rows, step):
-            original = _as_float32(values[start : start + step].reshape(-1))
-            error = dequantize(weight[start : start + step]).reshape(-1)
-            error -= original
-            signal, noise = signal + _sum_of_squares(original), noise + _sum_of_squares(error)
-    return signal, noise
+    starts = range(0, rows, step)
+    signal = noise = n_rows = 0.0
+    for start in starts[:: math.ceil(len(starts) / _MAX_SLABS)]:
+        original = _as_float32(values[start : start + step].reshape(-1))
+        error = dequantize(weight[start : start + step]).reshape(-1)
+        error -= original
+        signal, noise = signal + _sum_of_squares(original), noise + _sum_of_squares(error)
+        n_rows += min(step, rows - start)
+    return signal * rows / n_rows, noise * rows / n_rows, n_rows < rows
 
 
 def _as_float32(vector: Any) -> Any:

@@ -1,6 +1,5 @@
 """`narrowfloat quantize`."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -93,7 +92,8 @@ def _show(report: Report) -> None:
         f"Wrote {report.output} ({report.dialect}): {n_quantized} weights in {report.scheme} by {report.scale_rule}, "
         f"{report.output_bytes / report.source_bytes:.0%} of the source's size."
     )
-    for line in ("", *(f"Note: {note}" for note in report.notes), summary):
+    legend = ["~ estimated from evenly spaced rows"] if any(tensor.sampled for tensor in report.tensors) else []
+    for line in ("", *legend, *(f"Note: {note}" for note in report.notes), summary):
         out.print(display.printable(line), soft_wrap=True)
 
 
@@ -103,4 +103,5 @@ def _row(label: str, tensors: Sequence[TensorReport]) -> tuple[object, ...]:
     if not any(tensor.quantized for tensor in tensors):
         return label, len(tensors), before, "kept"
     ratios = (pooled_sqnr(tensors), min(tensor.sqnr for tensor in tensors))
-    return label, len(tensors), before, after, *("exact" if ratio == math.inf else f"{ratio:.2f}" for ratio in ratios)
+    about = "~" * any(tensor.sampled for tensor in tensors)
+    return label, len(tensors), before, after, *(f"{about}{ratio:.2f}" for ratio in ratios)
