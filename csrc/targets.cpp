@@ -16,7 +16,7 @@ std::vector<const Target*> detect_targets() {
   std::vector<const Target*> targets{&baseline::target};
 #if defined(__x86_64__)
   // These also ask whether the operating system saves the registers. F16C is older than AVX2 and always comes with it.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2")) {
     targets.push_back(&avx2::target);
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl")) {

@@ -81,7 +81,7 @@ struct Cells {
   template <class Visit>
   NF_INLINE void with_factors(const float* entries, Visit visit) const {
     if (width == 1) return visit([=](int64_t column) NF_INLINE_LAMBDA { return load<F32>(entries + column); });
-    visit([entries, shift = log2_width](int64_t column) NF_INLINE_LAMBDA { return splat(entries[column >> shift]); });
+    visit([entries, shift = log2_width](int64_t column) NF_INLINE_LAMBDA { return splat(entries[(column & -kRun) >> shift]); });
   }
 
   // The same, for signed scales: the entries of the positive or the negative side, by the sign of `v`.

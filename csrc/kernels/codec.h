@@ -61,8 +61,10 @@ class Codec {
   }
 
   // The power of two whose last place is the format's step at these magnitudes. Adding it rounds onto the format's grid.
-  NF_INLINE I32 rounding_magic(I32 magnitude) const {
-    return max(magnitude & kInfinityBits, splat(smallest_normal_bits)) + (shift << kFractionBits);
+  // An even `offset` in its last bits changes nothing but those bits of the sum.
+  NF_INLINE F32 rounding_magic(F32 magnitude, int32_t offset = 0) const {
+    const I32 binade = max(bits_of(magnitude) & kInfinityBits, splat(smallest_normal_bits));
+    return from_bits(binade + ((shift << kFractionBits) + offset));
   }
 
   Format format;

@@ -26,26 +26,43 @@ class Decoder {
       memset(work.codes + band.columns, 0, padded - band.columns);
       codes = work.codes;
     }
-    if (all_finite(codes, padded)) {
-      return visit([codes, codec = codec_](int64_t column) NF_INLINE_LAMBDA { return codec.finite_value(load_u8(codes + column)); });
+    if (!all_plain(codes, padded)) {
+      for (int column = 0; column < padded; column += kLanes) store(work.row + column, codec_.value(load_u8(codes + column)));
+      return visit([row = work.row](int64_t column) NF_INLINE_LAMBDA { return load<F32>(row + column); });
     }
-    for (int column = 0; column < padded; column += kLanes) store(work.row + column, codec_.value(load_u8(codes + column)));
-    visit([row = work.row](int64_t column) NF_INLINE_LAMBDA { return load<F32>(row + column); });
+#if NF_HAS_FLOAT16
+    // With its fields moved into a float16's, a code is its value times a power of two, even if it is subnormal.
+    const int up = 16 - codec_.format.bits, down = kHalfExponentBits - exponent_bits();
+    const uint16_t fields = 0x8000 | 0x7FFF >> down;
+    for (int column = 0; column < padded; column += kLanesOf<U16>) {
+      store(work.halves + column, (U16)((I16)(load_u8_as_u16(codes + column) << up) >> down) & fields);
+    }
+    const float unit = bit_cast<float>(codec_.rebias + (kHalfBias << kFractionBits));
+    visit([halves = work.halves, unit](int64_t column) NF_INLINE_LAMBDA { return load_float16(halves + column) * unit; });
+#else
+    visit([codes, codec = codec_](int64_t column) NF_INLINE_LAMBDA { return codec.finite_value(load_u8(codes + column)); });
+#endif
   }
 
  private:
-  // Whether Codec::finite_value will do. Asking a byte at a time is cheaper than handling NaN in each float32 lane.
-  bool all_finite(const uint8_t* codes, int n) const {
+  static constexpr int kHalfExponentBits = 5, kHalfBias = 15;
+
+  int exponent_bits() const { return codec_.format.bits - codec_.format.has_sign - codec_.format.mantissa_bits; }
+
+  // Whether the codes are finite, and their exponent fields would be in float16 too. Asking a byte at a time is cheaper
+  // than handling the others in each float32 lane.
+  bool all_plain(const uint8_t* codes, int n) const {
     const Format& format = codec_.format;
+    if (exponent_bits() > kHalfExponentBits) return false;
     if (!codec_.has_nan()) return true;
-    if (codec_.is_bare_exponent()) return false;
-    // Without a negative zero, the one NaN is the sign bit alone, which flipping the other bits makes the largest byte.
-    const uint8_t keep = format.has_negative_zero ? codec_.magnitude_mask : 0xFF;
-    const uint8_t flip = format.has_negative_zero ? 0 : codec_.magnitude_mask;
-    const uint8_t last_finite = format.has_negative_zero ? format.max_code : 0xFE;
-    U8 largest{};
-    for (int i = 0; i < n; i += kVectorBytes) largest = max(largest, (load<U8>(codes + i) & keep) ^ flip);
-    return !any_greater((I32)(largest > last_finite) & 0x01010101, I32{});
+    const uint8_t mask = codec_.magnitude_mask, nan = format.nan_code;
+    const uint8_t last = min(format.max_code, (((1 << kHalfExponentBits) - 1) << format.mantissa_bits) - 1);
+    U8 others{};
+    for (int i = 0; i < n; i += kVectorBytes) {
+      const U8 code = load<U8>(codes + i);
+      others |= (U8)((I8)(code & mask) > (I8)splat_byte(last)) | (U8)(code == nan);
+    }
+    return !any_greater((I32)others & 0x01010101, I32{});
   }
 
   const uint8_t* data_;

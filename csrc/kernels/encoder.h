@@ -16,11 +16,11 @@ class Encoder {
         top_code_(format.max_code + (!saturate && codec_.has_nan())) {}
 
   // Encodes source(column), which gives a vector, for the columns of one row of a band. `first` is the row-major
-  // index of column 0.
-  template <class Source>
+  // index of column 0. Without kKeepsNan, a NaN may get any code.
+  template <bool kKeepsNan = true, class Source>
   NF_INLINE void encode(Source source, int width, int64_t first, Lookahead ahead, Workspace& work, uint8_t* codes) const {
     if (rounding_.mode == RoundingMode::nearest_even && !codec_.is_bare_exponent()) {
-      if (encode_nearest(source, width, ahead, codes)) return;
+      if (encode_nearest<kKeepsNan>(source, width, ahead, codes)) return;
     }
     for (int column = 0; column < width; column += kLanes) store(work.row + column, source(column));
     const bool stochastic = rounding_.mode == RoundingMode::stochastic;
@@ -28,33 +28,32 @@ class Encoder {
   }
 
  private:
-  // The hot path. Returns false if it met a NaN, whose code it gets wrong.
-  template <class Source>
-  NF_INLINE bool encode_nearest(Source source, int width, Lookahead ahead, uint8_t* codes) const {
+  // The hot path. It gets the code of a NaN wrong, and with kKeepsNan returns false if it met one.
+  template <bool kKeepsNan, class Source>
+  __attribute__((noinline)) bool encode_nearest(Source source, int width, Lookahead ahead, uint8_t* codes) const {
     const Codec codec = codec_;  // a copy, which stores to `codes` cannot alias
     const I32 limit = splat(codec.normal_bits(top_code_));
-    // The sum with the magic number has the binade in its exponent, and the steps within it in its last bits. One more
-    // term makes the smallest binade count from zero. It is even, so ties fall as they would without it.
-    const int32_t offset = -(codec.smallest_normal_bits + (codec.shift << kFractionBits)) >> codec.shift & 0xFF;
+    // The sum with the magic number has the binade in its exponent, and the steps within it in its last bits. Together
+    // they are the code, once this has made the smallest binade count from zero.
+    const int32_t offset = -((codec.smallest_normal_bits + (codec.shift << kFractionBits)) >> codec.shift) & 0xFFFF;
     const U8 sign_mask = splat_byte(codec.magnitude_mask + 1);
     const U8 signless_code = splat_byte(codec.format.has_negative_zero ? 0xFF : 0);
 
     I32 largest{};
     for (int64_t column = 0; column < width; column += 4 * kLanes) {
       ahead.fetch<4 * kLanes>(column);
-      I32 bits[4], code[4];
+      I32 bits[4], sums[4];
       for (int i = 0; i < 4; ++i) {
         bits[i] = bits_of(source(column + i * kLanes));
-        const I32 unclamped = bits[i] & INT32_MAX, clamped = min(unclamped, limit);
-        const I32 sum = bits_of(from_bits(clamped) + from_bits(codec.rounding_magic(clamped) + offset));
-        code[i] = (sum + (sum >> codec.shift)) & 0xFF;
+        const I32 unclamped = bits[i] & INT32_MAX;
+        const F32 clamped = from_bits(min(unclamped, limit));
+        sums[i] = bits_of(clamped + codec.rounding_magic(clamped, offset));
         largest = max(largest, unclamped);
       }
-      const U8 magnitudes = narrow(code[0], code[1], code[2], code[3]);
-      const U8 negative = (U8)(narrow_signs(bits[0], bits[1], bits[2], bits[3]) < 0);
-      store(codes + column, magnitudes | (negative & sign_mask & (U8)(magnitudes != signless_code)));
+      const U8 magnitudes = gather_field_sums(sums, codec.shift), signs = (U8)(gather_signs(bits) < 0) & sign_mask;
+      store(codes + column, in_order(magnitudes | (signs & ~(U8)(magnitudes == signless_code))));
     }
-    return !any_greater(largest, splat(kInfinityBits));
+    return !kKeepsNan || !any_greater(largest, splat(kInfinityBits));
   }
 
   // Every mode, format and value. `noise` is null unless the mode is stochastic.

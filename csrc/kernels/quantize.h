@@ -52,25 +52,12 @@ class Quantizer {
               uint8_t* tile_codes) const {
     const int width = grid_.width;
     const float* values = hadamard_.apply(work.values, band, width, work.transformed);
-    find_divisors(values, band, work);
+    find_factors(values, band, work);
 
     for (int row = 0; row < band.rows; ++row, values += width) {
       uint8_t* codes = elements_.transposed() ? tile_codes + (band.row - tile.row + row) * width : work.codes;
-      const auto encode_row = [&](auto quotient) NF_INLINE_LAMBDA {
-        encoder_.encode(quotient, width, grid_.index(band, row), source.lookahead(next, row), work, codes);
-      };
       const int first = row / cells_.height * cells_.n_across;
-      const float *positive = work.factors[0] + first, *negative = work.factors[1] + first;
-      if (plan_.signed_scales) {
-        encode_row([=, cells = cells_](int64_t column) NF_INLINE_LAMBDA {
-          const F32 v = load<F32>(values + column);
-          return v / cells.signed_factor(positive, negative, column, v);
-        });
-      } else {
-        cells_.with_factors(positive, [&](auto divisor) NF_INLINE_LAMBDA {
-          encode_row([=](int64_t column) NF_INLINE_LAMBDA { return load<F32>(values + column) / divisor(column); });
-        });
-      }
+      encode_row(values, work.factors[0] + first, work.factors[1] + first, grid_.index(band, row), source.lookahead(next, row), work, codes);
       if (!elements_.transposed()) elements_.write(band.matrix, band.row + row, band.column, codes, band.columns, work);
     }
   }
@@ -81,6 +68,28 @@ class Quantizer {
 
  private:
   bool is_given() const { return job_.given_scales.data; }
+
+  bool multiplies() const { return !is_given() && !plan_.signed_scales && !job_.tensor_scales.data && scaler_.has_exact_reciprocals(); }
+
+  // `factors` and `negative_factors` are those of the row's cells, and `first` is the row-major index of its start.
+  NF_INLINE void encode_row(const float* values, const float* factors, const float* negative_factors, int64_t first,
+                            Lookahead ahead, Workspace& work, uint8_t* codes) const {
+    const auto value = [values](int64_t column) NF_INLINE_LAMBDA { return load<F32>(values + column); };
+    if (plan_.signed_scales) {
+      const auto quotient = [=, cells = cells_](int64_t column) NF_INLINE_LAMBDA {
+        return value(column) / cells.signed_factor(factors, negative_factors, column, value(column));
+      };
+      return encoder_.encode(quotient, grid_.width, first, ahead, work, codes);
+    }
+    // Under scales of our own choosing a NaN has a NaN scale, and then its code does not matter.
+    cells_.with_factors(factors, [&](auto factor) NF_INLINE_LAMBDA {
+      const auto product = [=](int64_t column) NF_INLINE_LAMBDA { return value(column) * factor(column); };
+      const auto quotient = [=](int64_t column) NF_INLINE_LAMBDA { return value(column) / factor(column); };
+      if (multiplies()) return encoder_.encode<false>(product, grid_.width, first, ahead, work, codes);
+      if (!is_given()) return encoder_.encode<false>(quotient, grid_.width, first, ahead, work, codes);
+      encoder_.encode(quotient, grid_.width, first, ahead, work, codes);
+    });
+  }
 
   // Fills work.scale_codes, taking each cell for a block.
   void choose_scales(const float* values, const Area& band, int side, Workspace& work) const {
@@ -96,8 +105,8 @@ class Quantizer {
                    work.scale_codes, [&] { find_errors(values, band, cells_, element, work.factors[0], work.errors); });
   }
 
-  // Fills work.factors.
-  void find_divisors(const float* values, const Area& band, Workspace& work) const {
+  // Fills work.factors with what values are divided by, or multiplied by if `multiplies`.
+  void find_factors(const float* values, const Area& band, Workspace& work) const {
     for (int side = 0; side <= plan_.signed_scales; ++side) {
       if (is_given() || !cells_.are_blocks) {
         (is_given() ? given_ : scales_).read(band, cells_, side, work.scale_codes);
@@ -105,6 +114,7 @@ class Quantizer {
         choose_scales(values, band, side, work);
         scales_.write(band, cells_, side, work.scale_codes);
       }
+      if (multiplies()) return scaler_.reciprocals(work.scale_codes, cells_.count(band), work.factors[side]);
       scaler_.divisors(work.scale_codes, cells_.count(band), tensor_scale_of(job_.tensor_scales, band.matrix), work.factors[side]);
     }
   }

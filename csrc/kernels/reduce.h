@@ -107,12 +107,10 @@ inline void find_errors(const float* values, const Area& band, const Cells& cell
   struct Squares {
     F64 low, high;
   };
-  const auto squares = [codec = element, limit = splat(element.max_bits())](F32 v, F32 multiplier) NF_INLINE_LAMBDA {
+  const auto squares = [codec = element, limit = from_bits(splat(element.max_bits()))](F32 v, F32 multiplier) NF_INLINE_LAMBDA {
     // Under a multiplier of zero every element decodes to zero, so it does not matter what the quotient is.
-    const F32 x = magnitude(v);
-    const I32 quotient = min(magnitude_bits(x / multiplier), limit);
-    const F32 magic = from_bits(codec.rounding_magic(quotient));
-    const F32 difference = x - (from_bits(quotient) + magic - magic) * multiplier;
+    const F32 x = magnitude(v), quotient = min(x / multiplier, limit), magic = codec.rounding_magic(quotient);
+    const F32 difference = x - (quotient + magic - magic) * multiplier;
     const F64 low = to_doubles(half_of<0>(difference)), high = to_doubles(half_of<1>(difference));
     return Squares{low * low, high * high};
   };

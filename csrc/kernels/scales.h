@@ -64,6 +64,14 @@ class Scaler {
     }
   }
 
+  // Whether the scales that the rule chooses are powers of two. Multiplying by the reciprocal of one is dividing by it.
+  bool has_exact_reciprocals() const { return rule_.carry >= 0; }
+
+  void reciprocals(const int32_t* codes, int n, float* out) const {
+    const Codec scale = scale_;
+    for (int i = 0; i < n; i += kLanes) store(out + i, 1 / scale.value(load<I32>(codes + i)));
+  }
+
   struct Trial {
     int32_t* codes;
     float* multipliers;

@@ -26,7 +26,7 @@ struct Workspace {
   static constexpr int kSize = kMaxBand + 37 * 16;
 
   float values[kSize], transformed[kSize], row[kSize];
-  uint16_t noise[kMaxBand + kNoiseSlack];
+  uint16_t noise[kMaxBand + kNoiseSlack], halves[kMaxBand + 5 * 32];
   uint8_t codes[kMaxBand + 5 * 64], stream[kMaxBand + 5 * 64];
   uint8_t tile_codes[kMaxJobs][kMaxTile];
 

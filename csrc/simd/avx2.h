@@ -1,4 +1,4 @@
-// AVX2 with FMA and F16C. baseline.h says what each function means.
+// AVX2 with FMA, F16C and BMI2. baseline.h says what each function means.
 #pragma once
 
 #include <immintrin.h>
@@ -10,17 +10,28 @@
 namespace narrowfloat::avx2 {
 
 // The packing instructions work within each half of a vector, and a permutation then restores the order.
+NF_INLINE U8 in_order(U8 v) { return (U8)_mm256_permutevar8x32_epi32((__m256i)v, (__m256i)I32{0, 4, 1, 5, 2, 6, 3, 7}); }
 NF_INLINE __m256i pack_words(I32 a, I32 b) { return _mm256_packs_epi32((__m256i)a, (__m256i)b); }
-NF_INLINE __m256i in_order(__m256i v) { return _mm256_permutevar8x32_epi32(v, (__m256i)I32{0, 4, 1, 5, 2, 6, 3, 7}); }
 
 NF_INLINE U8 narrow(U16 a, U16 b) {
-  return (U8)_mm256_permute4x64_epi64(_mm256_packus_epi16((__m256i)a, (__m256i)b), _MM_SHUFFLE(3, 1, 2, 0));
+  const __m256i packed = _mm256_packus_epi16((__m256i)a, (__m256i)b);
+  return (U8)_mm256_permute4x64_epi64(packed, _MM_SHUFFLE(3, 1, 2, 0));
 }
 NF_INLINE U8 narrow(I32 a, I32 b, I32 c, I32 d) {
-  return (U8)in_order(_mm256_packus_epi16(pack_words(a, b), pack_words(c, d)));
+  return in_order((U8)_mm256_packus_epi16(pack_words(a, b), pack_words(c, d)));
 }
-NF_INLINE I8 narrow_signs(I32 a, I32 b, I32 c, I32 d) {
-  return (I8)in_order(_mm256_packs_epi16(pack_words(a, b), pack_words(c, d)));
+
+NF_INLINE I8 gather_signs(const I32 (&v)[4]) {
+  return (I8)_mm256_packs_epi16(pack_words(v[0], v[1]), pack_words(v[2], v[3]));
+}
+NF_INLINE U8 gather_field_sums(const I32 (&v)[4], int shift) {
+  // One multiply-add lines the low field up with the high one, and one high product then shifts twice as many lanes.
+  const __m256i weights = _mm256_set1_epi32(0x10000 | 1 << (shift - 16)), down = _mm256_set1_epi16(1 << (32 - shift));
+  const auto sums = [=](I32 a, I32 b) NF_INLINE_LAMBDA {
+    const I32 first = (I32)_mm256_madd_epi16((__m256i)a, weights), second = (I32)_mm256_madd_epi16((__m256i)b, weights);
+    return _mm256_mulhi_epu16(pack_words(first, second), down);
+  };
+  return (U8)_mm256_packus_epi16(sums(v[0], v[1]), sums(v[2], v[3]));
 }
 
 NF_INLINE U16 load_u8_as_u16(const void* from) { return (U16)_mm256_cvtepu8_epi16(load<__m128i>(from)); }

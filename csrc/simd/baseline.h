@@ -13,8 +13,14 @@ NF_INLINE U8 narrow(I32 a, I32 b, I32 c, I32 d) {
   return narrow((U16)narrow((U16)a, (U16)b), (U16)narrow((U16)c, (U16)d));
 }
 
-// Bytes with the signs of the lanes, in order.
-NF_INLINE I8 narrow_signs(I32 a, I32 b, I32 c, I32 d) { return (I8)narrow(a >> 31, b >> 31, c >> 31, d >> 31); }
+// These two give a byte for each lane, in an order of the target's choosing that in_order undoes. The first has the
+// lane's sign. The second is the lane's bits from `shift` up, plus its low 16 bits as a signed number; the bits in
+// between are zero, the sum is below 256, and `shift` is from 18 to 22.
+NF_INLINE I8 gather_signs(const I32 (&v)[4]) { return (I8)narrow(v[0] >> 31, v[1] >> 31, v[2] >> 31, v[3] >> 31); }
+NF_INLINE U8 gather_field_sums(const I32 (&v)[4], int shift) {
+  return narrow(v[0] + (v[0] >> shift), v[1] + (v[1] >> shift), v[2] + (v[2] >> shift), v[3] + (v[3] >> shift));
+}
+NF_INLINE U8 in_order(U8 v) { return v; }
 
 // Unsigned items to lanes of twice or four times their width.
 NF_INLINE U16 load_u8_as_u16(const void* from) { return (U16)shuffle<Zip<0>>((U8)U64{load<uint64_t>(from)}, U8{}); }

@@ -13,9 +13,15 @@ NF_INLINE U8 narrow(U16 a, U16 b) { return shuffle<Unzip<0>>((U8)a, (U8)b); }
 NF_INLINE U8 narrow(I32 a, I32 b, I32 c, I32 d) {
   return narrow(shuffle<Unzip<0>>((U16)a, (U16)b), shuffle<Unzip<0>>((U16)c, (U16)d));
 }
-NF_INLINE I8 narrow_signs(I32 a, I32 b, I32 c, I32 d) {
-  return shuffle<Unzip<1>>((I8)shuffle<Unzip<1>>((U16)a, (U16)b), (I8)shuffle<Unzip<1>>((U16)c, (U16)d));
+
+NF_INLINE I8 gather_signs(const I32 (&v)[4]) {
+  return shuffle<Unzip<1>>((I8)shuffle<Unzip<1>>((U16)v[0], (U16)v[1]), (I8)shuffle<Unzip<1>>((U16)v[2], (U16)v[3]));
 }
+NF_INLINE U8 gather_field_sums(const I32 (&v)[4], int shift) {
+  const auto sums = [shift](U16 a, U16 b) { return shuffle<Unzip<0>>(a, b) + (shuffle<Unzip<1>>(a, b) >> (shift - 16)); };
+  return narrow(sums((U16)v[0], (U16)v[1]), sums((U16)v[2], (U16)v[3]));
+}
+NF_INLINE U8 in_order(U8 v) { return v; }
 
 NF_INLINE U16 load_u8_as_u16(const void* from) { return (U16)vmovl_u8(load<uint8x8_t>(from)); }
 NF_INLINE I32 load_u16(const void* from) { return (I32)vmovl_u16(load<uint16x4_t>(from)); }

@@ -15,6 +15,7 @@ constexpr int kLanes = kVectorBytes / 4;  // of float32
 
 using U8 = uint8_t __attribute__((vector_size(kVectorBytes)));
 using I8 = int8_t __attribute__((vector_size(kVectorBytes)));
+using I16 = int16_t __attribute__((vector_size(kVectorBytes)));
 using U16 = uint16_t __attribute__((vector_size(kVectorBytes)));
 using I32 = int32_t __attribute__((vector_size(kVectorBytes)));
 using U32 = uint32_t __attribute__((vector_size(kVectorBytes)));

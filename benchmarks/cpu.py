@@ -1,0 +1,328 @@
+"""The CPU back end beside its peers, through the public API.
+
+    python benchmarks/cpu.py [--size 8192] [--inputs float32 bfloat16] [--targets avx2 avx512] [--only cast both]
+
+Every contender gets the same random values and the same threads (limit them with taskset), is checked and so warmed
+up, and allocates its result on each call. Ours is checked against the reference, and a peer against the input. A figure
+is the best of several calls. ggml takes part if llama-cpp-python can be imported.
+"""
+
+import argparse
+import ctypes
+import importlib.util
+import logging
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gguf
+import jax
+import ml_dtypes
+import numpy as np
+import torch
+from huggingface_hub import hf_hub_download
+from report import Row, print_table
+from safetensors.torch import load_file
+from torch._inductor.exc import InductorError
+from torchao.prototype.mx_formats import kernels, mx_tensor, nvfp4_tensor
+
+import narrowfloat as nf
+from narrowfloat.backends import cpu
+
+MODEL, MODEL_SQNR_DB = "HuggingFaceTB/SmolLM2-135M-Instruct", 21.75
+N_THREADS = int(os.environ.get("NARROWFLOAT_THREADS") or torch.get_num_threads())
+THREADS = ThreadPoolExecutor(N_THREADS)
+FP8, FP4 = "float8_e4m3fn", "float4_e2m1fn"
+
+
+class Peer(NamedTuple):
+    call: Callable[[], Any]
+    values: Callable[[Any], Any] = lambda result: result  # what its result stands for
+
+
+@dataclass
+class Case:
+    name: str
+    ours: Callable[[], Any]
+    peers: dict[str, Peer]
+    target: float | None
+    least_db: float  # the SQNR below which a peer cannot have done the same job
+    shown_only: tuple[str, ...] = ()  # peers that the target is not about
+
+
+def speed(call: Callable[[], Any], n_values: int) -> float:
+    """G values/s. Freeing the result is not timed."""
+    times: list[float] = []
+    while len(times) < 3 or (sum(times) < 1 and len(times) < 50):
+        start = time.perf_counter()
+        result = call()
+        times.append(time.perf_counter() - start)
+        del result
+    return n_values / min(times) / 1e9
+
+
+def on_threads(work: Callable[[slice], Any], n_rows: int) -> None:
+    """Gives the threads to a library that has none of its own but releases the GIL."""
+    step = -(-n_rows // N_THREADS)
+    list(THREADS.map(work, [slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step)]))
+
+
+def as_torch(x: Any) -> torch.Tensor:
+    return torch.from_numpy(x.view(np.uint8)).view(getattr(torch, x.dtype.name))
+
+
+def as_floats(values: Any) -> Any:
+    if isinstance(values, list):
+        return np.concatenate([as_floats(each) for each in values])
+    if isinstance(values, nf.Array | nf.Quantized):
+        values = nf.dequantize(values)
+    return (values.float().numpy() if isinstance(values, torch.Tensor) else np.asarray(values, np.float32)).ravel()
+
+
+def sqnr_db(x: Any, approximation: Any) -> float:
+    x = as_floats(x)
+    signal, noise = (np.square(v).sum(dtype=np.float64) for v in (x, x - as_floats(approximation)))
+    return 10 * math.log10(signal / noise)
+
+
+@contextmanager
+def reference_back_end() -> Iterator[None]:
+    os.environ["NARROWFLOAT_BACKEND"] = "reference"
+    try:
+        yield
+    finally:
+        del os.environ["NARROWFLOAT_BACKEND"]
+
+
+def numpy_peer(x: Any, dtype: Any) -> Peer:
+    def convert() -> Any:
+        out = np.empty(x.shape, dtype)
+        on_threads(lambda rows: np.copyto(out[rows], x[rows], casting="unsafe"), len(x))
+        return out
+
+    return Peer(convert)
+
+
+def jax_peer(x: Any, dtype: Any) -> Peer:
+    array, convert = jax.device_put(x), jax.jit(lambda a: a.astype(dtype))
+    return Peer(lambda: convert(array).block_until_ready())
+
+
+def torchao_peers(function: Callable[..., Any], x: torch.Tensor, values: Callable[[Any], Any]) -> dict[str, Peer]:
+    compiled = torch.compile(function, fullgraph=True, dynamic=False)
+    return {"torchao": Peer(partial(function, x), values), "torchao compiled": Peer(partial(compiled, x), values)}
+
+
+def ggml_peers(x: Any, scheme: str) -> dict[str, Peer]:
+    """ggml takes only float32, so widening bfloat16 is part of its job."""
+    package = importlib.util.find_spec("llama_cpp")
+    if package is None:
+        return {}
+    library = ctypes.CDLL(str(next(Path(package.origin).parent.glob("lib/libggml-base.*"))))
+    quantize_rows = library.ggml_quantize_chunk
+    quantize_rows.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3, ctypes.c_void_p]
+    kind = gguf.GGMLQuantizationType[scheme.upper()]
+
+    def quantize() -> Any:
+        out = np.empty(gguf.quant_shape_to_byte_shape(x.shape, kind), np.uint8)
+
+        def work(rows: slice) -> None:
+            values = x[rows].astype(np.float32, copy=False)
+            quantize_rows(kind, values.ctypes.data, out[rows].ctypes.data, 0, *values.shape, None)
+
+        on_threads(work, len(x))
+        return out
+
+    return {"ggml": Peer(quantize, lambda blocks: gguf.dequantize(blocks, kind))}
+
+
+def torchao_to_fp4(x: torch.Tensor) -> torch.Tensor:
+    return kernels.pack_uint4(kernels.f32_to_f4_unpacked(x.float()))
+
+
+def torchao_from_fp4(data: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    return kernels.f4_unpacked_to_f32(kernels.unpack_uint4(data)).to(dtype)
+
+
+def torchao_mxfp4(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return mx_tensor.to_mx(x, torch.float4_e2m1fn_x2, 32, mx_tensor.ScaleCalculationMode.EVEN)
+
+
+def torchao_nvfp4(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    t = nvfp4_tensor.per_tensor_amax_to_scale(x.abs().max())
+    return *nvfp4_tensor.nvfp4_quantize(x, 16, t), t
+
+
+def torchao_values(parts: tuple[torch.Tensor, ...]) -> torch.Tensor:
+    scales, data, *t = parts
+    blocks = torchao_from_fp4(data.view(torch.uint8)).reshape(scales.numel(), -1)
+    return blocks * scales.float().reshape(-1, 1) * math.prod(t)
+
+
+def ceilings(x: Any) -> dict[str, float]:
+    tensor = as_torch(x).view(torch.int32)
+
+    def fill() -> Any:
+        out = np.empty_like(x).view(np.uint8)
+        on_threads(lambda rows: out[rows].fill(1), len(out))
+        return out
+
+    return {"read": speed(tensor.max, x.size), "fill": speed(fill, x.size)}
+
+
+def cast_cases(x: Any) -> Iterator[Case]:
+    tensor, wide = as_torch(x), x.dtype.name
+    targets = (3, 5, 10, 10) if wide == "float32" else (None,) * 4
+
+    def conversions(source: Any, dtype: str) -> dict[str, Peer]:
+        to = getattr(ml_dtypes, dtype, dtype)
+        return {"JAX": jax_peer(source, to), "ml_dtypes": numpy_peer(source, to)}
+
+    peers = {"torch": Peer(partial(tensor.to, torch.float8_e4m3fn)), **conversions(x, FP8)}
+    yield Case(f"{wide} to FP8", partial(nf.cast, x, FP8), peers, targets[0], 31, shown_only=("JAX", "ml_dtypes"))
+
+    fp8 = nf.cast(x, FP8)
+    peers = {"torch": Peer(partial(as_torch(fp8.to_numpy()).to, tensor.dtype)), **conversions(fp8.to_numpy(), wide)}
+    yield Case(f"FP8 to {wide}", partial(nf.dequantize, fp8, wide), peers, targets[1], 31)
+
+    peers = conversions(x, FP4) | torchao_peers(torchao_to_fp4, tensor, torchao_from_fp4)
+    yield Case(f"{wide} to FP4", partial(nf.cast, x, FP4), peers, targets[2], 15)
+
+    fp4 = nf.cast(x, FP4)
+    packed = torch.frombuffer(bytearray(fp4.tobytes()), dtype=torch.uint8).reshape(len(x), -1)
+    peers = conversions(fp4.to_numpy(), wide)
+    peers |= torchao_peers(partial(torchao_from_fp4, dtype=tensor.dtype), packed, lambda values: values)
+    yield Case(f"FP4 to {wide}", partial(nf.dequantize, fp4, wide), peers, targets[3], 15)
+
+
+def quantize_cases(x: Any) -> Iterator[Case]:
+    kind = gguf.GGMLQuantizationType.MXFP4
+
+    def gguf_mxfp4() -> list[Any]:
+        return list(THREADS.map(lambda rows: gguf.quantize(rows, kind), np.array_split(x, N_THREADS)))
+
+    peers = ggml_peers(x, "mxfp4") | torchao_peers(torchao_mxfp4, as_torch(x), torchao_values)
+    peers["gguf"] = Peer(gguf_mxfp4, lambda parts: [gguf.dequantize(part, kind) for part in parts])
+    yield Case(f"{x.dtype} to MXFP4", partial(nf.quantize, x, "mxfp4"), peers, 10, 18)
+
+    peers = ggml_peers(x, "nvfp4") | torchao_peers(torchao_nvfp4, as_torch(x), torchao_values)
+    yield Case(f"{x.dtype} to NVFP4", partial(nf.quantize, x, "nvfp4", scale_rule="amax"), peers, 10, 20)
+
+
+def same_values(a: Any, b: Any) -> bool:
+    pairs = zip(a, b, strict=True) if isinstance(a, tuple) else [(a, b)]
+    return all(np.array_equal(as_floats(first), as_floats(second)) for first, second in pairs)
+
+
+def check_against_reference(case: Case, n_rows: int = 256) -> None:
+    """The reference is too slow for the whole input, and takes the first rows. `case.ours` is a partial of them all."""
+    x, *arguments = case.ours.args
+    result = case.ours()
+    given = {} if getattr(result, "tensor_scale", None) is None else {"tensor_scale": result.tensor_scale}
+    with reference_back_end():
+        expected = as_floats(case.ours.func(x[:n_rows], *arguments, **case.ours.keywords, **given))
+    assert same_values(result[:n_rows], expected), f"{case.name} differs from the reference"
+
+
+def peer_rows(case: Case, x: Any, targets: list[str]) -> Iterator[Row]:
+    figures = {}
+    for name, peer in case.peers.items():
+        try:
+            result = peer.call()
+        except InductorError as error:
+            print(f"{name} cannot do {case.name}: {str(error).splitlines()[0]}")
+            continue
+        assert sqnr_db(x, peer.values(result)) > case.least_db, f"{name} gets {case.name} wrong"
+        figures[name] = speed(peer.call, x.size)
+    others = {name: figures.pop(name) for name in case.shown_only}
+    for target in targets:
+        with cpu.use_target(target):
+            check_against_reference(case)
+            assert sqnr_db(x, case.ours()) > case.least_db, f"{case.name} is wrong"
+            yield Row(f"{case.name}, {target}", speed(case.ours, x.size), figures, case.target, others)
+
+
+def both_rows(x: Any, targets: list[str]) -> Iterator[Row]:
+    """`quantize` cannot store its columns transposed. So to get that result, the second call is on `x.T`."""
+    for scheme in ("mxfp8", "mxfp4", "nvfp4", "fp8_tensor", "fp8_row", "fp8_group", "fp8_block"):
+        for transposed in (False, True):
+            both = partial(nf.quantize_both, x, scheme, store_transposed=transposed)
+
+            def two_calls(scheme: str = scheme, transposed: bool = False) -> tuple[Any, Any]:
+                return nf.quantize(x, scheme), nf.quantize(x.T, scheme).T if transposed else nf.quantize(
+                    x, scheme, axis=-2
+                )
+
+            for target in targets:
+                with cpu.use_target(target):
+                    assert same_values(both(), two_calls()), f"quantize_both differs from two calls in {scheme}"
+                    figures = {"two calls": speed(partial(two_calls, transposed=transposed), x.size)}
+                    others = {"two calls, not transposed": speed(two_calls, x.size)} if transposed else {}
+                    name = f"{x.dtype} to {scheme}{', transposed' * transposed}, {target}"
+                    yield Row(name, speed(both, x.size), figures, 1, others)
+
+
+def model_tables(targets: list[str]) -> None:
+    tensors = load_file(hf_hub_download(MODEL, "model.safetensors"))
+    weights = [tensor for name, tensor in tensors.items() if name.endswith("_proj.weight")]
+    n_values = sum(weight.numel() for weight in weights)
+
+    def over_weights(quantize: Callable[[torch.Tensor], Any]) -> list[Any]:
+        return [quantize(weight) for weight in weights]
+
+    theirs = partial(over_weights, torch.compile(torchao_nvfp4, fullgraph=True, dynamic=False))
+    their_db = sqnr_db(weights, [torchao_values(parts) for parts in theirs()])
+    against = {"torchao compiled, amax": speed(theirs, n_values)}
+
+    ours, speeds, accuracies = partial(over_weights, partial(nf.quantize, scheme="nvfp4", scale_rule="search")), [], []
+    with reference_back_end():
+        expected = as_floats(nf.quantize(weights[0], "nvfp4", scale_rule="search"))
+    for target in targets:
+        with cpu.use_target(target):
+            results, name = ours(), f"NVFP4 search, {target}"
+            assert same_values(results[0], expected), "the search differs from the reference"
+            db = sqnr_db(weights, results)
+            accuracies.append(Row(name, db, {"goal": MODEL_SQNR_DB}, 1, {"torchao, amax": their_db}))
+            speeds.append(Row(name, speed(ours, n_values), against, 1))
+    print_table(f"{MODEL}, {len(weights)} linear weights, G values/s", speeds)
+    print_table("The same, pooled SQNR in dB", accuracies)
+
+
+def main() -> None:
+    groups = ["cast", "quantize", "both", "model"]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--size", type=int, default=8192, help="rows and columns; a multiple of 256")
+    parser.add_argument("--inputs", nargs="+", choices=["float32", "bfloat16"], default=["float32", "bfloat16"])
+    default_target = os.environ.get("NARROWFLOAT_CPU_TARGET") or cpu.targets()[-1]
+    parser.add_argument("--targets", nargs="+", choices=cpu.targets(), default=[default_target])
+    parser.add_argument("--only", nargs="+", choices=groups, default=groups)
+    options = parser.parse_args()
+    torch.set_num_threads(N_THREADS)
+    logging.getLogger("torch._inductor.scheduler").disabled = True  # a failure to compile gets one line from us
+    print(f"narrowfloat: {cpu.describe()}; torch {torch.__version__}, JAX {jax.__version__}")
+
+    normal = np.random.default_rng(0).standard_normal((options.size, options.size), np.float32)
+    for dtype in options.inputs:
+        x, title = normal.astype(dtype), f"{options.size}x{options.size} {dtype}, G values/s"
+        makers = [make for group, make in (("cast", cast_cases), ("quantize", quantize_cases)) if group in options.only]
+        if makers:
+            rows = [row for make in makers for case in make(x) for row in peer_rows(case, x, options.targets)]
+            limits = ceilings(x)
+            print_table(
+                f"{title}. Ceilings: read once {limits['read']:.3g}, fill a new array {limits['fill']:.3g}", rows
+            )
+        if "both" in options.only:
+            print_table(f"quantize_both, {title}", list(both_rows(x, options.targets)))
+    if "model" in options.only:
+        model_tables(options.targets)
+
+
+if __name__ == "__main__":
+    main()
