@@ -11,13 +11,14 @@ from typing import Any, NoReturn
 import numpy as np
 
 from narrowfloat.arrays import dispatch, frameworks
-from narrowfloat.arrays.indexing import basic_index, take_ranges
+from narrowfloat.arrays.indexing import basic_index, select, take_ranges
 from narrowfloat.backends import buffers
 from narrowfloat.backends.interface import Buffer
 from narrowfloat.backends.tiling import tile, untile
 from narrowfloat.errors import InvalidIndexError, InvalidTypeError, InvalidValueError
 from narrowfloat.formats.dtypes import DType, float4_e2m1fn
 from narrowfloat.formats.layouts import Tiling
+from narrowfloat.formats.schemes import SCHEMES
 from narrowfloat.formats.spellings import SAFETENSORS_NAMES, DTypeLike, parse_dtype
 
 _TORCH_FP4 = "float4_e2m1fn_x2"
@@ -133,11 +134,10 @@ class Array:
             shape = tuple(len(entry) for entry in entries if isinstance(entry, range))
             return replace(self, data=data, shape=shape)
         try:
-            codes = logical_codes(self)
-            codes = codes[index] if entries is None else take_ranges(codes, entries)
+            codes = select(logical_codes(self), index)
         except IndexError as error:
             raise InvalidIndexError(f"Array: cannot index shape {self.shape} with {index!r}: {error}") from error
-        return from_logical(frameworks.take("Array", codes)[0], self.dtype, self.framework, self.packed)
+        return from_logical(codes, self.dtype, self.framework, self.packed)
 
     def _view(self, entries: list[int | range]) -> Buffer | None:
         """The stored bytes that `entries` select, if those can be had without unpacking."""
@@ -248,6 +248,8 @@ def narrow_view(buffer: Buffer, framework: str) -> Array | None:
 
 def narrow_dtype(operation: str, spec: DTypeLike, packed: bool) -> tuple[DType, bool]:
     """The dtype and the packing. A spelling such as `float4_e2m1_unpacked` overrides the default packing."""
+    if str(spec) in SCHEMES:
+        raise InvalidValueError(f"{operation}: '{spec}' is a scheme, with scales; use quantize, or pass a dtype")
     dtype, spelled = parse_dtype(operation, spec)
     if not dtype.is_narrow:
         raise InvalidValueError(f"{operation}: {dtype} is not a narrow dtype; choose FP8, FP6 or FP4, such as 'e4m3fn'")

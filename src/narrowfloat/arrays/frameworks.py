@@ -52,7 +52,7 @@ def take(operation: str, x: Any) -> tuple[Buffer, str]:
         return np.asarray(x), "numpy"
     if isinstance(x, int | float | list | tuple):
         try:
-            return np.asarray(x, np.float64), "numpy"
+            return np.asarray(x).astype(np.float64, casting="same_kind"), "numpy"
         except (TypeError, ValueError) as error:
             raise InvalidTypeError(f"{operation}: the input is not an array of numbers ({error})") from error
     raise InvalidTypeError(f"{operation}: a {type(x).__name__} is not an array; pass a NumPy, torch, JAX or CuPy array")
@@ -141,4 +141,9 @@ def move(buffer: Buffer, device: object) -> Buffer:
 
 def beside(buffer: Buffer, other: Buffer) -> Buffer:
     """`buffer` as the same kind of buffer as `other`, on its device."""
-    return as_numpy(buffer) if is_numpy(other) else as_torch(buffer).to(other.device)
+    if is_numpy(other):
+        return as_numpy(buffer)
+    tensor = as_torch(buffer)
+    if other.is_cuda and tensor.is_cpu and tensor.numel() == 1:  # a copy would wait for the GPU, and a fill does not
+        return other.new_full(tensor.shape, tensor.item(), dtype=tensor.dtype)
+    return tensor.to(other.device)

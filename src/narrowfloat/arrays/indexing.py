@@ -36,3 +36,13 @@ def take_ranges(buffer: Buffer, entries: Sequence[int | range]) -> Buffer:
             item = slice(entry.start, entry.stop, entry.step) if entry.step > 0 else list(entry)
         buffer = buffer[(*[slice(None)] * axis, item, ...)]
     return buffer
+
+
+def select(buffer: Buffer, index: Any) -> Buffer:
+    """`buffer[index]` for any index, with negative steps in torch too, and never a NumPy scalar."""
+    items = index if isinstance(index, tuple) else (index,)
+    entries = basic_index("Array", tuple(item for item in items if item is not None), tuple(buffer.shape))
+    if entries is not None:
+        return take_ranges(buffer, entries).reshape(np.broadcast_to(0, buffer.shape)[index].shape)
+    selected = buffer[index]
+    return np.asarray(selected) if isinstance(selected, np.generic) else selected

@@ -278,6 +278,7 @@ def check_tensor_scale(
 
 def _part(name: str, value: Any, dtype: DType, scheme: Scheme, elements: Array | None) -> Any:
     """`value` checked to have `dtype`, in the framework of the elements."""
+    array: Array | None
     if isinstance(value, Array):
         array, buffer = value, value.data
     else:
@@ -295,9 +296,9 @@ def _part(name: str, value: Any, dtype: DType, scheme: Scheme, elements: Array |
         raise InvalidTypeError(f"Quantized: the {name} of {scheme} are {dtype}, not {found or buffer.dtype}; {remedy}")
     if elements is None:
         return array
-    if frameworks.device_of(buffer) != elements.device:
+    if (device := frameworks.device_of(buffer)) != elements.device:
         raise InvalidValueError(
-            f"Quantized: the elements are on {elements.device} but the {name} on {frameworks.device_of(buffer)}; move one"
+            f"Quantized: the elements are on {elements.device} but the {name} on {device}; move one"
         )
     return frameworks.give(buffer, elements.framework) if array is None else with_framework(array, elements.framework)
 

@@ -1,8 +1,7 @@
 """What each GPU generation does natively. Everything works everywhere; this says what is fastest."""
 
-import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,9 +60,9 @@ def _operand(spec: Any) -> Operand:
     return operand if operand.scale.is_narrow else operand.element
 
 
-def _pairs(*groups: Iterable[Operand]) -> frozenset[tuple[Operand, Operand]]:
+def _pairs(*groups: Collection[Operand]) -> frozenset[tuple[Operand, Operand]]:
     """Any two operands of one group may be mixed."""
-    return frozenset(pair for group in groups for pair in itertools.product(group, repeat=2))
+    return frozenset((a, b) for group in groups for a in group for b in group)
 
 
 _OCP = frozenset({dtypes.float8_e4m3fn, dtypes.float8_e5m2})

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from narrowfloat.arrays import dispatch, frameworks
-from narrowfloat.arrays.array import Array, logical_codes, narrow_view
+from narrowfloat.arrays.array import Array, arrange, logical_codes, narrow_view
 from narrowfloat.arrays.quantized import Quantized, assemble, check_axis, check_scales_shape, check_tensor_scale
 from narrowfloat.backends import buffers
 from narrowfloat.backends.interface import Buffer, Job, Parts, Plan, Rounding
@@ -269,6 +269,7 @@ def _empty(values: Buffer, framework: str, request: _Request) -> Quantized:
     if t is None and scheme.tensor_scaled:
         t = rule.lowest_tensor_scale
     elements = Array.from_codes(frameworks.give(buffers.full(values, shape, 0), framework), scheme.element)
+    elements = arrange(elements, True, plan.transposed, None)
     scales = _wrap_scales(frameworks.beside(scales, values), scheme, framework)
     result = Quantized(elements, scales, scheme, axis=request.axis, tensor_scale=t, transform=plan.transform)
     return result.with_layout(plan.layout.name)

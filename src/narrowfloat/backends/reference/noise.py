@@ -1,13 +1,14 @@
 """The random bits of stochastic rounding: Philox4x32-10 (Salmon et al., SC 2011)."""
 
 import numpy as np
-from numpy.typing import NDArray
+
+from narrowfloat.backends.interface import Buffer
 
 _LOW = 0xFFFFFFFF
 
 
-def philox(counter: list[NDArray[np.uint64]], key: int) -> list[NDArray[np.uint64]]:
-    """Four 32-bit words from a counter of four such words and a 64-bit key."""
+def philox(counter: list[Buffer], key: int) -> list[Buffer]:
+    """Four 32-bit words from a counter of four such words, held as uint64, and a 64-bit key."""
     a, b, c, d = counter
     key0, key1 = key & _LOW, key >> 32
     for _ in range(10):
@@ -17,7 +18,7 @@ def philox(counter: list[NDArray[np.uint64]], key: int) -> list[NDArray[np.uint6
     return [a, b, c, d]
 
 
-def noise(size: int, seed: int, stream: int) -> NDArray[np.uint16]:
+def noise(size: int, seed: int, stream: int) -> Buffer:
     """16 bits for each row-major index i: half-word i % 8, low half first, of the counter (i // 8, stream, 0)."""
     group = np.arange(-(-size // 8), dtype=np.uint64)
     words = philox([group & _LOW, group >> 32, np.full_like(group, stream), np.zeros_like(group)], seed)
