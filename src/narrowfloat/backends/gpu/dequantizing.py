@@ -1,0 +1,84 @@
+"""Elements times their scales."""
+
+from functools import lru_cache
+
+import triton
+import triton.language as tl
+
+from narrowfloat.backends.gpu import tiles
+from narrowfloat.backends.gpu.blocking import (
+    blocking_constants,
+    find_blocks,
+    load_per_block,
+    load_tensor_scale,
+    transform_tile,
+)
+from narrowfloat.backends.gpu.launch import as_units, empty, launch_tiles, signs_argument
+from narrowfloat.backends.gpu.memory import load_codes, locate, store_values, turned_if
+from narrowfloat.backends.interface import Buffer, Parts, Plan
+from narrowfloat.formats.dtypes import DType
+from narrowfloat.triton.blocks import as_blocks, multipliers
+from narrowfloat.triton.compile_time import Constants
+from narrowfloat.triton.elements import values_of
+from narrowfloat.triton.scales import from_stored
+from narrowfloat.triton.tensors import convert, transposed_if
+
+
+def dequantize(parts: Parts, plan: Plan, out: DType) -> Buffer:
+    tile, blocking = _prepare(plan)
+    bits, t = plan.scheme.element.bits if plan.packed else 8, parts.tensor_scale
+    result = empty(parts.elements, plan.shape, out)
+    arguments = (
+        *as_units(parts.elements, plan.shape[2], bits),
+        parts.scales,
+        t,
+        int(t is not None and len(t) > 1),
+        signs_argument(plan.transform, result),
+        result,
+        bits,
+        blocking,
+    )
+    launch_tiles(_dequantize_kernel, plan.shape, tile, *arguments)
+    return result
+
+
+@lru_cache(maxsize=1024)
+def _prepare(plan: Plan) -> tuple[tiles.Tile, Constants]:
+    tile = tiles.for_dequantize(plan)
+    return tile, blocking_constants(plan, tile)[0]
+
+
+@triton.jit
+def _dequantize_kernel(
+    data: tl.tensor,
+    row_units: tl.tensor,
+    scales: tl.tensor,
+    tensor_scale: tl.tensor,
+    tensor_scale_stride: tl.tensor,
+    sign_bits: tl.tensor,
+    out: tl.tensor,
+    bits: tl.constexpr,
+    blocking: tl.constexpr,
+    batches: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    tile: tl.constexpr,
+) -> None:
+    scheme: tl.constexpr = blocking.scheme
+    source = locate(rows, columns, tile)
+    if tile.overshoots and source.batch >= batches:
+        return
+    at = turned_if(source, blocking.turned)
+    elements = transposed_if(
+        values_of(load_codes(data, source, row_units, bits, tile), scheme.element), blocking.turned
+    )
+
+    block, inside, _ = find_blocks(at, blocking)
+    stored = load_per_block(scales, block, None if tile.whole else inside, scheme.n_scales, blocking.turned)
+    t = None if tensor_scale is None else load_tensor_scale(tensor_scale, tensor_scale_stride, at)
+    pieces = as_blocks(elements, blocking.piece_across, blocking.piece_along)
+    values = pieces * multipliers(pieces, [from_stored(each, scheme.scale) for each in stored], t, scheme)
+    values = values.reshape(elements.shape)
+    if sign_bits is not None:
+        values = transform_tile(values, sign_bits, at, tile.whole, True)
+    store_values(out, convert(transposed_if(values, blocking.turned), out.dtype.element_ty), source, tile)

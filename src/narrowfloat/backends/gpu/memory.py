@@ -1,0 +1,188 @@
+"""Device functions that move tiles to and from memory. Offsets are 64-bit."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from narrowfloat.triton.packing import join_codes, load_or_zero, split_codes
+from narrowfloat.triton.philox import noise, noise_by_eights
+from narrowfloat.triton.tensors import weave
+
+
+class Place(NamedTuple):
+    """A tile's first element, and the size of its matrix."""
+
+    batch: tl.tensor
+    row: tl.tensor
+    column: tl.tensor
+    rows: tl.tensor
+    columns: tl.tensor
+
+
+@triton.jit
+def locate(rows: tl.tensor, columns: tl.tensor, tile: tl.constexpr) -> Place:
+    """This program's tile. If `tile.overshoots`, it may be beyond the last matrix."""
+    across = tl.program_id(0).to(tl.uint32)
+    band = (tl.program_id(1) + tl.program_id(2) * tl.num_programs(1)).to(tl.uint32) * tile.group + across % tile.group
+    batch = tl.zeros([], tl.uint32)
+    if tile.batched or tile.overshoots:
+        bands = tl.cast((rows - 1) // tile.rows + 1, tl.uint32)
+        batch, band = band // bands, band % bands
+    row, column = band.to(tl.int64) * tile.rows, (across // tile.group).to(tl.int64) * tile.columns
+    return Place(batch.to(tl.int64), row, column, tl.cast(rows, tl.int64), tl.cast(columns, tl.int64))
+
+
+@triton.jit
+def turned_if(at: Place, condition: tl.constexpr) -> Place:
+    """The same place in the transposed matrix."""
+    return Place(at.batch, at.column, at.row, at.columns, at.rows) if condition else at
+
+
+@triton.jit
+def within(indices: tl.tensor, room: tl.tensor) -> tl.tensor:
+    """`indices < room` for indices within a tile, compared in 32 bits."""
+    return indices < tl.minimum(room, 1 << 30).to(tl.int32)
+
+
+@triton.jit
+def load_values(x: tl.tensor, at: Place, tile: tl.constexpr, side: tl.constexpr = 0) -> tl.tensor:
+    """The tile, with zeros beyond the matrix.
+
+    Triton would give a thread 16 bytes of one row. Joining several loads gives it the tile's `Patch`
+    instead, so that most of a block's maximum, and all packing, need no other thread.
+    """
+    patch: tl.constexpr = tile.patches[side]
+    vector: tl.constexpr = min(128 // x.dtype.element_ty.primitive_bitwidth, patch.columns)
+    down: tl.constexpr = patch.rows
+    along: tl.constexpr = patch.columns // vector
+    height: tl.constexpr = tile.rows // down
+    width: tl.constexpr = tile.columns // patch.panels
+    m, k = tl.arange(0, patch.panels * height)[:, None], tl.arange(0, width // along)[None, :]
+    r, c = m % height * down, m // height * width + (k // vector * patch.columns + k % vector)
+    first = x + ((at.batch * at.rows + at.row) * at.columns + at.column) + (r * at.columns + c)
+    parts = ()
+    for i in tl.static_range(down):
+        for j in tl.static_range(along):
+            mask = None
+            if not tile.whole:
+                mask = within(r + i, at.rows - at.row) & within(c + j * vector, at.columns - at.column)
+            parts = parts + (load_or_zero(tl.max_contiguous(first + (i * at.columns + j * vector), [1, vector]), mask),)
+    patches = weave(parts).reshape(patch.panels, height, width // patch.columns, vector, down, along)
+    return patches.permute(1, 4, 0, 2, 5, 3).reshape(tile.rows, tile.columns)
+
+
+@triton.jit
+def store_values(out: tl.tensor, values: tl.tensor, at: Place, tile: tl.constexpr) -> None:
+    r, c = tl.arange(0, tile.rows)[:, None], tl.arange(0, tile.columns)[None, :]
+    mask = None
+    if not tile.whole:
+        mask = within(r, at.rows - at.row) & within(c, at.columns - at.column)
+    tl.store(out + ((at.batch * at.rows + at.row) * at.columns + at.column) + (r * at.columns + c), values, mask=mask)
+
+
+@triton.jit
+def address(
+    batch: tl.tensor, r: tl.tensor, c: tl.tensor, rows: tl.tensor, columns: tl.tensor, tiling: tl.constexpr
+) -> tl.tensor:
+    """The offset of entry (r, c) in a stack of matrices, row-major or tiled."""
+    if tiling is None:
+        offset = (batch * rows + r) * columns + c
+    else:
+        rows = (rows + tiling.row_multiple - 1) // tiling.row_multiple * tiling.row_multiple
+        columns = (columns + tiling.column_multiple - 1) // tiling.column_multiple * tiling.column_multiple
+        down = (batch * rows + (r & -tiling.rows)) * columns
+        along = (c & -tiling.columns) * tiling.rows
+        for i in tl.static_range(tiling.n_terms):
+            if tiling.terms[i].axis == 0:
+                down += _term(r, tiling, i)
+            else:
+                along += _term(c, tiling, i)
+        offset = down + along
+    return offset
+
+
+@triton.jit
+def _term(index: tl.tensor, tiling: tl.constexpr, i: tl.constexpr) -> tl.tensor:
+    term: tl.constexpr = tiling.terms[i]
+    return (index.to(tl.uint32) // term.step % term.base * term.stride).to(tl.int32)
+
+
+@triton.jit
+def store_words(
+    out: tl.tensor,
+    words: tl.tuple,
+    at: Place,
+    row_units: tl.tensor,
+    bits: tl.constexpr,
+    whole: tl.constexpr,
+    tiling: tl.constexpr = None,
+    vector: tl.constexpr = 1,
+) -> None:
+    """Stores the words of runs of 8 codes. `out` and `row_units` come from `launch.as_units`.
+
+    A thread stores `vector` neighbouring units at once. More than it holds costs an exchange between threads.
+    """
+    unit: tl.constexpr = out.dtype.element_ty.primitive_bitwidth
+    per_run: tl.constexpr = 8 * bits // unit
+    if unit == 64:
+        units = ((words[1].to(tl.int64) << 32) | words[0].to(tl.uint32).to(tl.int64),)
+    else:
+        units = split_codes(words, unit, per_run)
+
+    r = tl.arange(0, words[0].shape[0])[:, None]
+    first = at.column // 8 * per_run
+    for i in tl.static_range(per_run):
+        c = tl.arange(0, words[0].shape[1])[None, :] * per_run + i
+        value, mask = units[i], None
+        if not whole:
+            mask = within(r, at.rows - at.row) & within(c, row_units - first)
+            if unit == 8 and bits < 8:  # a row may end mid-byte
+                value = value & ((1 << tl.minimum(tl.maximum(at.columns * bits - 8 * (first + c), 0), 8)) - 1)
+        pointer = out + address(at.batch, at.row + r, first + c, at.rows, row_units, tiling)
+        value = value.to(out.dtype.element_ty)
+        if per_run == 1 and vector > 1:
+            tl.store(tl.max_contiguous(pointer, [1, vector]), value, mask=mask)
+        else:
+            tl.store(_in_line(pointer), _in_line(value), mask=None if whole else _in_line(mask))
+
+
+@triton.jit
+def _in_line(x: tl.tensor) -> tl.tensor:
+    """Flattened, so that neighbouring threads take neighbouring units. Without vectors Triton may go down columns."""
+    return x.reshape(x.numel)
+
+
+@triton.jit
+def load_codes(data: tl.tensor, at: Place, row_units: tl.tensor, bits: tl.constexpr, tile: tl.constexpr) -> tl.tensor:
+    """The tile's int32 codes, 8 neighbours to a thread. The bits above each are left for the caller to ignore."""
+    unit: tl.constexpr = data.dtype.element_ty.primitive_bitwidth
+    per_run: tl.constexpr = 8 * bits // unit
+    r = tl.arange(0, tile.rows)[:, None]
+    first = at.column // 8 * per_run
+    units = ()
+    for i in tl.static_range(per_run):
+        c = tl.arange(0, tile.columns // 8)[None, :] * per_run + i
+        mask = None
+        if not tile.whole:
+            mask = within(r, at.rows - at.row) & within(c, row_units - first)
+        pointer = data + address(at.batch, at.row + r, first + c, at.rows, row_units, None)
+        loaded = load_or_zero(_in_line(pointer), None if tile.whole else _in_line(mask)).reshape(pointer.shape)
+        if unit == 64:
+            units = (loaded.to(tl.int32), (loaded >> 32).to(tl.int32))
+        else:
+            units = units + ((loaded.to(tl.uint16) if unit == 16 else loaded).to(tl.int32),)
+    return weave(split_codes(join_codes(units, min(unit, 32)), bits, 8))
+
+
+@triton.jit
+def tile_noise(
+    seed: tl.tensor, at: Place, tile: tl.constexpr, stream: tl.constexpr, by_eights: tl.constexpr
+) -> tl.tensor:
+    """`by_eights` if every row starts at a multiple of 8."""
+    starts = (at.batch * at.rows + at.row + tl.arange(0, tile.rows)[:, None]) * at.columns + at.column
+    if by_eights:
+        bits = noise_by_eights(tl.load(seed), (starts >> 3) + tl.arange(0, tile.columns // 8)[None, :], stream)
+    else:
+        bits = noise(tl.load(seed), starts + tl.arange(0, tile.columns)[None, :], stream)
+    return bits

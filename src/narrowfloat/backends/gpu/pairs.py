@@ -1,0 +1,88 @@
+"""bfloat16 two values to an instruction, on NVIDIA from sm_80. Each function has a float32 twin with the same bits.
+
+Quantizing along both axes is bound by arithmetic and registers in float32, and by memory like this.
+"""
+
+import triton
+import triton.language as tl
+
+from narrowfloat.triton.compile_time import compile_time
+from narrowfloat.triton.tensors import float_of, transposed_if, unweave, weave
+
+
+@triton.jit
+def as_pairs(x: tl.tensor) -> tl.tensor:
+    """bfloat16 [R, C] as int32 [R, C / 2]. It costs nothing: they were loaded so."""
+    low, high = unweave(x, 2)
+    return tl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", [low, high], tl.int32, True, 1)
+
+
+@triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    """As `tensors.widen`, in one instruction a value."""
+    pairs = as_pairs(x)
+    return float_of(weave((pairs << 16, pairs & -0x10000)))
+
+
+@triton.jit
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise("max.NaN.bf16x2 $0, $1, $2;", "=r,r,r", [a, b], tl.int32, True, 1)
+
+
+@triton.jit
+def _select_bytes(a: tl.tensor, b: tl.tensor, selector: tl.constexpr) -> tl.tensor:
+    """Each hexadecimal digit of `selector` picks a byte of the result: 0 to 3 from `a`, 4 to 7 from `b`."""
+    return tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, selector], tl.int32, True, 1)
+
+
+@triton.jit
+def _magnitudes(pairs: tl.tensor, height: tl.constexpr, width: tl.constexpr) -> tl.tensor:
+    """By pieces of `height` by `width` values. With a width of 1, a pair spans two pieces."""
+    along: tl.constexpr = (width + 1) // 2
+    return (pairs & 0x7FFF7FFF).reshape(pairs.shape[0] // height, height, pairs.shape[1] // along, along)
+
+
+@triton.jit
+def piece_maxima(pairs: tl.tensor, height: tl.constexpr, width: tl.constexpr) -> tl.tensor:
+    """As `block_maxima`."""
+    both = tl.reduce(tl.reduce(_magnitudes(pairs, height, width), 3, _larger), 1, _larger)
+    maxima = weave((both << 16, both)) if width == 1 else _larger(both, both << 16)
+    return maxima & 0x7FFF0000
+
+
+@compile_time
+def _count_ptx(max_code: int) -> str:
+    return f"""{{ .reg .b32 low, high, constant;
+        mov.b32 constant, 0x42FC42FC; fma.rn.bf16x2 low, $1, $2, constant;
+        mov.b32 constant, 0x43004300; fma.rn.bf16x2 high, $1, $3, constant;
+        mov.b32 constant, {(0x42FC + max_code) * 0x10001};
+        min.bf16x2 low, low, high; min.bf16x2 $0, low, constant; }}"""
+
+
+@triton.jit
+def fp4_word(pairs: tl.tensor, scales: tl.tensor, dtype: tl.constexpr, transposed: tl.constexpr) -> tl.tensor:
+    """As `packing.fp4_word`, with 126 and 128 for its two constants. `scales` are e8m0 codes, one per piece."""
+    height: tl.constexpr = pairs.shape[0] // scales.shape[0]
+    width: tl.constexpr = 2 * pairs.shape[1] // scales.shape[1]
+    scales = tl.minimum(scales, 253)  # under NaN any factor will do, if it leaves its neighbour alone
+    if width == 1:
+        left, right = unweave(scales, 2)
+        factor = 0x7F007F00 - (left << 7) - (right << 23)
+    else:
+        factor = 0x7F007F00 - scales * 0x00800080
+    factor = factor[:, None, :, None]
+    operands = [_magnitudes(pairs, height, width), factor, factor - 0x00800080]
+    counts = tl.inline_asm_elementwise(_count_ptx(dtype.max_code), "=r,r,r,r", operands, tl.int32, True, 1)
+    signs = ((pairs.to(tl.uint32) & 0x80008000) >> 12).to(tl.int32)
+    codes = transposed_if(counts.reshape(pairs.shape) + signs - 0x42FC42FC, transposed)  # in bits 0 to 3 and 16 to 19
+    if transposed:  # packing before the exchange between threads moves an eighth as much
+        c = unweave(codes, 8)
+        top = c[0] + (c[1] << 4) + (c[2] << 8) + (c[3] << 12)
+        bottom = c[4] + (c[5] << 4) + (c[6] << 8) + (c[7] << 12)
+        even, odd = _select_bytes(top, bottom, 0x5410), _select_bytes(top, bottom, 0x7632)
+        word = tl.trans(weave((tl.trans(even), tl.trans(odd))))
+    else:
+        c = unweave(codes, 4)
+        left, right = c[0] + (c[1] << 8), c[2] + (c[3] << 8)
+        word = _select_bytes(left, right, 0x5410) + (_select_bytes(left, right, 0x7632) << 4)
+    return word
