@@ -51,6 +51,7 @@ from narrowfloat.formats.spellings import dtype
 from narrowfloat.formats.transforms import Hadamard
 from narrowfloat.ops.cast import cast
 from narrowfloat.ops.dequantize import dequantize
+from narrowfloat.ops.flavours import to_fnuz, to_ocp
 from narrowfloat.ops.quantize import quantize, quantize_both, tensor_scale
 
 __version__ = "0.1.0"
@@ -106,4 +107,6 @@ __all__ = [
     "quantize_both",
     "scheme",
     "tensor_scale",
+    "to_fnuz",
+    "to_ocp",
 ]

@@ -1,0 +1,85 @@
+"""Moves FP8 tensors between the OCP encodings and the fnuz ones of AMD's MI300, without changing a value."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from narrowfloat.arrays import frameworks
+from narrowfloat.arrays.array import Array, arrange
+from narrowfloat.arrays.quantized import Quantized, assemble
+from narrowfloat.backends import buffers
+from narrowfloat.errors import InvalidTypeError, InvalidValueError
+from narrowfloat.formats import dtypes
+from narrowfloat.formats.dtypes import DType
+from narrowfloat.ops.cast import cast
+from narrowfloat.ops.dequantize import dequantize
+
+_FNUZ_OF = {dtypes.float8_e4m3fn: dtypes.float8_e4m3fnuz, dtypes.float8_e5m2: dtypes.float8_e5m2fnuz}
+_OCP_OF = {fnuz: ocp for ocp, fnuz in _FNUZ_OF.items()}
+
+
+def to_fnuz(q: Quantized) -> Quantized:
+    """The same values with fnuz elements. The same bits mean half as much there, so the scales double.
+
+    -0 becomes 0. An infinite element, or a scale that cannot double, is refused. Checking waits for the device.
+    """
+    return _move("to_fnuz", q, _FNUZ_OF)
+
+
+def to_ocp(q: Quantized) -> Quantized:
+    """The inverse of `to_fnuz`. The largest fnuz elements, whose bits are NaN or infinity in OCP, are refused."""
+    return _move("to_ocp", q, _OCP_OF)
+
+
+def _move(operation: str, q: Quantized, twins: dict[DType, DType]) -> Quantized:
+    if not isinstance(q, Quantized):
+        raise InvalidTypeError(f"{operation}: a {type(q).__name__} has no scale to change; pass a Quantized")
+    old = q.scheme.element
+    if old in twins.values():
+        return q
+    if old not in twins:
+        raise InvalidValueError(f"{operation}: {old} elements have no twin; only e4m3 and e5m2 have both flavours")
+    new = twins[old]
+    factor = 2.0 ** (new.bias - old.bias)
+    changes = {"elements": _recode(operation, q.elements, new, factor), "scheme": replace(q.scheme, element=new)}
+    if q.scheme.tensor_scaled:
+        return assemble(q, **changes, tensor_scale=_times(operation, q.tensor_scale, factor))
+    return assemble(q, **changes, scales=_times(operation, q.scales, factor))
+
+
+def _recode(operation: str, elements: Array, new: DType, factor: float) -> Array:
+    """Changes only the few codes whose meaning differs."""
+    old, data = elements.dtype, buffers.copy(elements.data)
+    for code in range(256):
+        value = old.value(code)
+        if new.value(code) * factor == value:
+            continue
+        found = elements.data == code
+        if value == 0 or np.isnan(value):
+            data[found] = 0 if value == 0 else new.nan_code
+        elif found.any():
+            raise InvalidValueError(
+                f"{operation}: the element {value:g} has no code in {new} at this scale; dequantize and quantize anew"
+            )
+    return replace(elements, data=data, dtype=new)
+
+
+@np.errstate(all="ignore")
+def _times(operation: str, scales: Any, factor: float) -> Any:
+    """Exactly `factor` times as much, stored the same way."""
+    if isinstance(scales, Array):
+        before = frameworks.take(operation, dequantize(scales))[0]
+        narrow = arrange(cast(before * factor, scales.dtype), True, scales.transposed, scales.tiling)
+        result, after = replace(narrow, framework=scales.framework), dequantize(narrow)
+    else:
+        before, framework = frameworks.take(operation, scales)
+        after = frameworks.take(operation, before * buffers.full(before, (), factor, frameworks.dtype_of(before)))[0]
+        result = frameworks.give(after, framework)
+    wrong = before[(after / factor != before) & (before == before)]
+    if len(wrong):
+        raise InvalidValueError(
+            f"{operation}: the scale {float(wrong[0]):g} times {factor:g} does not fit its dtype; "
+            "dequantize and quantize anew"
+        )
+    return result
