@@ -20,7 +20,8 @@ using namespace nb::literals;
 namespace narrowfloat {
 namespace {
 
-// Holds Python buffers for the length of a call. It asks for bytes without a format, which NumPy cannot give for bfloat16.
+// Holds Python buffers for the length of a call. It asks for bytes without a format, which NumPy cannot give for
+// bfloat16.
 class Buffers {
  public:
   Buffers() = default;
@@ -75,7 +76,8 @@ void without_gil(Function function) {
   if (error) std::rethrow_exception(error);
 }
 
-// `bytes(description)` lets a call be replayed on kernels that Python cannot load, such as those of another architecture.
+// `bytes(description)` lets a call be replayed on kernels that Python cannot load, such as those of another
+// architecture.
 template <class Description>
 nb::class_<Description> bind(nb::module_& module, const char* name) {
   static_assert(std::is_trivially_copyable_v<Description>);
@@ -135,7 +137,8 @@ void bind_descriptions(nb::module_& module) {
           "__init__",
           [](Storage* self, int64_t rows, int64_t columns, bool transposed, int repeat,
              const std::vector<uint16_t>& row_offsets, const std::vector<uint16_t>& column_offsets) {
-            new (self) Storage{rows, columns, transposed, repeat, tiling_axis(row_offsets), tiling_axis(column_offsets)};
+            new (self)
+                Storage{rows, columns, transposed, repeat, tiling_axis(row_offsets), tiling_axis(column_offsets)};
           },
           "rows"_a, "columns"_a, "transposed"_a, "repeat"_a, "row_offsets"_a, "column_offsets"_a);
 
@@ -201,8 +204,12 @@ void bind_operations(nb::module_& module) {
     Job jobs[kMaxJobs];
     int n_jobs = 0;
     for (const auto& [plan, rounding, given_scales, t, elements, scales] : tuples) {
-      jobs[n_jobs++] = {
-          &plan, rounding, buffers.input(given_scales), buffers.input(t), buffers.output(elements), buffers.output(scales)};
+      jobs[n_jobs++] = {&plan,
+                        rounding,
+                        buffers.input(given_scales),
+                        buffers.input(t),
+                        buffers.output(elements),
+                        buffers.output(scales)};
     }
     without_gil([&] { quantize(machine, values, jobs, n_jobs); });
   });

@@ -62,8 +62,9 @@ void check_shape(const Plan& plan) {
   product({shape.batch, shape.rows, shape.columns});
   product({block.batch, block.rows, block.columns});
   require(block.rows <= shape.rows && block.columns <= shape.columns, "a block is larger than the matrix");
-  require(block.batch == 1 || (block.batch == shape.batch && block.rows == shape.rows && block.columns == shape.columns),
-          "a block must lie in one matrix or be the whole stack");
+  require(
+      block.batch == 1 || (block.batch == shape.batch && block.rows == shape.rows && block.columns == shape.columns),
+      "a block must lie in one matrix or be the whole stack");
 }
 
 Shape scales_shape(const Plan& plan) {

@@ -11,7 +11,6 @@
 #include <exception>
 #include <mutex>
 #include <new>
-#include <system_error>
 #include <thread>
 #include <vector>
 
@@ -98,7 +97,13 @@ class Pool {
     for (int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) sigdelset(&all, fault);
     pthread_sigmask(SIG_SETMASK, &all, &saved);
     try {
-      for (; n_workers_ < n_workers; ++n_workers_) std::thread([this] { serve(); }).detach();
+      for (; n_workers_ < n_workers; ++n_workers_) {
+        std::thread worker([this] { serve(); });
+#if defined(__linux__)
+        pthread_setname_np(worker.native_handle(), "narrowfloat");
+#endif
+        worker.detach();
+      }
     } catch (const std::exception&) {
       // The system has no more threads to give. Those there are take all the tasks.
     }
@@ -106,9 +111,6 @@ class Pool {
   }
 
   void serve() {
-#if defined(__linux__)
-    pthread_setname_np(pthread_self(), "narrowfloat");
-#endif
     const DefaultFloatEnvironment environment;
     std::unique_lock lock(mutex_);
     for (;;) {

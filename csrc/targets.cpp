@@ -5,10 +5,18 @@
 namespace narrowfloat {
 
 // Each is defined by kernels/target.cpp, built with that target's flags.
-namespace baseline { extern const Target target; }
-namespace avx2 { extern const Target target; }
-namespace avx512 { extern const Target target; }
-namespace neon { extern const Target target; }
+namespace baseline {
+extern const Target target;
+}
+namespace avx2 {
+extern const Target target;
+}
+namespace avx512 {
+extern const Target target;
+}
+namespace neon {
+extern const Target target;
+}
 
 namespace {
 

@@ -6,30 +6,41 @@
 
 namespace narrowfloat::NF_TARGET {
 
-inline void encode(Values x, const CodeMatrix& matrix, Rounding rounding, bool saturate, uint8_t* out, int n_threads) {
+template <class Type>
+void encode_from(Values x, const CodeMatrix& matrix, Rounding rounding, bool saturate, uint8_t* out, int n_threads) {
   const Grid grid = Grid::cut({1, matrix.rows, matrix.columns});
   const Source source(x, grid);
-  const Encoder encoder(matrix.format, rounding, saturate);
+  const Encoder encoder(matrix.format, rounding, saturate, grid);
   const int bits = matrix.packed ? matrix.format.bits : 8;
   const int64_t row_bytes = packed_bytes(matrix.columns, bits);
 
   grid.for_each_tile(n_threads, [&](const Area& band, Workspace& work) {
-    if (x.type != ValueType::float64) {
-      source.widen(band, work.values);
-    } else if (rounding.mode == RoundingMode::stochastic) {
-      // The largest float32 would now and then round down to 2^127, which nothing from 2^128 up may do.
-      source.widen_as<Float64ToOdd<true>>(band, work.values);
+    const CodeRows stored{out + band.row * row_bytes + band.column * bits / 8, row_bytes},
+        codes{work.codes, grid.width};
+    const Lookahead ahead = source.lookahead(grid.tile_after(band));
+    // A band that needs no padding is read where it is, and its codes are written in place unless they must be packed.
+    if (band.columns == grid.width) {
+      encoder.encode(rows_of<Type>(source.row(band, 0), source.row_bytes()), band, ahead, work,
+                     bits == 8 ? stored : codes);
+      if (bits == 8) return;
     } else {
-      source.widen_as<Float64ToOdd<false>>(band, work.values);
+      source.widen_as<Type>(band, work.values);
+      encoder.encode(rows_of<Float32>(work.values, grid.width * sizeof(float)), band, ahead, work, codes);
     }
-    const Area next = grid.tile_after(band);
-    for (int row = 0; row < band.rows; ++row) {
-      const float* values = work.values + row * grid.width;
-      encoder.encode([=](int64_t column) NF_INLINE_LAMBDA { return load<F32>(values + column); }, grid.width,
-                     grid.index(band, row), source.lookahead(next, row), work, work.codes);
-      pack_row(work.codes, band.columns, bits, out + (band.row + row) * row_bytes + band.column * bits / 8);
-    }
+    for (int row = 0; row < band.rows; ++row) pack_row(codes[row], band.columns, bits, stored[row]);
   });
+}
+
+inline void encode(Values x, const CodeMatrix& matrix, Rounding rounding, bool saturate, uint8_t* out, int n_threads) {
+  const auto from = [&](auto tag) { encode_from<decltype(tag)>(x, matrix, rounding, saturate, out, n_threads); };
+  switch (x.type) {
+    case ValueType::float32: return from(Float32());
+    case ValueType::float16: return from(Float16());
+    case ValueType::bfloat16: return from(Bfloat16());
+    case ValueType::float64:
+      // Noise would now and then round the largest float32 down to 2^127, which nothing from 2^128 up may do.
+      return rounding.mode == RoundingMode::stochastic ? from(Float64ToOdd<true>()) : from(Float64ToOdd<false>());
+  }
 }
 
 inline void decode(const uint8_t* data, const CodeMatrix& matrix, ValueType type, uint8_t* out, int n_threads) {
@@ -43,7 +54,8 @@ inline void decode(const uint8_t* data, const CodeMatrix& matrix, ValueType type
   });
 }
 
-inline void repack(const uint8_t* data, int64_t rows, int64_t columns, int bits, bool pack, uint8_t* out, int n_threads) {
+inline void repack(const uint8_t* data, int64_t rows, int64_t columns, int bits, bool pack, uint8_t* out,
+                   int n_threads) {
   const Grid grid = Grid::cut({1, rows, columns});
   const int64_t row_bytes = packed_bytes(columns, bits);
   grid.for_each_tile(n_threads, [&](const Area& band, Workspace&) {

@@ -11,7 +11,9 @@ namespace narrowfloat::NF_TARGET {
 
 constexpr int kRun = 16;  // a cell is one column wide or a multiple of this, which is at least a vector
 constexpr int kMaxCellHeight = 128, kMaxCellWidth = 256;
-constexpr int kTransposedRows = 128, kTransposedWidth = 256;  // 128 FP4 elements fill a cache line
+constexpr int kTransposedRows = 512;  // so that each row of the output gets a few whole cache lines
+static_assert(kMaxCellHeight * kMaxCellWidth <= kMaxBand && kTransposedRows * kMaxCellWidth <= kMaxTile);
+static_assert(kTransposedRows * kVectorBytes <= kMaxBand);
 
 // The largest power of two that divides `side`, up to `limit`.
 inline int dividing_power(int64_t side, int limit) { return static_cast<int>(min<int64_t>(side & -side, limit)); }
@@ -37,8 +39,9 @@ inline Grid grid_for(const Plan* const* plans, int n_plans) {
     whole_rows |= spans_columns(plan) && plan.block.rows <= kMaxCellHeight;
   }
 
-  int64_t max_width = transposed ? kTransposedWidth : max(kBandTarget / unit_rows, kMaxCellWidth);
-  if (whole_rows && !transposed && unit_rows * round_up(shape.columns, unit_width) <= kMaxBand) max_width = shape.columns;
+  int64_t max_width = transposed ? kMaxCellWidth : max(kBandTarget / unit_rows, kMaxCellWidth);
+  if (whole_rows && !transposed && unit_rows * round_up(shape.columns, unit_width) <= kMaxBand)
+    max_width = shape.columns;
   Grid grid = Grid::cut(shape, unit_rows, unit_width, max_width);
   if (transposed) grid.tile_rows = kTransposedRows;
   return grid;
@@ -47,6 +50,7 @@ inline Grid grid_for(const Plan* const* plans, int n_plans) {
 struct Cells {
   Cells(const Plan& plan, const Grid& grid) : block(plan.block), pitch(grid.width) {
     height = spans_rows(plan) ? grid.band_rows : dividing_power(block.rows, kMaxCellHeight);
+    log2_height = __builtin_ctz(height);
     if (spans_columns(plan)) {
       width = pitch, log2_width = 30;
     } else {
@@ -57,43 +61,52 @@ struct Cells {
     are_blocks = block.batch == 1 && height >= block.rows && width >= block.columns;
   }
 
-  int n_down(const Area& band) const { return (band.rows + height - 1) / height; }
+  int n_down(const Area& band) const { return ((band.rows - 1) >> log2_height) + 1; }
   int count(const Area& band) const { return n_down(band) * n_across; }
 
   // How many of a row of cells lie within the matrix.
   int n_inside(const Area& band) const { return ((band.columns - 1) >> log2_width) + 1; }
 
-  // Calls visit(cell, block row, block column) for each cell that lies within the matrix.
+  // Calls visit(first cell, block row) for each row of cells.
   template <class Visit>
-  NF_INLINE void for_each(const Area& band, Visit visit) const {
-    const int64_t side = block.columns, first = band.column / side, first_end = (first + 1) * side - band.column;
-    const int step = width, n = n_inside(band);
-    for (int i = 0; i < n_down(band); ++i) {
-      const int64_t block_row = (band.row + i * height) / block.rows, cell = i * n_across;
-      for (int64_t j = 0, block_column = first, left = first_end; j < n; ++j) {
-        visit(cell + j, block_row, block_column);
-        if ((left -= step) <= 0) ++block_column, left = side;
-      }
+  NF_INLINE void for_each_row(const Area& band, Visit visit) const {
+    const int64_t side = block.rows, step = height, across = n_across, end = count(band);
+    for (int64_t cell = 0, index = band.row / side, left = side - band.row % side; cell < end; cell += across) {
+      visit(cell, index);
+      if ((left -= step) <= 0) ++index, left = side;
     }
   }
 
-  // Calls visit(factor), where factor(column) is a vector of the entries of one row of cells for those columns.
+  // Calls visit(cell, block row, block column) for each cell that lies within the matrix.
   template <class Visit>
-  NF_INLINE void with_factors(const float* entries, Visit visit) const {
-    if (width == 1) return visit([=](int64_t column) NF_INLINE_LAMBDA { return load<F32>(entries + column); });
-    visit([entries, shift = log2_width](int64_t column) NF_INLINE_LAMBDA { return splat(entries[(column & -kRun) >> shift]); });
+  NF_INLINE void for_each(const Area& band, Visit visit) const {
+    const int64_t side = block.columns, step = width, n = n_inside(band);
+    const int64_t first = band.column / side, first_left = side - band.column % side;
+    for_each_row(band, [&](int64_t cell, int64_t block_row) NF_INLINE_LAMBDA {
+      for (int64_t j = 0, index = first, left = first_left; j < n; ++j) {
+        visit(cell + j, block_row, index);
+        if ((left -= step) <= 0) ++index, left = side;
+      }
+    });
   }
 
-  // The same, for signed scales: the entries of the positive or the negative side, by the sign of `v`.
-  NF_INLINE F32 signed_factor(const float* positive, const float* negative, int64_t column, F32 v) const {
-    if (width == 1) return bits_of(v) < 0 ? load<F32>(negative + column) : load<F32>(positive + column);
-    return bits_of(v) < 0 ? splat(negative[column >> log2_width]) : splat(positive[column >> log2_width]);
+  // Calls visit(spread), where spread(entries, column) is a vector of the entries of a row of cells for those columns.
+  template <class Visit>
+  NF_INLINE void with_spread(Visit visit) const {
+    if (width == 1)
+      return visit([](const float* entries, int64_t column) NF_INLINE_LAMBDA { return load<F32>(entries + column); });
+    visit([shift = log2_width](const float* entries, int64_t column) NF_INLINE_LAMBDA {
+      return splat(entries[(column & -kRun) >> shift]);  // the mask shows the compiler which vectors share an entry
+    });
   }
+
+  // The first of the cells that a row of the band runs through.
+  NF_INLINE int first_of(int row) const { return (row >> log2_height) * n_across; }
 
   Shape block;
   int pitch;  // the band's width
   int height, width;
-  int log2_width;  // a column's cell is column >> log2_width
+  int log2_height, log2_width;  // the second is beyond any column if one cell spans the band
   int n_across;
   bool are_blocks;
 };

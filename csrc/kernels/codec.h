@@ -60,8 +60,8 @@ class Codec {
     return bits < smallest_normal_bits ? bits_of(v + from_bits(magic)) - magic : if_normal;
   }
 
-  // The power of two whose last place is the format's step at these magnitudes. Adding it rounds onto the format's grid.
-  // An even `offset` in its last bits changes nothing but those bits of the sum.
+  // The power of two whose last place is the format's step at these magnitudes. Adding it rounds onto the format's
+  // grid. An even `offset` in its last bits changes nothing but those bits of the sum.
   NF_INLINE F32 rounding_magic(F32 magnitude, int32_t offset = 0) const {
     const I32 binade = max(bits_of(magnitude) & kInfinityBits, splat(smallest_normal_bits));
     return from_bits(binade + ((shift << kFractionBits) + offset));

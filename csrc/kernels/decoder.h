@@ -27,7 +27,8 @@ class Decoder {
       codes = work.codes;
     }
     if (!all_plain(codes, padded)) {
-      for (int column = 0; column < padded; column += kLanes) store(work.row + column, codec_.value(load_u8(codes + column)));
+      for (int column = 0; column < padded; column += kLanes)
+        store(work.row + column, codec_.value(load_u8(codes + column)));
       return visit([row = work.row](int64_t column) NF_INLINE_LAMBDA { return load<F32>(row + column); });
     }
 #if NF_HAS_FLOAT16
@@ -38,9 +39,11 @@ class Decoder {
       store(work.halves + column, (U16)((I16)(load_u8_as_u16(codes + column) << up) >> down) & fields);
     }
     const float unit = bit_cast<float>(codec_.rebias + (kHalfBias << kFractionBits));
-    visit([halves = work.halves, unit](int64_t column) NF_INLINE_LAMBDA { return load_float16(halves + column) * unit; });
+    visit([halves = work.halves, unit](int64_t column)
+              NF_INLINE_LAMBDA { return load_float16(halves + column) * unit; });
 #else
-    visit([codes, codec = codec_](int64_t column) NF_INLINE_LAMBDA { return codec.finite_value(load_u8(codes + column)); });
+    visit([codes, codec = codec_](int64_t column)
+              NF_INLINE_LAMBDA { return codec.finite_value(load_u8(codes + column)); });
 #endif
   }
 

@@ -20,7 +20,8 @@ inline void dequantize(const Plan& plan, const uint8_t* elements, const uint8_t*
   grid.for_each_tile(n_threads, [&](const Area& band, Workspace& work) {
     for (int side = 0; side <= plan.signed_scales; ++side) {
       stack.read(band, cells, side, work.scale_codes);
-      scaler.multipliers(work.scale_codes, cells.count(band), tensor_scale_of(tensor_scales, band.matrix), work.factors[side]);
+      scaler.multipliers(work.scale_codes, cells.count(band), tensor_scale_of(tensor_scales, band.matrix),
+                         work.factors[side]);
     }
     const auto output_row = [&](int row) { return out + grid.index(band, row) * item_bytes(type); };
 
@@ -28,18 +29,19 @@ inline void dequantize(const Plan& plan, const uint8_t* elements, const uint8_t*
       // A transform needs the whole band in float32 first.
       uint8_t* to = hadamard.present() ? reinterpret_cast<uint8_t*>(work.values + row * grid.width) : output_row(row);
       const ValueType to_type = hadamard.present() ? ValueType::float32 : type;
-      const int first = row / cells.height * cells.n_across;
-      const float *positive = work.factors[0] + first, *negative = work.factors[1] + first;
+      const float *factors = work.factors[0] + cells.first_of(row),
+                  *negative_factors = work.factors[1] + cells.first_of(row);
 
       decoder.with_row(band, row, work, [&](auto element) NF_INLINE_LAMBDA {
-        if (plan.signed_scales) {
-          return write_row(to_type, to, band.columns, [=](int64_t column) NF_INLINE_LAMBDA {
-            const F32 v = element(column);
-            return v * cells.signed_factor(positive, negative, column, v);
-          });
-        }
-        cells.with_factors(positive, [&](auto multiplier) NF_INLINE_LAMBDA {
-          write_row(to_type, to, band.columns, [=](int64_t column) NF_INLINE_LAMBDA { return element(column) * multiplier(column); });
+        cells.with_spread([&](auto spread) NF_INLINE_LAMBDA {
+          if (plan.signed_scales) {
+            return write_row(to_type, to, band.columns, [=](int64_t column) NF_INLINE_LAMBDA {
+              const F32 v = element(column);
+              return v * (bits_of(v) < 0 ? spread(negative_factors, column) : spread(factors, column));
+            });
+          }
+          write_row(to_type, to, band.columns,
+                    [=](int64_t column) NF_INLINE_LAMBDA { return element(column) * spread(factors, column); });
         });
       });
     }
@@ -47,7 +49,8 @@ inline void dequantize(const Plan& plan, const uint8_t* elements, const uint8_t*
     if (!hadamard.present()) return;
     const float* values = hadamard.apply(work.values, band, grid.width, work.transformed);
     for (int row = 0; row < band.rows; ++row, values += grid.width) {
-      write_row(type, output_row(row), band.columns, [=](int64_t column) NF_INLINE_LAMBDA { return load<F32>(values + column); });
+      write_row(type, output_row(row), band.columns,
+                [=](int64_t column) NF_INLINE_LAMBDA { return load<F32>(values + column); });
     }
   });
 }

@@ -1,4 +1,4 @@
-// Rounds rows of float32 to narrow elements, one code in each byte.
+// Rounds bands of float32 to narrow elements, one code in each byte.
 #pragma once
 
 #include "kernels/codec.h"
@@ -9,29 +9,37 @@ namespace narrowfloat::NF_TARGET {
 
 class Encoder {
  public:
-  Encoder(const Format& format, const Rounding& rounding, bool saturate)
+  Encoder(const Format& format, const Rounding& rounding, bool saturate, const Grid& grid)
       : codec_(format),
         rounding_(rounding),
         saturate_(saturate),
-        top_code_(format.max_code + (!saturate && codec_.has_nan())) {}
+        top_code_(format.max_code + (!saturate && codec_.has_nan())),
+        grid_(grid) {}
 
-  // Encodes source(column), which gives a vector, for the columns of one row of a band. `first` is the row-major
-  // index of column 0. Without kKeepsNan, a NaN may get any code.
-  template <bool kKeepsNan = true, class Source>
-  NF_INLINE void encode(Source source, int width, int64_t first, Lookahead ahead, Workspace& work, uint8_t* codes) const {
+  // Encodes a band to its full width. rows(row)(column) is a vector of its values. Without kKeepsNan, a NaN may get
+  // any code.
+  template <bool kKeepsNan = true, class Rows>
+  NF_INLINE void encode(Rows rows, const Area& band, Lookahead ahead, Workspace& work, CodeRows codes) const {
     if (rounding_.mode == RoundingMode::nearest_even && !codec_.is_bare_exponent()) {
-      if (encode_nearest<kKeepsNan>(source, width, ahead, codes)) return;
+      if (encode_nearest<kKeepsNan>(rows, band.rows, ahead, codes)) return;
     }
-    for (int column = 0; column < width; column += kLanes) store(work.row + column, source(column));
-    const bool stochastic = rounding_.mode == RoundingMode::stochastic;
-    encode_any(work.row, stochastic ? fill_noise(rounding_, first, width, work.noise) : nullptr, width, ahead, codes);
+    for (int row = 0; row < band.rows; ++row) {
+      const auto value = rows(row);
+      for (int64_t column = 0, width = grid_.width; column < width; column += kLanes)
+        store(work.row + column, value(column));
+      const bool stochastic = rounding_.mode == RoundingMode::stochastic;
+      const uint16_t* noise =
+          stochastic ? fill_noise(rounding_, grid_.index(band, row), grid_.width, work.noise) : nullptr;
+      encode_any(work.row, noise, row, ahead, codes[row]);
+    }
   }
 
  private:
   // The hot path. It gets the code of a NaN wrong, and with kKeepsNan returns false if it met one.
-  template <bool kKeepsNan, class Source>
-  __attribute__((noinline)) bool encode_nearest(Source source, int width, Lookahead ahead, uint8_t* codes) const {
+  template <bool kKeepsNan, class Rows>
+  __attribute__((noinline)) bool encode_nearest(Rows rows, int n_rows, Lookahead ahead, CodeRows codes) const {
     const Codec codec = codec_;  // a copy, which stores to `codes` cannot alias
+    const int width = grid_.width;
     const I32 limit = splat(codec.normal_bits(top_code_));
     // The sum with the magic number has the binade in its exponent, and the steps within it in its last bits. Together
     // they are the code, once this has made the smallest binade count from zero.
@@ -40,33 +48,36 @@ class Encoder {
     const U8 signless_code = splat_byte(codec.format.has_negative_zero ? 0xFF : 0);
 
     I32 largest{};
-    for (int64_t column = 0; column < width; column += 4 * kLanes) {
-      ahead.fetch<4 * kLanes>(column);
-      I32 bits[4], sums[4];
-      for (int i = 0; i < 4; ++i) {
-        bits[i] = bits_of(source(column + i * kLanes));
-        const I32 unclamped = bits[i] & INT32_MAX;
-        const F32 clamped = from_bits(min(unclamped, limit));
-        sums[i] = bits_of(clamped + codec.rounding_magic(clamped, offset));
-        largest = max(largest, unclamped);
+    for (int row = 0; row < n_rows; ++row) {
+      const auto value = rows(row);
+      for (int64_t column = 0; column < width; column += 4 * kLanes) {
+        ahead.fetch<4 * kLanes>(row, column);
+        I32 bits[4], sums[4];
+        for (int i = 0; i < 4; ++i) {
+          bits[i] = bits_of(value(column + i * kLanes));
+          const I32 unclamped = bits[i] & INT32_MAX;
+          const F32 clamped = from_bits(min(unclamped, limit));
+          sums[i] = bits_of(clamped + codec.rounding_magic(clamped, offset));
+          largest = max(largest, unclamped);
+        }
+        const U8 magnitudes = gather_field_sums(sums, codec.shift), signs = (U8)(gather_signs(bits) < 0) & sign_mask;
+        store(codes[row] + column, in_order(magnitudes | (signs & ~(U8)(magnitudes == signless_code))));
       }
-      const U8 magnitudes = gather_field_sums(sums, codec.shift), signs = (U8)(gather_signs(bits) < 0) & sign_mask;
-      store(codes + column, in_order(magnitudes | (signs & ~(U8)(magnitudes == signless_code))));
     }
     return !kKeepsNan || !any_greater(largest, splat(kInfinityBits));
   }
 
-  // Every mode, format and value. `noise` is null unless the mode is stochastic.
-  __attribute__((noinline)) void encode_any(const float* row, const uint16_t* noise, int width, Lookahead ahead,
+  // One row in any mode and format. `noise` is null unless the mode is stochastic.
+  __attribute__((noinline)) void encode_any(const float* values, const uint16_t* noise, int row, Lookahead ahead,
                                             uint8_t* codes) const {
     const Encoder self = *this;
     const Increments increments = self.increments();
-    for (int64_t column = 0; column < width; column += 4 * kLanes) {
-      ahead.fetch<4 * kLanes>(column);
+    for (int64_t column = 0; column < self.grid_.width; column += 4 * kLanes) {
+      ahead.fetch<4 * kLanes>(row, column);
       I32 code[4];
       for (int i = 0; i < 4; ++i) {
         const int64_t at = column + i * kLanes;
-        code[i] = self.round(load<F32>(row + at), increments, noise ? noise + at : nullptr);
+        code[i] = self.round(load<F32>(values + at), increments, noise ? noise + at : nullptr);
       }
       store(codes + column, narrow(code[0], code[1], code[2], code[3]));
     }
@@ -87,7 +98,8 @@ class Encoder {
     }
     const I32 clamped = min(magnitude, splat(codec_.normal_bits(codec_.format.max_code + 1)));
     const I32 binade = max(clamped & kInfinityBits, splat(codec_.smallest_normal_bits));
-    const U32 inverse = static_cast<uint32_t>(2 * kBias + codec_.format.mantissa_bits + kNoiseBits) << kFractionBits | U32{};
+    const U32 inverse =
+        static_cast<uint32_t>(2 * kBias + codec_.format.mantissa_bits + kNoiseBits) << kFractionBits | U32{};
     const F32 steps = from_bits(clamped) * (F32)(inverse - (U32)binade);
     const I32 whole = __builtin_convertvector(steps, I32);
     return {whole + ((binade - codec_.smallest_normal_bits) >> dropped), __builtin_convertvector(whole, F32) != steps};
@@ -141,6 +153,7 @@ class Encoder {
   Rounding rounding_;
   bool saturate_;
   int32_t top_code_;  // what overflow gives: the largest finite code, or the infinity or NaN after it
+  Grid grid_;
 };
 
 }  // namespace narrowfloat::NF_TARGET

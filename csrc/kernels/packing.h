@@ -49,9 +49,11 @@ template <class Width, bool kPack>
 NF_INLINE void repack_row(const uint8_t* from, int64_t n, uint8_t* to) {
   constexpr int kStream = Width::kCodes * Width::kBits / 8, kFrom = kPack ? Width::kCodes : kStream;
   constexpr int kTo = kPack ? kStream : Width::kCodes;
-  const auto convert = [](const uint8_t* a, uint8_t* b) NF_INLINE_LAMBDA { (kPack ? Width::pack : Width::unpack)(a, b); };
+  const auto convert = [](const uint8_t* a, uint8_t* b)
+                           NF_INLINE_LAMBDA { (kPack ? Width::pack : Width::unpack)(a, b); };
 
-  for (; n * Width::kBits >= 8 * (kStream + Width::kSlack); n -= Width::kCodes, from += kFrom, to += kTo) convert(from, to);
+  for (; n * Width::kBits >= 8 * (kStream + Width::kSlack); n -= Width::kCodes, from += kFrom, to += kTo)
+    convert(from, to);
   for (; n > 0; n -= Width::kCodes, from += kFrom, to += kTo) {
     const int64_t n_codes = min<int64_t>(n, Width::kCodes), n_bytes = packed_bytes(n_codes, Width::kBits);
     uint8_t in[Width::kCodes] = {}, out[Width::kCodes];
@@ -72,6 +74,17 @@ inline void unpack_row(const uint8_t* stream, int64_t n, int bits, uint8_t* code
   if (bits == 4) return repack_row<Nibbles, false>(stream, n, codes);
   if (bits == 6) return repack_row<Sextets, false>(stream, n, codes);
   memcpy(codes, stream, n);
+}
+
+// Packs 4-bit codes down the columns of rows that are whole vectors: rows 2i and 2i + 1 become row i.
+inline void pack_nibbles_down(uint8_t* codes, int64_t width, int n_rows) {
+  for (int row = 0; row < n_rows; row += 2) {
+    const uint8_t* from = codes + row * width;
+    for (int64_t at = 0; at < width; at += kVectorBytes) {
+      const U16 high = row + 1 < n_rows ? load<U16>(from + width + at) : U16{};
+      store(codes + row / 2 * width + at, load<U16>(from + at) | high << 4);
+    }
+  }
 }
 
 // Zip within each 16 bytes, which is one instruction everywhere.

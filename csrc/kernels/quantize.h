@@ -18,7 +18,7 @@ class Quantizer {
         cells_(plan_, grid),
         hadamard_(plan_, false),
         scaler_(plan_),
-        encoder_(plan_.element, job.rounding, true),
+        encoder_(plan_.element, job.rounding, true, grid),
         elements_(plan_, job.elements),
         scales_(plan_, plan_.scales, job.scales.data),
         given_storage_(row_major_scales(plan_)),
@@ -47,47 +47,55 @@ class Quantizer {
     }
   }
 
-  // `tile_codes` gathers the rows of `tile` for `finish`.
-  void encode(const Area& tile, const Area& band, const Source& source, const Area& next, Workspace& work,
-              uint8_t* tile_codes) const {
+  // For transposed storage, `tile_codes` gathers the bands of `tile` until `finish`.
+  void encode(const Area& tile, const Area& band, Lookahead ahead, Workspace& work, uint8_t* tile_codes) const {
     const int width = grid_.width;
     const float* values = hadamard_.apply(work.values, band, width, work.transformed);
     find_factors(values, band, work);
-
-    for (int row = 0; row < band.rows; ++row, values += width) {
-      uint8_t* codes = elements_.transposed() ? tile_codes + (band.row - tile.row + row) * width : work.codes;
-      const int first = row / cells_.height * cells_.n_across;
-      encode_row(values, work.factors[0] + first, work.factors[1] + first, grid_.index(band, row), source.lookahead(next, row), work, codes);
-      if (!elements_.transposed()) elements_.write(band.matrix, band.row + row, band.column, codes, band.columns, work);
+    if (elements_.transposed()) {
+      encode_scaled(values, band, ahead, work, {tile_codes + (band.row - tile.row) * width, width});
+    } else if (elements_.holds_code_rows() && band.columns == width) {
+      encode_scaled(values, band, ahead, work, elements_.code_rows(band));
+    } else {
+      encode_scaled(values, band, ahead, work, {work.codes, width});
+      elements_.write(band, {work.codes, width}, work);
     }
   }
 
-  void finish(const Area& tile, const uint8_t* tile_codes, Workspace& work) const {
-    if (elements_.transposed()) elements_.write_transposed(tile, tile_codes, grid_.width, work);
+  void finish(const Area& tile, uint8_t* tile_codes, Workspace& work) const {
+    if (elements_.transposed()) elements_.write_transposed(tile, {tile_codes, grid_.width}, work);
   }
 
  private:
   bool is_given() const { return job_.given_scales.data; }
 
-  bool multiplies() const { return !is_given() && !plan_.signed_scales && !job_.tensor_scales.data && scaler_.has_exact_reciprocals(); }
+  bool multiplies() const {
+    return !is_given() && !plan_.signed_scales && !job_.tensor_scales.data && scaler_.has_exact_reciprocals();
+  }
 
-  // `factors` and `negative_factors` are those of the row's cells, and `first` is the row-major index of its start.
-  NF_INLINE void encode_row(const float* values, const float* factors, const float* negative_factors, int64_t first,
-                            Lookahead ahead, Workspace& work, uint8_t* codes) const {
-    const auto value = [values](int64_t column) NF_INLINE_LAMBDA { return load<F32>(values + column); };
-    if (plan_.signed_scales) {
-      const auto quotient = [=, cells = cells_](int64_t column) NF_INLINE_LAMBDA {
-        return value(column) / cells.signed_factor(factors, negative_factors, column, value(column));
+  // Encodes the values under work.factors.
+  void encode_scaled(const float* values, const Area& band, Lookahead ahead, Workspace& work, CodeRows codes) const {
+    cells_.with_spread([&](auto spread) NF_INLINE_LAMBDA {
+      // What the encoder takes, from scale(vector, its cells' factor, their factor for negative values).
+      const auto rows = [&](auto scale) NF_INLINE_LAMBDA {
+        return [=, cells = cells_, factors = work.factors](int row) NF_INLINE_LAMBDA {
+          const float *from = values + row * cells.pitch, *own = factors[0] + cells.first_of(row);
+          const float* negative = factors[1] + cells.first_of(row);
+          return [=](int64_t column) NF_INLINE_LAMBDA {
+            return scale(load<F32>(from + column), spread(own, column), spread(negative, column));
+          };
+        };
       };
-      return encoder_.encode(quotient, grid_.width, first, ahead, work, codes);
-    }
-    // Under scales of our own choosing a NaN has a NaN scale, and then its code does not matter.
-    cells_.with_factors(factors, [&](auto factor) NF_INLINE_LAMBDA {
-      const auto product = [=](int64_t column) NF_INLINE_LAMBDA { return value(column) * factor(column); };
-      const auto quotient = [=](int64_t column) NF_INLINE_LAMBDA { return value(column) / factor(column); };
-      if (multiplies()) return encoder_.encode<false>(product, grid_.width, first, ahead, work, codes);
-      if (!is_given()) return encoder_.encode<false>(quotient, grid_.width, first, ahead, work, codes);
-      encoder_.encode(quotient, grid_.width, first, ahead, work, codes);
+      const auto product = [](F32 v, F32 factor, F32) NF_INLINE_LAMBDA { return v * factor; };
+      const auto quotient = [](F32 v, F32 factor, F32) NF_INLINE_LAMBDA { return v / factor; };
+      const auto by_sign = [](F32 v, F32 factor, F32 negative)
+                               NF_INLINE_LAMBDA { return v / (bits_of(v) < 0 ? negative : factor); };
+
+      if (plan_.signed_scales) return encoder_.encode(rows(by_sign), band, ahead, work, codes);
+      if (is_given()) return encoder_.encode(rows(quotient), band, ahead, work, codes);
+      // The rule gives a NaN a NaN scale, and then its code does not matter.
+      if (multiplies()) return encoder_.encode<false>(rows(product), band, ahead, work, codes);
+      encoder_.encode<false>(rows(quotient), band, ahead, work, codes);
     });
   }
 
@@ -101,8 +109,9 @@ class Quantizer {
     }
     if (scaler_.n_candidates() == 1) return scaler_.choose(work.amax, cells_.count(band), t, 0, work.scale_codes);
     const Codec element(plan_.element);
-    scaler_.search(work.amax, cells_.count(band), t, {work.trial_codes, work.factors[0], work.errors, work.least_errors},
-                   work.scale_codes, [&] { find_errors(values, band, cells_, element, work.factors[0], work.errors); });
+    scaler_.search(work.amax, cells_.count(band), t,
+                   {work.trial_codes, work.factors[0], work.errors, work.least_errors}, work.scale_codes,
+                   [&] { find_errors(values, band, cells_, element, work.factors[0], work.errors); });
   }
 
   // Fills work.factors with what values are divided by, or multiplied by if `multiplies`.
@@ -115,7 +124,8 @@ class Quantizer {
         scales_.write(band, cells_, side, work.scale_codes);
       }
       if (multiplies()) return scaler_.reciprocals(work.scale_codes, cells_.count(band), work.factors[side]);
-      scaler_.divisors(work.scale_codes, cells_.count(band), tensor_scale_of(job_.tensor_scales, band.matrix), work.factors[side]);
+      scaler_.divisors(work.scale_codes, cells_.count(band), tensor_scale_of(job_.tensor_scales, band.matrix),
+                       work.factors[side]);
     }
   }
 
@@ -142,8 +152,8 @@ inline void quantize(Values x, const Job* jobs, int n_jobs, int n_threads) {
 
   if (quantizers[0].needs_survey() || quantizers[1].needs_survey()) {
     grid.for_each_tile(n_threads, [&](const Area& tile, Workspace& work) {
-      grid.for_each_band(tile, [&](const Area& band, const Area&) {
-        source.widen(band, work.values);
+      grid.for_each_band(tile, [&](const Area& band, const Area& next) {
+        source.widen_and_fetch(band, next, work.values);
         for (int i = 0; i < n_jobs; ++i) {
           if (quantizers[i].needs_survey()) quantizers[i].survey(band, work);
         }
@@ -154,7 +164,8 @@ inline void quantize(Values x, const Job* jobs, int n_jobs, int n_threads) {
   grid.for_each_tile(n_threads, [&](const Area& tile, Workspace& work) {
     grid.for_each_band(tile, [&](const Area& band, const Area& next) {
       source.widen(band, work.values);
-      for (int i = 0; i < n_jobs; ++i) quantizers[i].encode(tile, band, source, next, work, work.tile_codes[i]);
+      for (int i = 0; i < n_jobs; ++i)
+        quantizers[i].encode(tile, band, source.lookahead(next, i, n_jobs), work, work.tile_codes[i]);
     });
     for (int i = 0; i < n_jobs; ++i) quantizers[i].finish(tile, work.tile_codes[i], work);
   });

@@ -42,14 +42,16 @@ NF_INLINE void reduce_wide_cells(const float* values, const Area& band, const Ce
       store(out + cell, combine_lanes<V>(each, combine));
     }
   };
-  // The presets, unrolled. The band is one long row of cells, and the last vector's surplus reads stay in the workspace.
+  // The presets, unrolled. The band is one long row of cells, and the last vector's surplus reads stay in the
+  // workspace.
   if (cells.height == 1 && cells.width == kRun) return whole_vectors(cells.count(band), Constant<kRun>());
   if (cells.height == 1 && cells.width == 2 * kRun) return whole_vectors(cells.count(band), Constant<2 * kRun>());
 
   V parts[kStep] = {};
   const int n = cells.count(band);
   for (int cell = 0, row = 0, column = 0; cell < n; ++cell) {
-    parts[cell % kStep] = part(values + row * cells.pitch + column, min(cells.height, band.rows - row), cells.width, cell);
+    parts[cell % kStep] =
+        part(values + row * cells.pitch + column, min(cells.height, band.rows - row), cells.width, cell);
     if ((column += cells.width) == cells.pitch) column = 0, row += cells.height;
     if (cell % kStep == kStep - 1 || cell == n - 1) {
       store(out + cell / kStep * kStep, combine_lanes<V>([&](int i) NF_INLINE_LAMBDA { return parts[i]; }, combine));
@@ -67,7 +69,8 @@ NF_INLINE void largest_keys(const float* values, const Area& band, const Cells& 
       for (int column = 0; column < pitch; column += 4 * kLanes) {
         I32 largest[4] = {};
         for (int row = top; row < bottom; ++row) {
-          for (int i = 0; i < 4; ++i) largest[i] = max(largest[i], key(load<F32>(values + row * pitch + column + i * kLanes)));
+          for (int i = 0; i < 4; ++i)
+            largest[i] = max(largest[i], key(load<F32>(values + row * pitch + column + i * kLanes)));
         }
         for (int i = 0; i < 4; ++i) store(out + column + i * kLanes, largest[i]);
       }
@@ -107,7 +110,8 @@ inline void find_errors(const float* values, const Area& band, const Cells& cell
   struct Squares {
     F64 low, high;
   };
-  const auto squares = [codec = element, limit = from_bits(splat(element.max_bits()))](F32 v, F32 multiplier) NF_INLINE_LAMBDA {
+  const auto squares = [codec = element, limit = from_bits(splat(element.max_bits()))](
+                           F32 v, F32 multiplier) NF_INLINE_LAMBDA {
     // Under a multiplier of zero every element decodes to zero, so it does not matter what the quotient is.
     const F32 x = magnitude(v), quotient = min(x / multiplier, limit), magic = codec.rounding_magic(quotient);
     const F32 difference = x - (quotient + magic - magic) * multiplier;

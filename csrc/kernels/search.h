@@ -59,7 +59,8 @@ class RegionSearch {
       return work.amax;
     });
     const auto find_band_errors = [&](const float* values, const Area& band, Workspace& work) {
-      for_each_cell(region, band, [&](int64_t cell, int64_t block) { work.factors[0][cell] = blocks.multipliers[block]; });
+      for_each_cell(region, band,
+                    [&](int64_t cell, int64_t block) { work.factors[0][cell] = blocks.multipliers[block]; });
       find_errors(values, band, cells_, element, work.factors[0], work.errors);
       return work.errors;
     };
@@ -78,7 +79,8 @@ class RegionSearch {
   template <class Visit>
   void for_each_cell(const Region& region, const Area& band, Visit visit) const {
     const int64_t first = region.row / plan_.block.rows * region.n_across + region.column / plan_.block.columns;
-    cells_.for_each(band, [&](int64_t cell, int64_t row, int64_t column) { visit(cell, row * region.n_across + column - first); });
+    cells_.for_each(
+        band, [&](int64_t cell, int64_t row, int64_t column) { visit(cell, row * region.n_across + column - first); });
   }
 
   // Combines what measure(values, band, workspace) gives for each cell into totals[block]. Threads take slices of the
@@ -88,7 +90,8 @@ class RegionSearch {
     const int n_blocks = region.n_down * region.n_across;
     const int64_t n_across = ceil_div(region.columns, grid_.width), n_down = ceil_div(region.rows, grid_.band_rows);
     const int64_t n_bands = size_.batch * n_down * n_across;
-    const int64_t n_slices = clamp<int64_t>(size_.batch * region.rows * region.columns / kTaskElements, 1, kMaxBand / n_blocks);
+    const int64_t n_slices =
+        clamp<int64_t>(size_.batch * region.rows * region.columns / kTaskElements, 1, kMaxBand / n_blocks);
     const int64_t per_slice = ceil_div(n_bands, n_slices);
 
     memset(totals, 0, n_slices * n_blocks * sizeof(Item));
@@ -96,14 +99,17 @@ class RegionSearch {
       Workspace& work = Workspace::of_this_thread();
       Item* own = totals + slice * n_blocks;
       for (int64_t i = slice * per_slice; i < min((slice + 1) * per_slice, n_bands); ++i) {
-        const Area band = grid_.area(region.matrix + i / n_across / n_down, region.row + i / n_across % n_down * grid_.band_rows,
-                                     region.column + i % n_across * grid_.width, grid_.band_rows);
+        const Area band =
+            grid_.area(region.matrix + i / n_across / n_down, region.row + i / n_across % n_down * grid_.band_rows,
+                       region.column + i % n_across * grid_.width, grid_.band_rows);
         source_.widen(band, work.values);
         const Item* items = measure(hadamard_.apply(work.values, band, grid_.width, work.transformed), band, work);
-        for_each_cell(region, band, [&](int64_t cell, int64_t block) { own[block] = combine(own[block], items[cell]); });
+        for_each_cell(region, band,
+                      [&](int64_t cell, int64_t block) { own[block] = combine(own[block], items[cell]); });
       }
     });
-    for (int64_t i = n_blocks; i < n_slices * n_blocks; ++i) totals[i % n_blocks] = combine(totals[i % n_blocks], totals[i]);
+    for (int64_t i = n_blocks; i < n_slices * n_blocks; ++i)
+      totals[i % n_blocks] = combine(totals[i % n_blocks], totals[i]);
   }
 
   const Job& job_;

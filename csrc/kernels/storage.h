@@ -47,7 +47,10 @@ class ElementWriter {
  public:
   ElementWriter(const Plan& plan, Output out)
       : storage_(plan.elements), out_(out), bits_(plan.packed ? plan.element.bits : 8) {
-    while (run_ < 1 << storage_.across.log2_side && storage_.across.offsets[run_] == storage_.across.offsets[0] + run_) ++run_;
+    const uint16_t* offsets = storage_.across.offsets;
+    has_pieces_ = 1 << storage_.across.log2_side >= kPiece;
+    for (int i = 0; i < 1 << storage_.across.log2_side; ++i)
+      has_pieces_ &= offsets[i] == offsets[i - i % kPiece] + i % kPiece;
     const int64_t rows = storage_.transposed ? plan.shape.columns : plan.shape.rows;
     const int64_t columns = storage_.transposed ? plan.shape.rows : plan.shape.columns;
     padded_ = storage_.rows != rows || storage_.columns != packed_bytes(columns, bits_);
@@ -60,39 +63,59 @@ class ElementWriter {
     if (transposed()) fault_in(out_, n_threads);
   }
 
-  // Stores n codes along a stored row, from a column that starts a byte.
-  void write(int64_t matrix, int64_t row, int64_t column, const uint8_t* codes, int n, Workspace& work) const {
-    uint8_t* start = out_.data + matrix * storage_.rows * storage_.columns + Offsets::of_rows(storage_)(row);
-    const int64_t first = column * bits_ / 8;
-    if (!is_tiled(storage_)) return pack_row(codes, n, bits_, start + first);
+  // Whether the storage is one code in each byte and row-major, so that codes can go straight to `code_rows`.
+  bool holds_code_rows() const { return bits_ == 8 && !is_tiled(storage_); }
+  CodeRows code_rows(const Area& area) const { return stored_rows(area, 8); }
 
-    pack_row(codes, n, bits_, work.stream);
-    const Offsets offsets = Offsets::of_columns(storage_);
-    const int64_t n_bytes = packed_bytes(n, bits_);
-    int64_t i = 0;
-    if (run_ == 16 && storage_.across.log2_side == 4) {  // `first` is a multiple of 16, since `column` is one of 64
-      for (; i + 16 <= n_bytes; i += 16) memcpy(start + offsets(first + i), work.stream + i, 16);
-    }
-    for (; i < n_bytes; ++i) start[offsets(first + i)] = work.stream[i];
-  }
+  // Stores an area of the stored matrix, which starts at a multiple of kWidthUnit.
+  void write(const Area& area, CodeRows codes, Workspace& work) const { write(area, codes, bits_, work); }
 
-  // Stores the codes of a tile, which are row-major with rows `pitch` apart, in transposed storage.
-  void write_transposed(const Area& tile, const uint8_t* codes, int pitch, Workspace& work) const {
+  // Stores a tile of the logical matrix in transposed storage, and leaves its codes spoilt.
+  void write_transposed(const Area& tile, CodeRows codes, Workspace& work) const {
+    // Nibbles are packed first, which is cheaper down the columns and leaves half as much to transpose.
+    const int paired = bits_ == 4, n_rows = (tile.rows + paired) >> paired;
+    if (paired) pack_nibbles_down(codes.data, codes.pitch, tile.rows);
+
+    const CodeRows turned{work.codes, kTransposedRows};
     for (int left = 0; left < tile.columns; left += kVectorBytes) {
-      for (int top = 0; top < tile.rows; top += 16) {
-        transpose_bytes(codes + top * pitch + left, pitch, work.codes + top, kTransposedRows);
-      }
-      for (int i = 0; i < min(kVectorBytes, tile.columns - left); ++i) {
-        write(tile.matrix, tile.column + left + i, tile.row, work.codes + i * kTransposedRows, tile.rows, work);
-      }
+      for (int top = 0; top < n_rows; top += 16)
+        transpose_bytes(codes[top] + left, codes.pitch, turned.data + top, turned.pitch);
+      const Area area{tile.matrix, tile.column + left, tile.row >> paired, min(kVectorBytes, tile.columns - left),
+                      n_rows};
+      write(area, turned, bits_ << paired, work);
     }
   }
 
  private:
+  static constexpr int kPiece = 16;  // bytes; kWidthUnit codes of any width are whole pieces
+
+  uint8_t* matrix(const Area& area) const { return out_.data + area.matrix * storage_.rows * storage_.columns; }
+
+  CodeRows stored_rows(const Area& area, int bits) const {
+    return {matrix(area) + area.row * storage_.columns + area.column * bits / 8, storage_.columns};
+  }
+
+  void write(const Area& area, CodeRows codes, int bits, Workspace& work) const {
+    if (!is_tiled(storage_)) {
+      const CodeRows stored = stored_rows(area, bits);
+      for (int row = 0; row < area.rows; ++row) pack_row(codes[row], area.columns, bits, stored[row]);
+      return;
+    }
+    const Offsets down = Offsets::of_rows(storage_), across = Offsets::of_columns(storage_);
+    const int64_t first = area.column * bits / 8, n_bytes = packed_bytes(area.columns, bits);
+    const int64_t in_pieces = has_pieces_ ? n_bytes / kPiece * kPiece : 0;
+    for (int row = 0; row < area.rows; ++row) {
+      uint8_t* start = matrix(area) + down(area.row + row);
+      pack_row(codes[row], area.columns, bits, work.stream);
+      for (int64_t i = 0; i < in_pieces; i += kPiece) memcpy(start + across(first + i), work.stream + i, kPiece);
+      for (int64_t i = in_pieces; i < n_bytes; ++i) start[across(first + i)] = work.stream[i];
+    }
+  }
+
   const Storage& storage_;
   Output out_;
   int bits_;
-  int run_ = 1;  // how many columns at the start of a tile are stored side by side
+  bool has_pieces_;  // the tiling keeps each kPiece bytes of a row together
   bool padded_;
 };
 
@@ -109,7 +132,8 @@ class ScaleStack {
   }
 
   void write(const Area& band, const Cells& cells, int side, const int32_t* codes) const {
-    visit_cells(band, cells, side, storage_.repeat, [=](auto* item, int64_t cell) NF_INLINE_LAMBDA { *item = codes[cell]; });
+    visit_cells(band, cells, side, storage_.repeat,
+                [=](auto* item, int64_t cell) NF_INLINE_LAMBDA { *item = codes[cell]; });
   }
 
   // Keeps the larger of each stored code and the cell's, while other threads do the same.
@@ -135,18 +159,20 @@ class ScaleStack {
 
   // Stores all the scales of a row-major stack.
   void copy_from(const ScaleStack& given, int n_threads) const {
-    const int64_t rows = ceil_div(plan_.shape.rows, plan_.block.rows), columns = ceil_div(plan_.shape.columns, plan_.block.columns);
-    Grid::cut({plan_.shape.batch / plan_.block.batch, rows, columns}).for_each_tile(n_threads, [&](const Area& tile, Workspace&) {
-      given.with_items(tile.matrix, [&](auto* items) {
-        for (int side = 0; side <= plan_.signed_scales; ++side) {
-          const Axis down = given.axis(false, side, 0), across = given.axis(true, side, 0);
-          for (int64_t row = tile.row; row < tile.row + tile.rows; ++row) {
-            const auto code = [&](int64_t i) { return items[down(row) + across(tile.column + i)]; };
-            write_blocks(tile.matrix, row, tile.column, tile.columns, side, code);
-          }
-        }
-      });
-    });
+    const int64_t rows = ceil_div(plan_.shape.rows, plan_.block.rows),
+                  columns = ceil_div(plan_.shape.columns, plan_.block.columns);
+    Grid::cut({plan_.shape.batch / plan_.block.batch, rows, columns})
+        .for_each_tile(n_threads, [&](const Area& tile, Workspace&) {
+          given.with_items(tile.matrix, [&](auto* items) {
+            for (int side = 0; side <= plan_.signed_scales; ++side) {
+              const Axis down = given.axis(false, side, 0), across = given.axis(true, side, 0);
+              for (int64_t row = tile.row; row < tile.row + tile.rows; ++row) {
+                const auto code = [&](int64_t i) { return items[down(row) + across(tile.column + i)]; };
+                write_blocks(tile.matrix, row, tile.column, tile.columns, side, code);
+              }
+            }
+          });
+        });
   }
 
  private:
@@ -180,26 +206,23 @@ class ScaleStack {
       for (int copy = 0; copy < n_copies; ++copy) {
         const Axis down = axis(false, side, copy), across = axis(true, side, copy);
         if (cells.width < cells.block.columns) {
-          cells.for_each(band, [&](int64_t cell, int64_t row, int64_t column) NF_INLINE_LAMBDA {
-            visit(items + down(row) + across(column), cell);
-          });
+          cells.for_each(band, [&](int64_t cell, int64_t row, int64_t column)
+                                   NF_INLINE_LAMBDA { visit(items + down(row) + across(column), cell); });
           continue;
         }
         // Each cell of a row has its own block, and usually their scales are evenly spaced.
         const int64_t first = band.column >> cells.log2_width, n = cells.n_inside(band);
-        const int64_t spacing = is_tiled(storage_) ? 0 : across(1) - across(0);
-        for (int i = 0; i < cells.n_down(band); ++i) {
-          auto* row = items + down((band.row + i * cells.height) / cells.block.rows);
-          auto* start = row + across(first);
-          const int64_t cell = i * cells.n_across;
+        const int64_t spacing = is_tiled(storage_) ? 0 : across(1) - across(0), first_offset = across(first);
+        cells.for_each_row(band, [&](int64_t cell, int64_t block_row) NF_INLINE_LAMBDA {
+          auto* row = items + down(block_row);
           if (spacing == 1) {
-            for (int64_t j = 0; j < n; ++j) visit(start + j, cell + j);
+            for (int64_t j = 0; j < n; ++j) visit(row + first_offset + j, cell + j);
           } else if (spacing) {
-            for (int64_t j = 0; j < n; ++j) visit(start + j * spacing, cell + j);
+            for (int64_t j = 0; j < n; ++j) visit(row + first_offset + j * spacing, cell + j);
           } else {
             for (int64_t j = 0; j < n; ++j) visit(row + across(first + j), cell + j);
           }
-        }
+        });
       }
     });
   }
@@ -211,8 +234,14 @@ class ScaleStack {
 
 // How given scales are stored.
 inline Storage row_major_scales(const Plan& plan) {
-  const int64_t rows = ceil_div(plan.shape.rows, plan.block.rows), columns = ceil_div(plan.shape.columns, plan.block.columns);
-  return {rows << (plan.signed_scales && !plan.along_rows), columns << (plan.signed_scales && plan.along_rows), false, 1, {}, {}};
+  const int64_t rows = ceil_div(plan.shape.rows, plan.block.rows),
+                columns = ceil_div(plan.shape.columns, plan.block.columns);
+  return {rows << (plan.signed_scales && !plan.along_rows),
+          columns << (plan.signed_scales && plan.along_rows),
+          false,
+          1,
+          {},
+          {}};
 }
 
 }  // namespace narrowfloat::NF_TARGET

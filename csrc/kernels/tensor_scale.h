@@ -13,11 +13,14 @@ class FiniteAmax {
     // One more in the exponent carries infinity and NaN into the sign, which puts them below everything finite.
     constexpr int32_t kLift = 1 << kFractionBits;
     I32 lifted = splat(kLift);
-    read_row<Type>(values, n, [&](int64_t, F32 v) NF_INLINE_LAMBDA { lifted = max(lifted, (I32)((U32)magnitude_bits(v) + kLift)); });
+    read_row<Type>(values, n, [&](int64_t, F32 v) NF_INLINE_LAMBDA {
+      lifted = max(lifted, (I32)((U32)magnitude_bits(v) + kLift));
+    });
 
     int32_t largest = 0, seen = __atomic_load_n(&bits_, __ATOMIC_RELAXED);
     for (int lane = 0; lane < kLanes; ++lane) largest = max(largest, lifted[lane] - kLift);
-    while (seen < largest && !__atomic_compare_exchange_n(&bits_, &seen, largest, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+    while (seen < largest &&
+           !__atomic_compare_exchange_n(&bits_, &seen, largest, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
     }
   }
 
@@ -36,8 +39,8 @@ inline void tensor_scales(Values x, const Plan* plans, int n_plans, uint8_t* out
     const Grid grid = grid_for(both, n_plans);
     const Source source(x, grid);
     grid.for_each_tile(n_threads, [&](const Area& tile, Workspace& work) {
-      grid.for_each_band(tile, [&](const Area& band, const Area&) {
-        source.widen(band, work.values);
+      grid.for_each_band(tile, [&](const Area& band, const Area& next) {
+        source.widen_and_fetch(band, next, work.values);
         for (int i = 0; i < n_plans; ++i) {
           const float* values = transforms[i].apply(work.values, band, grid.width, work.transformed);
           amax[i].add<Float32>(reinterpret_cast<const uint8_t*>(values), band.rows * grid.width);

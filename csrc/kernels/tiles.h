@@ -12,7 +12,7 @@
 namespace narrowfloat::NF_TARGET {
 
 constexpr int kWidthUnit = 64;  // bands are padded with zeros to a multiple of this, so that no stage has a tail
-constexpr int kBandTarget = 2048;
+constexpr int kBandTarget = 4096;
 constexpr int kMaxBand = 32768;         // elements
 constexpr int kMaxTile = 128 * 1024;    // elements
 constexpr int kTaskElements = 1 << 17;  // less is not worth waking a thread for
@@ -111,17 +111,25 @@ struct Grid {
   }
 };
 
-// A row of the next band. The stage with the most arithmetic fetches it bit by bit, so that memory is never idle.
+// The next band of the input. The stage with the most arithmetic fetches it bit by bit, so that memory is never idle.
 struct Lookahead {
   uintptr_t address;  // may lie beyond the input, which a prefetch does not mind
-  int64_t item_bytes;
+  int64_t column_bytes, row_bytes;
 
   template <int kColumns>
-  NF_INLINE void fetch(int64_t column) const {
+  NF_INLINE void fetch(int row, int64_t column) const {
     for (int i = 0; i < kColumns; i += 16) {
-      __builtin_prefetch(reinterpret_cast<const void*>(address + (column + i) * item_bytes), 0, 2);
+      __builtin_prefetch(reinterpret_cast<const void*>(address + row * row_bytes + (column + i) * column_bytes), 0, 2);
     }
   }
+};
+
+// Rows of one code in each byte.
+struct CodeRows {
+  uint8_t* data;
+  int64_t pitch;
+
+  uint8_t* operator[](int64_t row) const { return data + row * pitch; }
 };
 
 // The input, seen through a grid.
@@ -131,21 +139,39 @@ class Source {
 
   const uint8_t* row(const Area& area, int row) const { return x_.bytes.data + grid_.index(area, row) * item_bytes_; }
 
-  Lookahead lookahead(const Area& next, int row) const {
-    return {reinterpret_cast<uintptr_t>(x_.bytes.data) + grid_.index(next, row) * item_bytes_, item_bytes_};
-  }
+  int64_t row_bytes() const { return grid_.shape.columns * item_bytes_; }
 
-  template <class Type>
-  void widen_as(const Area& band, float* values) const {
-    const int width = grid_.width, filled = round_up(band.columns, kLanes);
-    for (int i = 0; i < band.rows; ++i, values += width) {
-      read_row<Type>(row(band, i), band.columns, [=](int64_t column, F32 v) NF_INLINE_LAMBDA { store(values + column, v); });
-      if (filled < width) memset(values + filled, 0, (width - filled) * sizeof(float));
-    }
+  // Several stages may each fetch a share of the columns.
+  Lookahead lookahead(const Area& next, int share = 0, int n_shares = 1) const {
+    const int64_t step = item_bytes_ / n_shares, start = grid_.index(next) * item_bytes_ + share * grid_.width * step;
+    return {reinterpret_cast<uintptr_t>(x_.bytes.data) + start, step, row_bytes()};
   }
 
   void widen(const Area& band, float* values) const {
     with_type(x_.type, [&](auto tag) { widen_as<decltype(tag)>(band, values); });
+  }
+
+  // For a pass that has no heavier stage to fetch the next band.
+  void widen_and_fetch(const Area& band, const Area& next, float* values) const {
+    const auto fetch = [ahead = lookahead(next)](int row, int64_t column)
+                           NF_INLINE_LAMBDA { ahead.fetch<kLanes>(row, column); };
+    with_type(x_.type, [&](auto tag) { widen_as<decltype(tag)>(band, values, fetch); });
+  }
+
+  struct NoFetch {
+    void operator()(int, int64_t) const {}
+  };
+
+  template <class Type, class Fetch = NoFetch>
+  void widen_as(const Area& band, float* values, Fetch fetch = {}) const {
+    const int width = grid_.width, filled = round_up(band.columns, kLanes);
+    for (int i = 0; i < band.rows; ++i, values += width) {
+      read_row<Type>(row(band, i), band.columns, [=](int64_t column, F32 v) NF_INLINE_LAMBDA {
+        fetch(i, column);
+        store(values + column, v);
+      });
+      if (filled < width) memset(values + filled, 0, (width - filled) * sizeof(float));
+    }
   }
 
  private:

@@ -97,6 +97,15 @@ NF_INLINE void read_row(const uint8_t* from, int64_t n, Sink sink) {
   }
 }
 
+// For rows `pitch` bytes apart that are whole vectors: the function f of which f(row)(column) is a vector.
+template <class Type>
+NF_INLINE auto rows_of(const void* first, int64_t pitch) {
+  return [=](int row) NF_INLINE_LAMBDA {
+    const uint8_t* from = static_cast<const uint8_t*>(first) + row * pitch;
+    return [from](int64_t column) NF_INLINE_LAMBDA { return Type::read(from + column * Type::kBytes); };
+  };
+}
+
 // Fills a row of n values from source(column), which gives a vector.
 template <class Source>
 NF_INLINE void write_row(ValueType type, uint8_t* to, int64_t n, Source source) {

@@ -10,7 +10,9 @@
 namespace narrowfloat::avx2 {
 
 // The packing instructions work within each half of a vector, and a permutation then restores the order.
-NF_INLINE U8 in_order(U8 v) { return (U8)_mm256_permutevar8x32_epi32((__m256i)v, (__m256i)I32{0, 4, 1, 5, 2, 6, 3, 7}); }
+NF_INLINE U8 in_order(U8 v) {
+  return (U8)_mm256_permutevar8x32_epi32((__m256i)v, (__m256i)I32{0, 4, 1, 5, 2, 6, 3, 7});
+}
 NF_INLINE __m256i pack_words(I32 a, I32 b) { return _mm256_packs_epi32((__m256i)a, (__m256i)b); }
 
 NF_INLINE U8 narrow(U16 a, U16 b) {

@@ -17,7 +17,9 @@
 namespace narrowfloat::avx512 {
 
 // The packing instructions work within each quarter of a vector, and a permutation then restores the order.
-NF_INLINE U8 in_order(U8 v) { return (U8)_mm512_permutexvar_epi32((__m512i)I32{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}, (__m512i)v); }
+NF_INLINE U8 in_order(U8 v) {
+  return (U8)_mm512_permutexvar_epi32((__m512i)I32{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}, (__m512i)v);
+}
 NF_INLINE __m512i pack_words(I32 a, I32 b) { return _mm512_packs_epi32((__m512i)a, (__m512i)b); }
 
 NF_INLINE U8 narrow(U16 a, U16 b) {
@@ -47,7 +49,9 @@ NF_INLINE I32 load_u8(const void* from) { return (I32)_mm512_cvtepu8_epi32(load<
 NF_INLINE void store_u16(void* to, I32 v) { store(to, _mm512_cvtepi32_epi16((__m512i)v)); }
 
 NF_INLINE F32 load_float16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
-NF_INLINE void store_float16(void* to, F32 v) { store(to, _mm512_maskz_cvtps_ph(0xFFFF, v, _MM_FROUND_TO_NEAREST_INT)); }
+NF_INLINE void store_float16(void* to, F32 v) {
+  store(to, _mm512_maskz_cvtps_ph(0xFFFF, v, _MM_FROUND_TO_NEAREST_INT));
+}
 NF_INLINE F64 to_doubles(HalfF32 v) { return _mm512_cvtps_pd(v); }
 
 NF_INLINE U64 multiply_wide(U64 a, uint32_t b) { return (U64)_mm512_mul_epu32((__m512i)a, _mm512_set1_epi64(b)); }

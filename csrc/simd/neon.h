@@ -18,7 +18,9 @@ NF_INLINE I8 gather_signs(const I32 (&v)[4]) {
   return shuffle<Unzip<1>>((I8)shuffle<Unzip<1>>((U16)v[0], (U16)v[1]), (I8)shuffle<Unzip<1>>((U16)v[2], (U16)v[3]));
 }
 NF_INLINE U8 gather_field_sums(const I32 (&v)[4], int shift) {
-  const auto sums = [shift](U16 a, U16 b) { return shuffle<Unzip<0>>(a, b) + (shuffle<Unzip<1>>(a, b) >> (shift - 16)); };
+  const auto sums = [shift](U16 a, U16 b) {
+    return shuffle<Unzip<0>>(a, b) + (shuffle<Unzip<1>>(a, b) >> (shift - 16));
+  };
   return narrow(sums((U16)v[0], (U16)v[1]), sums((U16)v[2], (U16)v[3]));
 }
 NF_INLINE U8 in_order(U8 v) { return v; }

@@ -8,6 +8,7 @@ import numpy as np
 
 from narrowfloat.backends import cpu, reference
 from narrowfloat.backends.interface import Buffer, Job, Parts, Plan, Rounding
+from narrowfloat.backends.reference import blocks
 from narrowfloat.backends.tiling import untile
 from narrowfloat.errors import InvalidValueError
 from narrowfloat.formats import dtypes
@@ -166,9 +167,23 @@ def _quantize(pick: random.Random, rng: np.random.Generator, shape: tuple[int, i
 
     def check() -> None:
         for job, ours, theirs in zip(jobs, cpu.quantize(x, jobs), expected, strict=True):
+            if job.plan.rule.is_search and job.scales is None and ours.scales.tobytes() != theirs.scales.tobytes():
+                theirs = _with_equally_good_scales(x, job, theirs, _plain_scales(ours, job.plan))
             assert_same_parts(ours, theirs, job.plan, (x.dtype, axes, job.plan, job.rounding, job.scales is not None))
 
     return check
+
+
+def _with_equally_good_scales(x: Buffer, job: Job, best: Parts, scales: Buffer) -> Parts:
+    """The reference's result under `scales`, whose errors may differ from the least only as float64 sums do."""
+    plan, t = job.plan, best.tensor_scale
+    with np.errstate(all="ignore"):
+        values = blocks._working_values(x, plan)
+        ours, least = (blocks._squared_error(values, each, t, plan) for each in (scales, _plain_scales(best, plan)))
+    np.testing.assert_allclose(ours, least, rtol=1e-13)
+    differ = (scales != _plain_scales(best, plan)) & ~_is_nan(scales, plan.scheme.scale)
+    assert differ.mean() < 0.01 or differ.sum() == 1, "an exact tie goes to the first candidate"
+    return reference.quantize(x, [job._replace(scales=scales, tensor_scale=t)])[0]
 
 
 def _dequantize(pick: random.Random, rng: np.random.Generator, shape: tuple[int, int, int], place: Place) -> Check:
@@ -211,11 +226,7 @@ def assert_same_parts(ours: Parts, theirs: Parts, plan: Plan, context: object = 
     if not _is_nan(theirs.scales, scheme.scale).any():
         return _assert_same(ours.elements, theirs.elements, scheme.element, ("elements", context))
 
-    _, rows, columns = plan.scales_shape
-    scales = untile(
-        theirs.scales, plan.layout.scales, *((columns, rows) if plan.scales_transposed else (rows, columns))
-    )
-    open_blocks = _is_nan(scales.swapaxes(1, 2) if plan.scales_transposed else scales, scheme.scale)
+    open_blocks = _is_nan(_plain_scales(theirs, plan), scheme.scale)
     if scheme.signed_scales:
         open_blocks = np.logical_or.reduceat(open_blocks, range(0, open_blocks.shape[plan.axis], 2), plan.axis)
     index = np.ix_(*(np.arange(length) // side for length, side in zip(plan.shape, plan.block, strict=True)))
@@ -229,3 +240,10 @@ def _codes(elements: Buffer, plan: Plan) -> Buffer:
     data = untile(elements, plan.layout.elements, rows, element.row_bytes(columns, plan.packed))
     codes = reference.unpack(data, element.bits, columns) if plan.packed else data
     return codes.swapaxes(1, 2) if plan.transposed else codes
+
+
+def _plain_scales(parts: Parts, plan: Plan) -> Buffer:
+    _, rows, columns = plan.scales_shape
+    if plan.scales_transposed:
+        return untile(parts.scales, plan.layout.scales, columns, rows).swapaxes(1, 2)
+    return untile(parts.scales, plan.layout.scales, rows, columns)
