@@ -4,6 +4,7 @@
 #include <initializer_list>
 #include <stdexcept>
 #include <string>
+#include <tuple>
 
 #include "float_environment.h"
 
@@ -102,6 +103,13 @@ void check_same_stack(const Shape& a, const Shape& b) {
   require(a.batch == b.batch && a.rows == b.rows && a.columns == b.columns, "the plans are for different shapes");
 }
 
+void check_same_scheme(const Plan& a, const Plan& b) {
+  const auto key = [](const Format& f) { return std::tie(f.bits, f.mantissa_bits, f.bias, f.max_code); };
+  require(key(a.element) == key(b.element) && key(a.scale) == key(b.scale) && a.rule.carry == b.rule.carry &&
+              a.rule.n_candidates == b.rule.n_candidates,
+          "two jobs must have the same scheme and rule");
+}
+
 void check_alignment(const Plan& plan, const uint8_t* scales) {
   require(reinterpret_cast<uintptr_t>(scales) % (plan.scale.bits / 8) == 0, "scales must be aligned to their items");
 }
@@ -146,6 +154,7 @@ void quantize(Machine machine, Values x, const Job* jobs, int n_jobs) {
     const Job& job = jobs[i];
     const Plan& plan = *job.plan;
     check_same_stack(plan.shape, jobs[0].plan->shape);
+    check_same_scheme(plan, *jobs[0].plan);
     check_parts(plan, job.elements, job.scales, job.tensor_scales);
     check_alignment(plan, job.scales.data);
     if (job.given_scales.data) {

@@ -21,13 +21,13 @@ inline int dividing_power(int64_t side, int limit) { return static_cast<int>(min
 inline bool spans_rows(const Plan& plan) { return plan.block.rows == plan.shape.rows; }
 inline bool spans_columns(const Plan& plan) { return plan.block.columns == plan.shape.columns; }
 
-// A grid that suits all the plans, which have one shape.
-inline Grid grid_for(const Plan* const* plans, int n_plans) {
-  const Shape& shape = plans[0]->shape;
+// A grid that suits both plans, which have one shape.
+inline Grid grid_for(const Plan& first, const Plan& second) {
+  const Shape& shape = first.shape;
   int unit_rows = 1, unit_width = kWidthUnit;
   bool transposed = false, whole_rows = false;
-  for (int i = 0; i < n_plans; ++i) {
-    const Plan& plan = *plans[i];
+  for (int i = 0; i < 2; ++i) {
+    const Plan& plan = i ? second : first;
     if (!spans_rows(plan)) {
       unit_rows = max(unit_rows, dividing_power(plan.block.rows, kMaxCellHeight));
     } else if (!spans_columns(plan) && shape.rows > 1) {
@@ -40,12 +40,15 @@ inline Grid grid_for(const Plan* const* plans, int n_plans) {
   }
 
   int64_t max_width = transposed ? kMaxCellWidth : max(kBandTarget / unit_rows, kMaxCellWidth);
-  if (whole_rows && !transposed && unit_rows * round_up(shape.columns, unit_width) <= kMaxBand)
+  if (whole_rows && !transposed && unit_rows * round_up(shape.columns, unit_width) <= kMaxBand) {
     max_width = shape.columns;
+  }
   Grid grid = Grid::cut(shape, unit_rows, unit_width, max_width);
   if (transposed) grid.tile_rows = kTransposedRows;
   return grid;
 }
+
+inline Grid grid_for(const Plan& plan) { return grid_for(plan, plan); }
 
 struct Cells {
   Cells(const Plan& plan, const Grid& grid) : block(plan.block), pitch(grid.width) {
@@ -93,8 +96,9 @@ struct Cells {
   // Calls visit(spread), where spread(entries, column) is a vector of the entries of a row of cells for those columns.
   template <class Visit>
   NF_INLINE void with_spread(Visit visit) const {
-    if (width == 1)
+    if (width == 1) {
       return visit([](const float* entries, int64_t column) NF_INLINE_LAMBDA { return load<F32>(entries + column); });
+    }
     visit([shift = log2_width](const float* entries, int64_t column) NF_INLINE_LAMBDA {
       return splat(entries[(column & -kRun) >> shift]);  // the mask shows the compiler which vectors share an entry
     });

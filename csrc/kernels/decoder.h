@@ -27,8 +27,9 @@ class Decoder {
       codes = work.codes;
     }
     if (!all_plain(codes, padded)) {
-      for (int column = 0; column < padded; column += kLanes)
+      for (int column = 0; column < padded; column += kLanes) {
         store(work.row + column, codec_.value(load_u8(codes + column)));
+      }
       return visit([row = work.row](int64_t column) NF_INLINE_LAMBDA { return load<F32>(row + column); });
     }
 #if NF_HAS_FLOAT16

@@ -9,8 +9,7 @@ namespace narrowfloat::NF_TARGET {
 
 inline void dequantize(const Plan& plan, const uint8_t* elements, const uint8_t* scales, Input tensor_scales,
                        ValueType type, uint8_t* out, int n_threads) {
-  const Plan* const plans[] = {&plan};
-  const Grid grid = grid_for(plans, 1);
+  const Grid grid = grid_for(plan);
   const Cells cells(plan, grid);
   const Decoder decoder(elements, plan.element, plan.packed, plan.shape);
   const ScaleStack stack(plan, plan.scales, scales);

@@ -25,8 +25,9 @@ class Encoder {
     }
     for (int row = 0; row < band.rows; ++row) {
       const auto value = rows(row);
-      for (int64_t column = 0, width = grid_.width; column < width; column += kLanes)
+      for (int64_t column = 0, width = grid_.width; column < width; column += kLanes) {
         store(work.row + column, value(column));
+      }
       const bool stochastic = rounding_.mode == RoundingMode::stochastic;
       const uint16_t* noise =
           stochastic ? fill_noise(rounding_, grid_.index(band, row), grid_.width, work.noise) : nullptr;
@@ -136,7 +137,8 @@ class Encoder {
       const I32 increment = negative ? splat(increments.negative) : splat(increments.positive);
       code = ((fixed | (inexact & 1)) + increment + (fixed >> kNoiseBits & increments.if_odd)) >> kNoiseBits;
       // Truncation never takes a finite value out of range.
-      if (!saturate_) code = (increment == 0) & (magnitude < kInfinityBits) ? min(code, splat(format.max_code)) : code;
+      const I32 stays_finite = (increment == 0) & (magnitude < kInfinityBits);
+      if (!saturate_) code = stays_finite ? min(code, splat(format.max_code)) : code;
     }
     code = min(code, splat(top_code_));
 

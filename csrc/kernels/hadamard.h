@@ -31,8 +31,9 @@ class Hadamard {
     } else {
       const int whole = band.rows / kSize * kSize * width;
       for (int at = 0; at < whole; at += kSize * width) {
-        for (int column = 0; column < width; column += kLanes)
+        for (int column = 0; column < width; column += kLanes) {
           down_columns(from + at + column, width, to + at + column);
+        }
       }
       memcpy(to + whole, from + whole, (band.rows * width - whole) * sizeof(float));
     }
@@ -75,8 +76,9 @@ class Hadamard {
 
   NF_INLINE void along_row(const float* from, float* to) const {
     F32 v[kSize / kLanes];
-    for (int i = 0; i < kSize; i += kLanes)
+    for (int i = 0; i < kSize; i += kLanes) {
       v[i / kLanes] = butterflies_within(load<F32>(from + i) * load<F32>(before_ + i));
+    }
     butterflies_between(v);
     for (int i = 0; i < kSize; i += kLanes) store(to + i, v[i / kLanes] * load<F32>(after_ + i));
   }

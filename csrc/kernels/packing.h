@@ -52,8 +52,9 @@ NF_INLINE void repack_row(const uint8_t* from, int64_t n, uint8_t* to) {
   const auto convert = [](const uint8_t* a, uint8_t* b)
                            NF_INLINE_LAMBDA { (kPack ? Width::pack : Width::unpack)(a, b); };
 
-  for (; n * Width::kBits >= 8 * (kStream + Width::kSlack); n -= Width::kCodes, from += kFrom, to += kTo)
+  for (; n * Width::kBits >= 8 * (kStream + Width::kSlack); n -= Width::kCodes, from += kFrom, to += kTo) {
     convert(from, to);
+  }
   for (; n > 0; n -= Width::kCodes, from += kFrom, to += kTo) {
     const int64_t n_codes = min<int64_t>(n, Width::kCodes), n_bytes = packed_bytes(n_codes, Width::kBits);
     uint8_t in[Width::kCodes] = {}, out[Width::kCodes];

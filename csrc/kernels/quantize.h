@@ -22,19 +22,17 @@ class Quantizer {
         elements_(plan_, job.elements),
         scales_(plan_, plan_.scales, job.scales.data),
         given_storage_(row_major_scales(plan_)),
-        given_(plan_, given_storage_, job.given_scales.data) {}
+        given_(plan_, given_storage_, job.given_scales.data),
+        scales_from_(scales_origin()) {}
 
-  bool needs_survey() const { return !is_given() && !cells_.are_blocks && scaler_.n_candidates() == 1; }
+  bool needs_survey() const { return scales_from_ == Origin::survey; }
 
   // Readies the outputs, and stores the scales that neither `survey` nor `encode` will.
   void prepare(Values x, int n_threads) const {
     elements_.prepare(n_threads);
     if (needs_survey() || is_tiled(plan_.scales)) clear(job_.scales, n_threads);
-    if (is_given()) {
-      scales_.copy_from(given_, n_threads);
-    } else if (!cells_.are_blocks && scaler_.n_candidates() > 1) {
-      RegionSearch(x, job_, n_threads).run();
-    }
+    if (scales_from_ == Origin::given) scales_.copy_from(given_, n_threads);
+    if (scales_from_ == Origin::region_search) RegionSearch(x, job_, n_threads).run();
   }
 
   // A scale's code never falls as amax grows, and NaN's is the highest. So a block's code is the largest of those that
@@ -47,19 +45,19 @@ class Quantizer {
     }
   }
 
-  // For transposed storage, `tile_codes` gathers the bands of `tile` until `finish`.
-  void encode(const Area& tile, const Area& band, Lookahead ahead, Workspace& work, uint8_t* tile_codes) const {
+  // For transposed storage, `tile_codes` gathers the bands of `tile` until `finish`. Returns the band's codes.
+  CodeRows encode(const Area& tile, const Area& band, Lookahead ahead, Workspace& work, uint8_t* tile_codes) const {
     const int width = grid_.width;
     const float* values = hadamard_.apply(work.values, band, width, work.transformed);
     find_factors(values, band, work);
-    if (elements_.transposed()) {
-      encode_scaled(values, band, ahead, work, {tile_codes + (band.row - tile.row) * width, width});
-    } else if (elements_.holds_code_rows() && band.columns == width) {
-      encode_scaled(values, band, ahead, work, elements_.code_rows(band));
-    } else {
-      encode_scaled(values, band, ahead, work, {work.codes, width});
-      elements_.write(band, {work.codes, width}, work);
-    }
+
+    const bool transposed = elements_.transposed();
+    const bool in_place = !transposed && elements_.holds_code_rows() && band.columns == width;
+    CodeRows codes = in_place ? elements_.code_rows(band) : CodeRows{work.codes, width};
+    if (transposed) codes.data = tile_codes + (band.row - tile.row) * width;
+    encode_scaled(values, band, ahead, work, codes);
+    if (!transposed && !in_place) elements_.write(band, codes, work);
+    return codes;
   }
 
   void finish(const Area& tile, uint8_t* tile_codes, Workspace& work) const {
@@ -67,7 +65,15 @@ class Quantizer {
   }
 
  private:
+  enum class Origin { given, band, survey, region_search };
+
   bool is_given() const { return job_.given_scales.data; }
+
+  Origin scales_origin() const {
+    if (is_given()) return Origin::given;
+    if (scaler_.n_candidates() == 1) return cells_.are_blocks ? Origin::band : Origin::survey;
+    return cells_.are_blocks && Cells(plan_, search_grid(plan_)).are_blocks ? Origin::band : Origin::region_search;
+  }
 
   bool multiplies() const {
     return !is_given() && !plan_.signed_scales && !job_.tensor_scales.data && scaler_.has_exact_reciprocals();
@@ -117,7 +123,7 @@ class Quantizer {
   // Fills work.factors with what values are divided by, or multiplied by if `multiplies`.
   void find_factors(const float* values, const Area& band, Workspace& work) const {
     for (int side = 0; side <= plan_.signed_scales; ++side) {
-      if (is_given() || !cells_.are_blocks) {
+      if (scales_from_ != Origin::band) {
         (is_given() ? given_ : scales_).read(band, cells_, side, work.scale_codes);
       } else {
         choose_scales(values, band, side, work);
@@ -140,14 +146,34 @@ class Quantizer {
   ScaleStack scales_;
   Storage given_storage_;
   ScaleStack given_;
+  Origin scales_from_;
 };
 
-inline void quantize(Values x, const Job* jobs, int n_jobs, int n_threads) {
-  const Plan* const plans[kMaxJobs] = {jobs[0].plan, jobs[n_jobs - 1].plan};
-  const Grid grid = grid_for(plans, n_jobs);
-  const Source source(x, grid);
-  const Quantizer quantizers[kMaxJobs] = {{jobs[0], grid}, {jobs[n_jobs - 1], grid}};
+// Whether two jobs have the same scales and codes, as those along the rows and the columns of square blocks do.
+inline bool differ_only_in_storage(const Job& a, const Job& b) {
+  const auto is_simple = [](const Job& job) {
+    return !job.given_scales.data && !job.plan->signed_scales && job.plan->hadamard_signs < 0 &&
+           job.rounding.mode != RoundingMode::stochastic;
+  };
+  const Shape &block = a.plan->block, &other = b.plan->block;
+  const Input t = a.tensor_scales, other_t = b.tensor_scales;
+  return is_simple(a) && is_simple(b) && a.rounding.mode == b.rounding.mode && block.batch == other.batch &&
+         block.rows == other.rows && block.columns == other.columns && t.n_bytes == other_t.n_bytes &&
+         (!t.data || memcmp(t.data, other_t.data, t.n_bytes) == 0);
+}
 
+// Two jobs have the same scheme and rule.
+inline void quantize(Values x, const Job* jobs, int n_jobs, int n_threads) {
+  const Job &first = jobs[0], &last = jobs[n_jobs - 1];
+  const Grid grid = grid_for(*first.plan, *last.plan);
+  const Source source(x, grid);
+
+  // If it can, the first job only stores copies of what the last one computes.
+  const bool copies = n_jobs == 2 && !first.plan->elements.transposed && differ_only_in_storage(first, last);
+  const ElementWriter copied_elements(*first.plan, first.elements);
+  if (copies) copied_elements.prepare(n_threads), n_jobs = 1;
+
+  const Quantizer quantizers[kMaxJobs] = {{copies ? last : first, grid}, {last, grid}};
   for (int i = 0; i < n_jobs; ++i) quantizers[i].prepare(x, n_threads);
 
   if (quantizers[0].needs_survey() || quantizers[1].needs_survey()) {
@@ -164,11 +190,20 @@ inline void quantize(Values x, const Job* jobs, int n_jobs, int n_threads) {
   grid.for_each_tile(n_threads, [&](const Area& tile, Workspace& work) {
     grid.for_each_band(tile, [&](const Area& band, const Area& next) {
       source.widen(band, work.values);
-      for (int i = 0; i < n_jobs; ++i)
-        quantizers[i].encode(tile, band, source.lookahead(next, i, n_jobs), work, work.tile_codes[i]);
+      for (int i = 0; i < n_jobs; ++i) {
+        const Lookahead ahead = source.lookahead(next, i, n_jobs);
+        const CodeRows codes = quantizers[i].encode(tile, band, ahead, work, work.tile_codes[i]);
+        if (copies) copied_elements.write(band, codes, work);
+      }
     });
     for (int i = 0; i < n_jobs; ++i) quantizers[i].finish(tile, work.tile_codes[i], work);
   });
+
+  if (copies) {
+    if (is_tiled(first.plan->scales)) clear(first.scales, n_threads);
+    const ScaleStack computed(*last.plan, last.plan->scales, last.scales.data);
+    ScaleStack(*first.plan, first.plan->scales, first.scales.data).copy_from(computed, n_threads);
+  }
 }
 
 }  // namespace narrowfloat::NF_TARGET

@@ -69,8 +69,9 @@ NF_INLINE void largest_keys(const float* values, const Area& band, const Cells& 
       for (int column = 0; column < pitch; column += 4 * kLanes) {
         I32 largest[4] = {};
         for (int row = top; row < bottom; ++row) {
-          for (int i = 0; i < 4; ++i)
+          for (int i = 0; i < 4; ++i) {
             largest[i] = max(largest[i], key(load<F32>(values + row * pitch + column + i * kLanes)));
+          }
         }
         for (int i = 0; i < 4; ++i) store(out + column + i * kLanes, largest[i]);
       }

@@ -10,13 +10,18 @@
 
 namespace narrowfloat::NF_TARGET {
 
+// The grid that sets the order of a search's sums, which must not depend on the storage or on another job.
+inline Grid search_grid(Plan plan) {
+  plan.elements.transposed = false;
+  return grid_for(plan);
+}
+
 class RegionSearch {
  public:
-  // The grid is the plan's own, so that the order of the sums does not depend on any other job.
   RegionSearch(Values x, const Job& job, int n_threads)
       : job_(job),
         plan_(*job.plan),
-        grid_(grid_for(&job.plan, 1)),
+        grid_(search_grid(plan_)),
         cells_(plan_, grid_),
         source_(x, grid_),
         hadamard_(plan_, false),
@@ -108,8 +113,9 @@ class RegionSearch {
                       [&](int64_t cell, int64_t block) { own[block] = combine(own[block], items[cell]); });
       }
     });
-    for (int64_t i = n_blocks; i < n_slices * n_blocks; ++i)
+    for (int64_t i = n_blocks; i < n_slices * n_blocks; ++i) {
       totals[i % n_blocks] = combine(totals[i % n_blocks], totals[i]);
+    }
   }
 
   const Job& job_;

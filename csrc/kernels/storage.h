@@ -49,8 +49,9 @@ class ElementWriter {
       : storage_(plan.elements), out_(out), bits_(plan.packed ? plan.element.bits : 8) {
     const uint16_t* offsets = storage_.across.offsets;
     has_pieces_ = 1 << storage_.across.log2_side >= kPiece;
-    for (int i = 0; i < 1 << storage_.across.log2_side; ++i)
+    for (int i = 0; i < 1 << storage_.across.log2_side; ++i) {
       has_pieces_ &= offsets[i] == offsets[i - i % kPiece] + i % kPiece;
+    }
     const int64_t rows = storage_.transposed ? plan.shape.columns : plan.shape.rows;
     const int64_t columns = storage_.transposed ? plan.shape.rows : plan.shape.columns;
     padded_ = storage_.rows != rows || storage_.columns != packed_bytes(columns, bits_);
@@ -78,8 +79,9 @@ class ElementWriter {
 
     const CodeRows turned{work.codes, kTransposedRows};
     for (int left = 0; left < tile.columns; left += kVectorBytes) {
-      for (int top = 0; top < n_rows; top += 16)
+      for (int top = 0; top < n_rows; top += 16) {
         transpose_bytes(codes[top] + left, codes.pitch, turned.data + top, turned.pitch);
+      }
       const Area area{tile.matrix, tile.column + left, tile.row >> paired, min(kVectorBytes, tile.columns - left),
                       n_rows};
       write(area, turned, bits_ << paired, work);
@@ -119,6 +121,11 @@ class ElementWriter {
   bool padded_;
 };
 
+inline Shape count_blocks(const Plan& plan) {
+  const Shape &shape = plan.shape, &block = plan.block;
+  return {shape.batch / block.batch, ceil_div(shape.rows, block.rows), ceil_div(shape.columns, block.columns)};
+}
+
 // A stack of stored scales, addressed by block. Codes are the bits of the scale's dtype.
 class ScaleStack {
  public:
@@ -157,22 +164,19 @@ class ScaleStack {
     });
   }
 
-  // Stores all the scales of a row-major stack.
-  void copy_from(const ScaleStack& given, int n_threads) const {
-    const int64_t rows = ceil_div(plan_.shape.rows, plan_.block.rows),
-                  columns = ceil_div(plan_.shape.columns, plan_.block.columns);
-    Grid::cut({plan_.shape.batch / plan_.block.batch, rows, columns})
-        .for_each_tile(n_threads, [&](const Area& tile, Workspace&) {
-          given.with_items(tile.matrix, [&](auto* items) {
-            for (int side = 0; side <= plan_.signed_scales; ++side) {
-              const Axis down = given.axis(false, side, 0), across = given.axis(true, side, 0);
-              for (int64_t row = tile.row; row < tile.row + tile.rows; ++row) {
-                const auto code = [&](int64_t i) { return items[down(row) + across(tile.column + i)]; };
-                write_blocks(tile.matrix, row, tile.column, tile.columns, side, code);
-              }
-            }
-          });
-        });
+  // Stores all the scales of another stack of the same blocks.
+  void copy_from(const ScaleStack& other, int n_threads) const {
+    Grid::cut(count_blocks(plan_)).for_each_tile(n_threads, [&](const Area& tile, Workspace&) {
+      other.with_items(tile.matrix, [&](auto* items) {
+        for (int side = 0; side <= plan_.signed_scales; ++side) {
+          const Axis down = other.axis(false, side, 0), across = other.axis(true, side, 0);
+          for (int64_t row = tile.row; row < tile.row + tile.rows; ++row) {
+            const auto code = [&](int64_t i) { return items[down(row) + across(tile.column + i)]; };
+            write_blocks(tile.matrix, row, tile.column, tile.columns, side, code);
+          }
+        }
+      });
+    });
   }
 
  private:
@@ -234,14 +238,9 @@ class ScaleStack {
 
 // How given scales are stored.
 inline Storage row_major_scales(const Plan& plan) {
-  const int64_t rows = ceil_div(plan.shape.rows, plan.block.rows),
-                columns = ceil_div(plan.shape.columns, plan.block.columns);
-  return {rows << (plan.signed_scales && !plan.along_rows),
-          columns << (plan.signed_scales && plan.along_rows),
-          false,
-          1,
-          {},
-          {}};
+  Shape counts = count_blocks(plan);
+  if (plan.signed_scales) (plan.along_rows ? counts.columns : counts.rows) *= 2;
+  return {counts.rows, counts.columns, false, 1, {}, {}};
 }
 
 }  // namespace narrowfloat::NF_TARGET

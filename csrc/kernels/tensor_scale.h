@@ -31,12 +31,11 @@ class FiniteAmax {
 };
 
 inline void tensor_scales(Values x, const Plan* plans, int n_plans, uint8_t* out, int n_threads) {
-  const Plan* const both[kMaxJobs] = {plans, plans + n_plans - 1};
-  const Hadamard transforms[kMaxJobs] = {{*both[0], false}, {*both[1], false}};
+  const Hadamard transforms[kMaxJobs] = {{plans[0], false}, {plans[n_plans - 1], false}};
   FiniteAmax amax[kMaxJobs];
 
   if (transforms[0].present() || transforms[1].present()) {
-    const Grid grid = grid_for(both, n_plans);
+    const Grid grid = grid_for(plans[0], plans[n_plans - 1]);
     const Source source(x, grid);
     grid.for_each_tile(n_threads, [&](const Area& tile, Workspace& work) {
       grid.for_each_band(tile, [&](const Area& band, const Area& next) {

@@ -79,10 +79,10 @@ def _rounding(pick: random.Random, stream: int) -> Rounding:
 def _scheme(pick: random.Random) -> Scheme:
     if pick.random() < 0.5:
         return pick.choice(list(SCHEMES.values()))
-    scale = pick.choice(SCALES)
+    scale, along = pick.choice(SCALES), pick.choice(SIDES)
     return Scheme(
         element=pick.choice(ELEMENTS),
-        block=(pick.choice([1, pick.choice(SIDES)]), pick.choice(SIDES)),
+        block=(pick.choice([1, along, pick.choice(SIDES)]), along),
         scale=scale,
         tensor_scaled=scale.exponent_bits < 8 and pick.random() < 0.5,
         signed_scales=pick.random() < 0.15,

@@ -10,6 +10,7 @@ from cpu_cases import assert_same_parts, random_check
 from narrowfloat.backends import cpu, reference
 from narrowfloat.backends.interface import Job, Rounding
 from narrowfloat.formats import dtypes
+from narrowfloat.formats.layouts import LAYOUTS, parse_layout
 from narrowfloat.formats.schemes import Scheme
 from narrowfloat.ops.geometry import make_plan
 
@@ -72,6 +73,26 @@ def test_blocks_at_the_limits_of_a_band(block, shape, rule):
         for ours in (cpu.quantize(x, jobs), [cpu.quantize(x, [job])[0] for job in jobs]):
             for job, parts, theirs in zip(jobs, ours, expected, strict=True):
                 assert_same_parts(parts, theirs, job.plan)
+
+    on_every_target(check)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("second_tensor_scale", [1, 2])
+def test_two_jobs_of_square_blocks(layout, second_tensor_scale):
+    """They share their codes, unless something else sets them apart."""
+    scheme = Scheme(element="float4_e2m1fn", block=(16, 16), scale="float8_e4m3fn", tensor_scaled=True)
+    x = np.random.default_rng(0).standard_normal((2, 530, 301), np.float32)
+    jobs = []
+    for axis, t in ((-1, 1), (-2, second_tensor_scale)):
+        tilings = parse_layout("test", layout, scheme, x.ndim, axis)
+        plan = make_plan(scheme, x.shape, axis, transposed=axis == -2, layout=tilings)
+        jobs.append(Job(plan, tensor_scale=np.float32([t])))
+    expected = reference.quantize(x, jobs)
+
+    def check():
+        for job, ours, theirs in zip(jobs, cpu.quantize(x, jobs), expected, strict=True):
+            assert_same_parts(ours, theirs, job.plan)
 
     on_every_target(check)
 

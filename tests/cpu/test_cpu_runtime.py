@@ -222,6 +222,7 @@ def encode_into(out):
         (lambda: cpu.quantize(X, [Job(PLAN, tensor_scale=T)] * 3), "one or two jobs"),
         (lambda: cpu.quantize(X, []), "one or two jobs"),
         (lambda: cpu.quantize(X, [Job(PLAN), Job(replace(PLAN, shape=(1, 8, 16)))]), "different shapes"),
+        (lambda: cpu.quantize(X, [Job(PLAN), Job(make_plan(nf.mxfp4, X.shape, -2))]), "same scheme"),
         (lambda: cpu.dequantize(Parts(BYTES, PARTS.scales, T), PLAN, nf.float32), "elements has 32 bytes"),
         (lambda: cpu.dequantize(Parts(PARTS.elements, BYTES, T), PLAN, nf.float32), "scales has 32 bytes"),
         (lambda: cpu.dequantize(PARTS, replace(PLAN, transposed=True), nf.float32), "only row-major"),
