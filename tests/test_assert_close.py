@@ -91,7 +91,7 @@ def test_another_tie_rule(mode, expect):
 
 @pytest.mark.parametrize(
     ("scheme", "rule"),
-    [("mxfp4", "floor"), ("mxfp4", "ceil"), ("mxfp4", "rceil"), ("mxfp8", "floor"), ("fp8_group", "rceil")],
+    [("mxfp4", "floor"), ("mxfp4", "ceil"), ("mxfp8", "floor"), ("fp8_group", "rceil")],
 )
 def test_another_scale_rule(scheme, rule, expect):
     q = nf.quantize(X, scheme, scale_rule=rule)
@@ -100,10 +100,10 @@ def test_another_scale_rule(scheme, rule, expect):
     assert_close(q, X, scale_rule=rule)
 
 
-@pytest.mark.parametrize("rule", ["search", "four_over_six"])
-def test_a_search_is_recognised_from_the_values(rule):
+@pytest.mark.parametrize(("scheme", "rule"), [("nvfp4", "search"), ("nvfp4", "four_over_six"), ("mxfp4", "rceil")])
+def test_some_rules_are_recognised_only_from_the_values(scheme, rule):
     with pytest.raises(AssertionError, match=f"another scale rule: '{rule}'"):
-        assert_close(nf.quantize(X, "nvfp4", scale_rule=rule), X)
+        assert_close(nf.quantize(X, scheme, scale_rule=rule), X)
 
 
 def test_many_maxima_just_over_a_threshold_are_not_another_rule():

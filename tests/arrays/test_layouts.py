@@ -101,5 +101,5 @@ def test_a_square_block_repeats_its_scale_on_each_row():
 
 def test_given_scales_are_laid_out_too(fast):
     x = awkward((40, 64), finite=True)
-    scales = nf.quantize(x, "mxfp4", axis=0, scale_rule="ceil").scales
+    scales = nf.quantize(fast.put(x), "mxfp4", axis=0, scale_rule="ceil").scales.to("cpu")
     assert_matches_reference(fast, nf.quantize, x, "mxfp4", axis=0, scales=scales, layout="aiter")

@@ -73,9 +73,9 @@ def test_every_code_decodes_as_in_ml_dtypes(backend, dtype):
 
 
 @pytest.mark.parametrize("columns", [1, 3, 6, 12, 37])
-@pytest.mark.parametrize("dtype", [nf.float4_e2m1fn, nf.float6_e2m3fn], ids=str)
-def test_rows_that_end_mid_byte(backend, dtype, columns):
-    original = np.random.default_rng(columns).integers(0, 1 << dtype.bits, (3, columns), np.uint8)
+@pytest.mark.parametrize("dtype", [nf.float4_e2m1fn, nf.float6_e2m3fn, nf.float8_e4m3fn], ids=str)
+def test_rows_that_do_not_fill_words(backend, dtype, columns):
+    original = np.random.default_rng(columns).integers(0, min(1 << dtype.bits, 127), (3, columns), np.uint8)
     stream = sum(int(code) << dtype.bits * i for i, code in enumerate(original.ravel()))
     array = nf.Array.from_codes(backend.put(original), dtype)
     assert array.tobytes() == stream.to_bytes(dtype.row_bytes(original.size), "little")

@@ -97,7 +97,7 @@ def test_ragged_strided_and_empty(backend):
 def test_nibble_order_and_odd_length(backend):
     assert nf.cast(backend.put([0, 0.5, 1, 1.5, 2, 3, 4, 6]), "e2m1").tobytes().hex(" ") == "10 32 54 76"
     assert nf.cast(backend.put([0.5, 1, 6]), "e2m1").tobytes().hex(" ") == "21 07"
-    assert nf.Array.from_codes([1, 2, 3, 63, 5], "e2m3").tobytes().hex(" ") == "81 30 fc 05"
+    assert nf.Array.from_codes(backend.put(np.uint8([1, 2, 3, 63, 5])), "e2m3").tobytes().hex(" ") == "81 30 fc 05"
 
 
 def test_small_updates_do_not_vanish(backend):

@@ -86,11 +86,17 @@ def encode_words(
     rounding: tl.constexpr,
     saturate: tl.constexpr,
     noise: tl.tensor,
+    stored_as: tl.constexpr,
     nan_matters: tl.constexpr = True,
 ) -> tl.tuple:
-    """`codes_of` and packing in one: the int32 words that hold each run of 8 values, at `bits` per code."""
+    """`codes_of` and packing in one: the int32 words that hold each run of 8 values, at `bits` per code.
+
+    `stored_as` is the integer type that they will be stored in pieces of.
+    """
     usual: tl.constexpr = rounding == "nearest_even" and (saturate or not dtype.has_nan) and bits == dtype.bits
-    if usual and bits != 6 and nvidia_from(architecture(), 0) and native.is_native(architecture(), dtype.name):
+    # ptxas 12.8 reads an undefined register for the low part of a word that it has merged from two conversions.
+    merges: tl.constexpr = stored_as.primitive_bitwidth >= 32 and nvidia_from(architecture(), 0)
+    if usual and merges and native.is_native(architecture(), dtype.name):
         values = unweave(x, 8)
         if bits == 4:
             words = (native.encode_word(values, dtype),)

@@ -43,7 +43,7 @@ def pack(codes: Buffer, bits: int) -> Buffer:
 def _decode(data: Buffer, dtype: DType | None, columns: int, bits: int, out: DType | None) -> Buffer:
     result = empty(data, (data.shape[0], columns), out)
     arguments = *as_units(data, columns, bits), result, dtype and dtype_constants(dtype), bits
-    launch_tiles(_decode_kernel, (1, data.shape[0], columns), tiles.for_decode(columns), *arguments)
+    launch_tiles(_decode_kernel, (1, data.shape[0], columns), tiles.for_cast(columns), *arguments)
     return result
 
 
@@ -67,7 +67,8 @@ def _encode_kernel(
     if tile.overshoots and at.batch >= batches:
         return
     noise = None if seed is None else tile_noise(seed, at, tile, 0, by_eights)
-    words = encode_words(widen_to_odd(load_values(x, at, tile)), dtype, bits, rounding, saturate, noise)
+    values = widen_to_odd(load_values(x, at, tile))
+    words = encode_words(values, dtype, bits, rounding, saturate, noise, data.dtype.element_ty)
     store_words(data, words, at, row_units, bits, tile.whole, None, tile.patches[0].columns // 8)
 
 

@@ -139,12 +139,12 @@ def store_words(
             mask = within(r, at.rows - at.row) & within(c, row_units - first)
             if unit == 8 and bits < 8:  # a row may end mid-byte
                 value = value & ((1 << tl.minimum(tl.maximum(at.columns * bits - 8 * (first + c), 0), 8)) - 1)
-        pointer = out + address(at.batch, at.row + r, first + c, at.rows, row_units, tiling)
+        offset = address(at.batch, at.row + r, first + c, at.rows, row_units, tiling)
         value = value.to(out.dtype.element_ty)
         if per_run == 1 and vector > 1:
-            tl.store(tl.max_contiguous(pointer, [1, vector]), value, mask=mask)
+            tl.store(tl.max_contiguous(out + offset, [1, vector]), value, mask=mask)
         else:
-            tl.store(_in_line(pointer), _in_line(value), mask=None if whole else _in_line(mask))
+            tl.store(out + _in_line(offset), _in_line(value), mask=None if whole else _in_line(mask))
 
 
 @triton.jit
@@ -166,8 +166,8 @@ def load_codes(data: tl.tensor, at: Place, row_units: tl.tensor, bits: tl.conste
         mask = None
         if not tile.whole:
             mask = within(r, at.rows - at.row) & within(c, row_units - first)
-        pointer = data + address(at.batch, at.row + r, first + c, at.rows, row_units, None)
-        loaded = load_or_zero(_in_line(pointer), None if tile.whole else _in_line(mask)).reshape(pointer.shape)
+        offset = address(at.batch, at.row + r, first + c, at.rows, row_units, None)
+        loaded = load_or_zero(data + _in_line(offset), None if tile.whole else _in_line(mask)).reshape(offset.shape)
         if unit == 64:
             units = (loaded.to(tl.int32), (loaded >> 32).to(tl.int32))
         else:

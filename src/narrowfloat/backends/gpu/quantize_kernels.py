@@ -104,7 +104,7 @@ def _quantize_side(values: tl.tensor, source: Place, side: Side, recipe: tl.cons
     noise = None
     if side.seed is not None:
         noise = transposed_if(tile_noise(side.seed, source, tile, recipe.stream, recipe.by_eights), recipe.transposed)
-    words = _encode(values, pieces, scales, t, noise, recipe)
+    words = _encode(values, pieces, scales, t, noise, side.elements.dtype.element_ty, recipe)
     stored_at = turned_if(source, recipe.transposed)
     store_words(side.elements, words, stored_at, side.row_units, recipe.bits, tile.whole, recipe.tiling, recipe.vector)
 
@@ -118,7 +118,7 @@ def _store_scales(out: tl.tensor, scales: tl.tuple, block: Place, mask: tl.tenso
         block = Place(block.batch, rows, block.column[None, :, :], block.rows * recipe.repeat, block.columns)
     for i in tl.static_range(scheme.n_scales):
         offset = block_offset(block, i, scheme.n_scales, turned, recipe.scales_tiling)
-        tl.store(out + offset, to_stored(scales[i], scheme.scale), mask=mask)
+        tl.store(out + offset, to_stored(scales[i], scheme.scale), mask=mask, eviction_policy=recipe.scales_eviction)
 
 
 @triton.jit
@@ -130,7 +130,13 @@ def _as_matrix(x: tl.tensor, pieces: tl.tensor, turn: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def _encode(
-    values: tl.tensor, pieces: tl.tensor, scales: tl.tuple, t: tl.tensor, noise: tl.tensor, recipe: tl.constexpr
+    values: tl.tensor,
+    pieces: tl.tensor,
+    scales: tl.tuple,
+    t: tl.tensor,
+    noise: tl.tensor,
+    unit: tl.constexpr,
+    recipe: tl.constexpr,
 ) -> tl.tuple:
     """The elements' words. Under a computed scale, what NaN becomes does not matter: the scale is NaN too."""
     blocking: tl.constexpr = recipe.blocking
@@ -139,7 +145,7 @@ def _encode(
     usual_fp4: tl.constexpr = recipe.bits == 4 and recipe.rounding == "nearest_even" and not recipe.given
     if not usual_fp4 or native.is_native(architecture(), scheme.element.name):
         scaled = _as_matrix(quotients(pieces, scales, t, scheme, recipe.rounding, recipe.given, True), pieces, turn)
-        words = encode_words(scaled, scheme.element, recipe.bits, recipe.rounding, True, noise, recipe.given)
+        words = encode_words(scaled, scheme.element, recipe.bits, recipe.rounding, True, noise, unit, recipe.given)
     elif scheme.scale.signed or scheme.n_scales == 2:
         scaled = _as_matrix(quotients(pieces, scales, t, scheme, recipe.rounding, False, False), pieces, turn)
         words = (fp4_word(scaled, 1.0, _as_matrix(pieces, pieces, turn), scheme.element),)

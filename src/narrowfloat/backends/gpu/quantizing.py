@@ -43,7 +43,7 @@ class _Setup(NamedTuple):
 def quantize(x: Buffer, jobs: list[Job]) -> list[Parts]:
     shape = jobs[0].plan.shape
     tile, recipe, blocks_fit = _setup(
-        *((job.plan, job.rounding.mode, job.rounding.stream, job.scales is not None) for job in jobs)
+        x.itemsize, *((job.plan, job.rounding.mode, job.rounding.stream, job.scales is not None) for job in jobs)
     )
     sides = [_statistics(x, job, fits) for job, fits in zip(jobs, blocks_fit, strict=True)]
     # Without a transform both sides have the same tensor scale.
@@ -76,7 +76,7 @@ def quantize(x: Buffer, jobs: list[Job]) -> list[Parts]:
 
 
 def tensor_scale(x: Buffer, plan: Plan) -> Buffer:
-    tile, recipe, _ = _setup((plan, "nearest_even", 0, False))
+    tile, recipe, _ = _setup(x.itemsize, (plan, "nearest_even", 0, False))
     side = _statistics(x, Job(plan), blocks_fit=True)
     launch_tiles(maxima_kernel, plan.shape, tile, x, (side,), recipe)
     return _finish_tensor_scale(side.tensor_maximum, plan)
@@ -88,9 +88,11 @@ def _stored_row(plan: Plan) -> tuple[int, int]:
 
 
 @lru_cache(maxsize=1024)
-def _setup(*sides: tuple[Plan, str, int, bool]) -> _Setup:
+def _setup(source_bytes: int, *sides: tuple[Plan, str, int, bool]) -> _Setup:
     """Each side is a plan, a rounding mode, a noise stream, and whether its scales are given."""
-    tile = tiles.for_quantize([side[0] for side in sides])
+    light = source_bytes == 2 and sides[0][1] == "nearest_even"
+    tile = tiles.for_quantize([side[0] for side in sides], light)
+    has_columns = sides[-1][0].axis == -2
     recipe, blocks_fit = [], []
     for (plan, rounding, stream, given), patch in zip(sides, itertools.cycle(tile.patches)):
         blocking, fits = blocking_constants(plan, tile)
@@ -110,6 +112,8 @@ def _setup(*sides: tuple[Plan, str, int, bool]) -> _Setup:
                 tiling=tiling_constants(plan.layout.elements, unit),
                 scales_transposed=plan.scales_transposed,
                 scales_tiling=tiling_constants(plan.layout.scales),
+                # Where tiles fill a sector a few bytes at a time, it must stay in the L2 cache until it is whole.
+                scales_eviction="evict_last" if has_columns and not plan.layout.scales else "",
                 repeat=plan.layout.scales.repeat if plan.layout.scales else 1,
             )
         )

@@ -40,26 +40,23 @@ def _wide(columns: int, size: int, warps: int, patch_columns: int = 8) -> Tile:
 
 
 def for_cast(columns: int) -> Tile:
-    return _wide(columns, 4096, 4)
-
-
-def for_decode(columns: int) -> Tile:
     return _wide(columns, 2048, 4)
 
 
 def for_dequantize(plan: Plan) -> Tile:
-    return Tile(32, 128, 4) if plan.transform and plan.axis == -2 else for_decode(plan.shape[2])
+    return Tile(32, 128, 4) if plan.transform and plan.axis == -2 else for_cast(plan.shape[2])
 
 
-def for_quantize(plans: list[Plan]) -> Tile:
-    """Holds whole blocks where that is practical. Otherwise their maxima take a pass of their own."""
+def for_quantize(plans: list[Plan], light: bool) -> Tile:
+    """Holds whole blocks where that is practical. Otherwise their maxima take a pass of their own.
+
+    `light` if the values have 16 bits and are rounded to nearest even, which takes the fewest registers.
+    """
     plan = plans[-1]
     scheme, columns = plan.scheme, plan.shape[2]
     across, along = scheme.block
     if plan.axis == -2:
-        if plan.transform or plan.rule.is_search:
-            return Tile(128, 64, 8, (Patch(1, 16), Patch(16, 2))[-len(plans) :], group=8)
-        return Tile(128, 128, 8, (Patch(8, 8, panels=2),), group=8, registers=128)
+        return _for_columns(plans, light)
     if across == 1 and along is None and columns <= _LONGEST_ROW:
         width = max(_ceil_power(columns), _SHORTEST_SIDE)
         return Tile(max(4096 // width, 1), width, max(width // 2048, 4), (Patch(1, 16),))
@@ -68,3 +65,20 @@ def for_quantize(plans: list[Plan]) -> Tile:
     if scheme.element.bits == 6:
         return _wide(columns, 1024, 1, 16)
     return _wide(columns, 2048 if plan.rule.is_search else 4096, 4, 16)
+
+
+def _for_columns(plans: list[Plan], light: bool) -> Tile:
+    """Row-major scales are written a few bytes at a time, which costs the more the smaller the tile."""
+    plan = plans[-1]
+    scheme = plan.scheme
+    short_blocks = all(side and side <= 32 for side in scheme.block)
+    if plan.transform or plan.rule.is_search or not light:
+        # These would not fit in registers for both sides at once, so the second takes the tile anew from the L1 cache.
+        return Tile(128, 64 if short_blocks else 128, 8, (Patch(1, 16), Patch(16, 2))[-len(plans) :], group=16)
+    if short_blocks and scheme.scale.signed:  # bound by arithmetic
+        return Tile(128, 64, 4, (Patch(8, 8),), group=16, registers=128)
+    if plan.layout.scales:
+        return Tile(64, 128, 4, (Patch(8, 8, panels=2),), group=16)
+    if short_blocks and scheme.element.bits == 4:
+        return Tile(128, 128, 4, (Patch(8, 16),), group=32)
+    return Tile(128, 128, 8, (Patch(8, 8, panels=2),), group=32, registers=128)
