@@ -1,0 +1,53 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+GPU_TESTS := -m "gpu or triton" -n auto --dist worksteal
+
+.PHONY: demo test lint test-gpu exhaustive bench bench-gpu cross-tools
+
+demo: $(VENV)/.base
+	rm -rf out/demo
+	$(BIN)/narrowfloat quantize HuggingFaceTB/SmolLM2-135M-Instruct --scheme nvfp4 -o out/demo
+
+test: lint cross-tools
+	$(BIN)/pytest -q -n auto --dist worksteal
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# These two use the environment that is active, because torch must be the build for your GPU.
+test-gpu:
+	$(PYTHON) -m pytest -q $(GPU_TESTS)
+	TRITON_OVERRIDE_ARCH=sm80 $(PYTHON) -m pytest -q $(GPU_TESTS)
+	$(PYTHON) tests/numerics/exhaustive_float32.py --gpu
+
+bench-gpu:
+	$(PYTHON) benchmarks/gpu.py
+
+exhaustive: $(VENV)/.base
+	$(BIN)/python tests/numerics/exhaustive_float32.py
+
+bench: $(VENV)/.test
+	$(BIN)/python benchmarks/cpu.py
+	$(BIN)/python benchmarks/checkpoint.py
+
+# The NEON kernels are cross-compiled and run under qemu. Without root and apt, that one test is skipped.
+cross-tools:
+	@if ! (command -v qemu-aarch64 && command -v aarch64-linux-gnu-g++) >/dev/null \
+		&& [ "$$(uname -m) $$(id -u)" = "x86_64 0" ] && command -v apt-get >/dev/null; then \
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq qemu-user g++-aarch64-linux-gnu; \
+	fi
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: $(SOURCES) | $(BIN)/python
+	$(BIN)/pip install -q -e .
+	touch $@
+
+$(VENV)/.test: $(SOURCES) | $(BIN)/python
+	$(BIN)/pip install -q -e ".[test]"
+	touch $@ $(VENV)/.base
