@@ -52,6 +52,7 @@ from narrowfloat.formats.transforms import Hadamard
 from narrowfloat.ops.cast import cast
 from narrowfloat.ops.dequantize import dequantize
 from narrowfloat.ops.flavours import to_fnuz, to_ocp
+from narrowfloat.ops.products import grouped_linear, linear, matmul, which_kernel
 from narrowfloat.ops.quantize import quantize, quantize_both, tensor_scale
 
 __version__ = "0.1.0"
@@ -96,7 +97,10 @@ __all__ = [
     "fp8_group",
     "fp8_row",
     "fp8_tensor",
+    "grouped_linear",
     "hardware",
+    "linear",
+    "matmul",
     "mxfp4",
     "mxfp6",
     "mxfp6_e3m2",
@@ -109,4 +113,5 @@ __all__ = [
     "tensor_scale",
     "to_fnuz",
     "to_ocp",
+    "which_kernel",
 ]

@@ -12,12 +12,15 @@ def is_numpy(buffer: Buffer) -> bool:
     return isinstance(buffer, np.ndarray)
 
 
+def is_contiguous(buffer: Buffer) -> bool:
+    return bool(buffer.flags.c_contiguous and buffer.flags.aligned if is_numpy(buffer) else buffer.is_contiguous())
+
+
 def contiguous(buffer: Buffer) -> Buffer:
     """C-contiguous and aligned to its items; a copy only if needed."""
-    if not is_numpy(buffer):
-        return buffer.contiguous()
-    flags = buffer.flags
-    return buffer if flags.c_contiguous and flags.aligned else buffer.copy()
+    if is_contiguous(buffer):
+        return buffer
+    return buffer.copy() if is_numpy(buffer) else buffer.contiguous()
 
 
 def copy(buffer: Buffer) -> Buffer:
@@ -31,6 +34,15 @@ def permute(buffer: Buffer, order: Sequence[int]) -> Buffer:
 def repeat(buffer: Buffer, count: int, axis: int) -> Buffer:
     """Each entry `count` times in a row."""
     return buffer.repeat(count, axis) if is_numpy(buffer) else buffer.repeat_interleave(count, axis)
+
+
+def arange(like: Buffer, count: int) -> Buffer:
+    """0 to `count - 1` as int64, beside `like`."""
+    if is_numpy(like):
+        return np.arange(count, dtype=np.int64)
+    import torch
+
+    return torch.arange(count, device=like.device)
 
 
 def full(like: Buffer, shape: Sequence[int], value: float, dtype: DType | None = None) -> Buffer:

@@ -6,6 +6,7 @@ a little-endian bit stream that starts on a byte and is filled up with zeros.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from narrowfloat.formats.dtypes import DType
@@ -49,6 +50,14 @@ class Plan:
     transposed: bool = False
     layout: Layout = PLAIN
     transform: Hadamard | None = None
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Plans are the keys of caches on every call, and hashing their fields takes microseconds."""
+        return hash((self.scheme, self.shape, self.axis, self.rule.name, self.transposed, self.layout.name))
 
     @property
     def n_blocks(self) -> Shape3:
@@ -101,6 +110,42 @@ class Parts(NamedTuple):
     tensor_scale: Buffer | None
 
 
+class Operand(NamedTuple):
+    """One side of a product: a stack of matrices, as it is stored.
+
+    The plan is not transposed and has no transform; its blocks may run along either axis, and it may have any layout.
+    Elements without scales come with a tensor-wide scale of 1. With no plan, `parts.elements` are float32, float16
+    or bfloat16 values [batch, rows, columns].
+    """
+
+    parts: Parts
+    plan: Plan | None
+    sums_rows: bool = False  # whether it is stored as [K, N] rather than [N, K]
+
+    @property
+    def shape(self) -> Shape3:
+        """(batch, N, K), whichever way it is stored."""
+        batch, rows, columns = self.plan.shape if self.plan else self.parts.elements.shape
+        return (batch, columns, rows) if self.sums_rows else (batch, rows, columns)
+
+
+class Product(NamedTuple):
+    """`out[m, n] = sum over k of x[0, m, k] * w[g, n, k], plus bias[g, n]`, summed in float32 and rounded once.
+
+    Without offsets `w` has one matrix. With them, g is the group with `offsets[g] <= m < offsets[g + 1]`, and a row
+    in no group is zero. On the host they are known to ascend within [0, M]. An `x` without a plan never sums rows.
+    """
+
+    x: Operand
+    w: Operand
+    out: DType  # float32, float16 or bfloat16
+    bias: Buffer | None = None  # float32, float16 or bfloat16 [1 or groups, N]
+    offsets: Buffer | None = None  # [groups + 1]: int64 on the host, int32 or int64 on a device
+    int8: bool = False  # the caller allows x to be rounded to int8, with a scale for each 32 (or fewer) along K
+    requantize: bool = False  # x is FP8, and the caller allows w to be moved to FP8 with a scale for each row
+    float32_sums: bool = False  # the caller forbids FP8 tensor cores
+
+
 class Backend(Protocol):
     def describe(self) -> str:
         """One line on what the back end runs on here."""
@@ -125,3 +170,9 @@ class Backend(Protocol):
 
     def dequantize(self, parts: Parts, plan: Plan, out: DType) -> Buffer:
         """Values of `plan.shape`, with the transform undone. The plan is plain and not transposed."""
+
+    def multiply(self, product: Product) -> Buffer:
+        """Values [M, N]. The same product gives the same bits again. Scratch memory stays under 128 MB."""
+
+    def name_kernel(self, product: Product) -> str:
+        """What `multiply` would run, in a few words."""

@@ -4,8 +4,20 @@ import numpy as np
 
 from narrowfloat.backends.reference.blocks import dequantize, quantize, tensor_scale
 from narrowfloat.backends.reference.elements import decode, encode, pack, unpack
+from narrowfloat.backends.reference.products import multiply, name_kernel
 
-__all__ = ["decode", "dequantize", "describe", "encode", "pack", "quantize", "tensor_scale", "unpack"]
+__all__ = [
+    "decode",
+    "dequantize",
+    "describe",
+    "encode",
+    "multiply",
+    "name_kernel",
+    "pack",
+    "quantize",
+    "tensor_scale",
+    "unpack",
+]
 
 
 def describe() -> str:

@@ -1,0 +1,41 @@
+"""Products, by expanding both operands. It is the one back end whose scratch memory has no bound."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+
+from narrowfloat.backends.interface import Buffer, Operand, Parts, Product
+from narrowfloat.backends.reference.blocks import dequantize
+from narrowfloat.backends.tiling import untile
+from narrowfloat.formats.dtypes import float32
+from narrowfloat.formats.layouts import PLAIN
+
+
+def name_kernel(product: Product) -> str:
+    return "NumPy float32 matmul"
+
+
+@np.errstate(all="ignore")
+def multiply(product: Product) -> Buffer:
+    x, w, bias = _expand(product.x)[0], _expand(product.w), product.bias
+    out = np.zeros((len(x), w.shape[1]), np.float32)
+    for g, (start, stop) in enumerate(itertools.pairwise((0, len(x)) if product.offsets is None else product.offsets)):
+        out[start:stop] = x[start:stop] @ w[g].T
+        if bias is not None:
+            out[start:stop] += bias[g % len(bias)].astype(np.float32)
+    return out.astype(product.out.numpy)
+
+
+def _expand(operand: Operand) -> Buffer:
+    """float32 [batch, N, K]."""
+    (elements, scales, t), plan = operand.parts, operand.plan
+    if plan:
+        plain = replace(plan, layout=PLAIN)
+        elements = untile(elements, plan.layout.elements, *plain.stored_elements_shape[1:])
+        if plan.scales_transposed:
+            scales = untile(scales, plan.layout.scales, *plan.scales_shape[:0:-1]).swapaxes(1, 2)
+        else:
+            scales = untile(scales, plan.layout.scales, *plan.scales_shape[1:])
+        elements = dequantize(Parts(elements, scales, t), plain, float32)
+    return (elements.swapaxes(1, 2) if operand.sums_rows else elements).astype(np.float32, copy=False)

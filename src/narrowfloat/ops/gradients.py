@@ -1,0 +1,58 @@
+"""Passes torch's gradient through a product, to its activations and its bias."""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from narrowfloat.errors import InvalidValueError
+
+
+def needs_gradient(*arguments: Any) -> bool:
+    for argument in arguments:
+        if getattr(argument, "requires_grad", False):
+            return bool(sys.modules["torch"].is_grad_enabled())
+    return False
+
+
+def with_gradient(
+    operation: str,
+    forward: Callable[[Any, Any], Any],
+    backward: Callable[[Any], Any],
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    offsets: Any = None,
+) -> Any:
+    """`forward(x, bias)`, where `backward(gradient)` gives the gradient of `x`."""
+    if needs_gradient(w):
+        raise InvalidValueError(f"{operation}: a weight gets no gradient here; detach it, or use torch's own product")
+    return _function().apply(x, bias, forward, backward, offsets)
+
+
+@cache
+def _function() -> Any:
+    import torch
+
+    class Product(torch.autograd.Function):  # type: ignore[misc]
+        @staticmethod
+        def forward(context: Any, x: Any, bias: Any, forward: Any, backward: Any, offsets: Any) -> Any:
+            context.saved = backward, offsets, x.shape, getattr(bias, "shape", None)
+            return forward(x, bias)
+
+        @staticmethod
+        def backward(context: Any, gradient: Any) -> tuple[Any, ...]:
+            backward, offsets, x_shape, bias_shape = context.saved
+            of_x = of_bias = None
+            if context.needs_input_grad[0]:
+                of_x = backward(gradient).sum_to_size(x_shape)
+            if context.needs_input_grad[1]:
+                of_bias = gradient.float()
+                if offsets is not None:
+                    edges = torch.as_tensor(offsets, device=gradient.device)[:, None]
+                    row = torch.arange(len(gradient), device=gradient.device)
+                    of_bias = ((edges[:-1] <= row) & (row < edges[1:])).float() @ of_bias
+                of_bias = of_bias.sum_to_size(bias_shape)
+            return of_x, of_bias, None, None, None
+
+    return Product

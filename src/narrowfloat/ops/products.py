@@ -1,0 +1,264 @@
+"""`linear`, `matmul` and `grouped_linear`: products that read narrow operands as they are stored."""
+
+import itertools
+import math
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from narrowfloat import backends
+from narrowfloat.arrays import dispatch, frameworks
+from narrowfloat.arrays.quantized import Quantized
+from narrowfloat.backends import buffers
+from narrowfloat.backends.interface import Buffer, Product
+from narrowfloat.errors import InvalidTypeError, InvalidValueError, check_choice
+from narrowfloat.formats.dtypes import DType, float32
+from narrowfloat.formats.schemes import Scheme, parse_scheme
+from narrowfloat.formats.spellings import DTypeLike, parse_dtype
+from narrowfloat.ops.cast import cast
+from narrowfloat.ops.gradients import needs_gradient, with_gradient
+from narrowfloat.ops.operands import Side, check_pair, take_side, to_operand
+from narrowfloat.ops.quantize import quantize
+
+_ASKED: ContextVar[list[str] | None] = ContextVar("asked", default=None)  # collects names instead of running
+
+
+class _Options(NamedTuple):
+    operation: str
+    activations: str | Scheme | None
+    accumulate: str | None
+    out_dtype: DTypeLike
+
+
+def linear(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    activations: str | Scheme | None = None,
+    accumulate: str | None = None,
+    out_dtype: DTypeLike = None,
+) -> Any:
+    """`x @ w.T + bias` for `x` [..., K] and `w` [N, K], summed in float32. `w` is never expanded whole.
+
+    Either operand is a `Quantized`, an `Array`, or float32, float16 or bfloat16 values. The ordinary one decides the
+    result's framework and dtype, which is float32 if both are narrow.
+
+    Args:
+        activations: allows `x` to be rounded first, for speed: "int8" on a CPU, or a scheme such as "fp8_row".
+        accumulate: "float32" keeps off FP8 tensor cores, which sum more narrowly.
+        out_dtype: the result's dtype. A narrow one gives an `Array`.
+    """
+    if needs_gradient(x, w, bias):
+        options = {"activations": activations, "accumulate": accumulate, "out_dtype": out_dtype}
+        return with_gradient("linear", lambda x, b: linear(x, w, b, **options), lambda g: matmul(g, w), x, w, bias)
+    left, right = take_side("linear", "x", x), take_side("linear", "w", w)
+    if right.value.ndim != 2 or not left.value.ndim:
+        raise InvalidValueError(f"linear: x is {left} and w is {right}; w must be a matrix and x at least a vector")
+    return _multiply(_Options("linear", activations, accumulate, out_dtype), ("x", "w"), left, right, -1, bias)
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    activations: str | Scheme | None = None,
+    accumulate: str | None = None,
+    out_dtype: DTypeLike = None,
+) -> Any:
+    """`a @ b` for `a` [..., M, K] and `b` [..., K, N], with leading axes broadcast. Otherwise as `linear`.
+
+    `matmul(grad, w)` is the backward direction of `linear(x, w)`, from the same bytes.
+    """
+    keywords: dict[str, Any] = {"activations": activations, "accumulate": accumulate, "out_dtype": out_dtype}
+    if needs_gradient(a, b) and needs_gradient(a):
+        return with_gradient("matmul", lambda a, _: matmul(a, b, **keywords), lambda g: matmul(g, _turned(b)), a, b)
+    if needs_gradient(b):
+        return with_gradient("matmul", lambda b, _: matmul(a, b, **keywords), lambda g: matmul(_turned(a), g), b, a)
+    left, right = take_side("matmul", "a", a), take_side("matmul", "b", b)
+    options = _Options("matmul", activations, accumulate, out_dtype)
+    if not (left.value.ndim and right.value.ndim):
+        raise InvalidValueError(f"matmul: a is {left} and b is {right}; each must be at least a vector")
+    if right.value.ndim == 1:
+        if right.dtype.is_narrow:
+            raise InvalidValueError(f"matmul: b is {right}; quantize it as a row, x[None], and use linear")
+        return matmul(a, frameworks.give(right.value[:, None], right.framework), **keywords)[..., 0]
+    if left.dtype.is_narrow and left.value.ndim > 1 and not right.dtype.is_narrow:  # the weight is on the left
+        check_pair("matmul", ("a", "b"), left, right, -2)
+        return _turned(_multiply(options, ("b.T", "a"), right.turned(), left, -1))
+    return _multiply(options, ("a", "b"), left, right, -2)
+
+
+def grouped_linear(
+    x: Any,
+    w: Any,
+    offsets: Any,
+    bias: Any = None,
+    *,
+    activations: str | Scheme | None = None,
+    accumulate: str | None = None,
+    out_dtype: DTypeLike = None,
+) -> Any:
+    """`linear` for experts: rows `offsets[e]:offsets[e + 1]` of `x` [M, K] use `w[e]` of `w` [experts, N, K].
+
+    Args:
+        offsets: experts + 1 ascending integers. On a GPU they are read there, and kept within [0, M].
+            Groups may be empty, and rows in no group give zeros.
+        bias: [experts, N] or [N].
+    """
+    if needs_gradient(x, w, bias):
+        keywords: dict[str, Any] = {"activations": activations, "accumulate": accumulate, "out_dtype": out_dtype}
+        forward = lambda x, bias: grouped_linear(x, w, offsets, bias, **keywords)  # noqa: E731
+        return with_gradient(
+            "grouped_linear", forward, lambda g: grouped_linear(g, _turned(w), offsets), x, w, bias, offsets
+        )
+    left, right = take_side("grouped_linear", "x", x), take_side("grouped_linear", "w", w)
+    if (left.value.ndim, right.value.ndim) != (2, 3):
+        raise InvalidValueError(f"grouped_linear: x is {left} and w is {right}; pass [M, K] and [experts, N, K]")
+    options = _Options("grouped_linear", activations, accumulate, out_dtype)
+    return _multiply(options, ("x", "w"), left, right, -1, bias, _check_offsets(offsets, left, right))
+
+
+def which_kernel(product: Callable[..., Any], *arguments: Any, **keywords: Any) -> str:
+    """What `product(*arguments, **keywords)` would run, such as `which_kernel(linear, x, w)`. It multiplies nothing."""
+    names: list[str] = []
+    token = _ASKED.set(names)
+    try:
+        product(*arguments, **keywords)
+    finally:
+        _ASKED.reset(token)
+    return "; ".join(dict.fromkeys(names)) or "nothing"
+
+
+def _turned(x: Any) -> Any:
+    return x.swapaxes(-1, -2) if hasattr(x, "swapaxes") else x.T
+
+
+def _multiply(
+    options: _Options, names: tuple[str, str], x: Side, w: Side, w_axis: int, bias: Any = None, offsets: Buffer = None
+) -> Any:
+    operation, activations, accumulate, out_dtype = options
+    ordinary = w if x.dtype.is_narrow and not w.dtype.is_narrow else x
+    out = float32 if ordinary.dtype.is_narrow else ordinary.dtype
+    if out_dtype is not None:
+        out = parse_dtype(operation, out_dtype)[0]
+        if out.bits > 32:
+            raise InvalidValueError(f"{operation}: out_dtype is {out}, but sums are float32; convert the result")
+    if accumulate is not None:
+        check_choice(operation, "accumulate", accumulate, ("float32",))
+    if activations is not None:
+        x = _round_activations(operation, activations, x, w, w_axis)
+    check_pair(operation, names, x, w, w_axis)
+    if bias is not None:
+        bias = _check_bias(operation, bias, w)
+
+    values = _run(options, x, w, w_axis, float32 if out.is_narrow else out, bias, offsets)
+    result = frameworks.give(frameworks.beside(values, ordinary.buffer), ordinary.framework)
+    return cast(result, out_dtype) if out.is_narrow else result
+
+
+def _run(options: _Options, x: Side, w: Side, w_axis: int, out: DType, bias: Buffer, offsets: Buffer) -> Buffer:
+    """One call of a back end, or one for each matrix of a batch that cannot be seen as rows."""
+    x_shape, w_shape = x.value.shape, w.value.shape
+    leading = w_shape[:-2] if offsets is None else ()
+    if leading or (x.dtype.is_narrow and len(x_shape) > 2):
+        return _run_batch(options, x, w, w_axis, out, bias)
+    shape = (*x_shape[:-1], w_shape[-3 - w_axis])
+    if 0 in x_shape or 0 in w_shape:
+        return _without_terms(x, shape, out, bias, offsets)
+
+    way = dispatch.route(x.buffer)
+    if not (w.dtype.is_narrow or way.uses_torch):  # NumPy's BLAS does that well
+        way = way._replace(backend=backends.load("reference"))
+    if not x.dtype.is_narrow and len(x_shape) > 2:
+        x = x._replace(value=x.value.reshape(-1, x_shape[-1]))
+    product = Product(
+        to_operand(x, way),
+        to_operand(w, way, w_axis),
+        out,
+        None if bias is None else way.send(bias).reshape(-1, shape[-1]),
+        None if offsets is None else way.send(offsets),
+        options.activations == "int8",
+        options.activations not in (None, "int8"),
+        options.accumulate is not None,
+    )
+    if (asked := _ASKED.get()) is not None:
+        asked.append(way.backend.name_kernel(product))
+        return buffers.full(x.buffer, shape, 0, out)
+    values = way.receive(way.backend.multiply(product))
+    return values if len(shape) == 2 else values.reshape(shape)
+
+
+def _run_batch(options: _Options, x: Side, w: Side, w_axis: int, out: DType, bias: Buffer) -> Buffer:
+    x_batch, w_batch = x.shape[:-2], w.shape[:-2]
+    try:
+        batch = np.broadcast_shapes(x_batch, w_batch)
+    except ValueError:
+        raise InvalidValueError(
+            f"{options.operation}: the leading axes of {x} and of {w} do not broadcast; reshape one"
+        ) from None
+    shape = (*batch, *x.shape[-2:-1], w.shape[-3 - w_axis])
+    if x_batch == w_batch and not x.dtype.is_narrow and 0 not in x.shape:  # groups of equal size
+        offsets = buffers.arange(x.buffer, math.prod(batch) + 1) * x.shape[-2]
+        return _run(options, x, w, w_axis, out, bias, offsets)
+
+    def matrix(side: Side, index: tuple[int, ...]) -> Side:
+        own = side.shape[:-2]
+        return side._replace(
+            value=side.value[tuple(i % n for i, n in zip(index[len(batch) - len(own) :], own, strict=True))]
+        )
+
+    result = buffers.full(x.buffer, shape, 0, out)
+    for index in itertools.product(*map(range, batch)):
+        result[index] = _run(options, matrix(x, index), matrix(w, index), w_axis, out, bias, None)
+    return result
+
+
+def _without_terms(x: Side, shape: tuple[int, ...], out: DType, bias: Buffer, offsets: Buffer) -> Buffer:
+    """An empty result, or with K = 0 one that is all bias."""
+    result = buffers.full(x.buffer, shape, 0, out)
+    if bias is not None and 0 not in shape:
+        bias = frameworks.beside(bias, x.buffer).reshape(-1, shape[-1])
+        for g, (start, stop) in enumerate([(0, None)] if offsets is None else itertools.pairwise(offsets.tolist())):
+            result[start:stop] = bias[g % len(bias)]
+    return result
+
+
+def _round_activations(operation: str, activations: str | Scheme, x: Side, w: Side, w_axis: int) -> Side:
+    if x.dtype.is_narrow:
+        raise InvalidValueError(f"{operation}: the activations are already {x}; leave activations={activations!r} out")
+    if activations == "int8":
+        if frameworks.on_gpu(x.buffer):
+            raise InvalidValueError(f"{operation}: activations='int8' is for a CPU; on a GPU pass 'fp8_row'")
+        return x
+    transform = w.value.transform if isinstance(w.value, Quantized) and w.value.axis == w_axis else None
+    scheme = parse_scheme(operation, activations)
+    return take_side(operation, "x", quantize(x.value, scheme, transform=transform))
+
+
+def _check_bias(operation: str, bias: Any, w: Side) -> Buffer:
+    side = take_side(operation, "bias", bias)
+    if side.dtype.is_narrow:
+        raise InvalidTypeError(f"{operation}: bias is {side}; dequantize it first")
+    if side.shape not in (w.shape[:-1], w.shape[-2:-1]) or frameworks.device_of(side.buffer) != frameworks.device_of(
+        w.buffer
+    ):
+        raise InvalidValueError(f"{operation}: bias is {side} and w is {w}; pass shape {w.shape[:-1]} on w's device")
+    return side.buffer
+
+
+def _check_offsets(offsets: Any, x: Side, w: Side) -> Buffer:
+    buffer = frameworks.take("grouped_linear", np.asarray(offsets) if isinstance(offsets, list | tuple) else offsets)[0]
+    if frameworks.dtype_name(buffer) not in ("int32", "int64") or buffer.shape != (w.shape[0] + 1,):
+        raise InvalidValueError(
+            f"grouped_linear: offsets are {buffer.dtype} {tuple(buffer.shape)} and w is {w}; "
+            f"pass {w.shape[0] + 1} int32 or int64 values: where each group starts, and where the last one ends"
+        )
+    if frameworks.on_gpu(buffer) and frameworks.on_gpu(x.buffer):
+        return buffer
+    host = frameworks.as_numpy(buffer).astype(np.int64)
+    if (np.diff(host, prepend=0, append=x.shape[0]) < 0).any():
+        raise InvalidValueError(f"grouped_linear: offsets are {host} and x is {x}; they must ascend within its rows")
+    return host
