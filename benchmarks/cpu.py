@@ -10,6 +10,7 @@ is the best of several calls. ggml takes part if llama-cpp-python can be importe
 import argparse
 import ctypes
 import importlib.util
+import itertools
 import logging
 import math
 import os
@@ -57,10 +58,10 @@ class Case:
     shown_only: tuple[str, ...] = ()  # peers that the target is not about
 
 
-def speed(call: Callable[[], Any], n_values: int) -> float:
+def speed(call: Callable[[], Any], n_values: int, seconds: float = 1) -> float:
     """G values/s. Freeing the result is not timed."""
     times: list[float] = []
-    while len(times) < 3 or (sum(times) < 1 and len(times) < 50):
+    while len(times) < 3 or (sum(times) < seconds and len(times) < 50):
         start = time.perf_counter()
         result = call()
         times.append(time.perf_counter() - start)
@@ -250,23 +251,21 @@ def peer_rows(case: Case, x: Any, targets: list[str]) -> Iterator[Row]:
 
 
 def both_rows(x: Any, targets: list[str]) -> Iterator[Row]:
-    """`quantize` cannot store its columns transposed. So to get that result, the second call is on `x.T`."""
+    """The two calls never transpose, so they have less to do than a transposed `quantize_both`."""
+
+    def two_calls(scheme: str) -> tuple[Any, Any]:
+        return nf.quantize(x, scheme), nf.quantize(x, scheme, axis=-2)
+
     for scheme in ("mxfp8", "mxfp4", "nvfp4", "fp8_tensor", "fp8_row", "fp8_group", "fp8_block"):
-        for transposed in (False, True):
+        separate = partial(two_calls, scheme)
+        for transposed, target in itertools.product((False, True), targets):
             both = partial(nf.quantize_both, x, scheme, store_transposed=transposed)
-
-            def two_calls(scheme: str = scheme, transposed: bool = False) -> tuple[Any, Any]:
-                return nf.quantize(x, scheme), nf.quantize(x.T, scheme).T if transposed else nf.quantize(
-                    x, scheme, axis=-2
-                )
-
-            for target in targets:
-                with cpu.use_target(target):
-                    assert same_values(both(), two_calls()), f"quantize_both differs from two calls in {scheme}"
-                    figures = {"two calls": speed(partial(two_calls, transposed=transposed), x.size)}
-                    others = {"two calls, not transposed": speed(two_calls, x.size)} if transposed else {}
-                    name = f"{x.dtype} to {scheme}{', transposed' * transposed}, {target}"
-                    yield Row(name, speed(both, x.size), figures, 1, others)
+            with cpu.use_target(target):
+                assert same_values(both(), separate()), f"quantize_both differs from two calls in {scheme}"
+                # They are close, so they take turns, and a busy spell slows both.
+                turns = [[speed(call, x.size, seconds=0) for call in (both, separate)] for _ in range(5)]
+            ours, theirs = np.max(turns, axis=0)
+            yield Row(f"{x.dtype} to {scheme}{', transposed' * transposed}, {target}", ours, {"two calls": theirs}, 1)
 
 
 def model_tables(targets: list[str]) -> None:

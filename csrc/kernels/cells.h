@@ -40,6 +40,8 @@ inline Grid grid_for(const Plan& first, const Plan& second) {
   }
 
   int64_t max_width = transposed ? kMaxCellWidth : max(kBandTarget / unit_rows, kMaxCellWidth);
+  // Two jobs write twice as many rows at once, and then longer rows gain more than a band in the first cache does.
+  if (&first != &second && !transposed) max_width = max<int64_t>(max_width, min(1024, kMaxBand / unit_rows));
   if (whole_rows && !transposed && unit_rows * round_up(shape.columns, unit_width) <= kMaxBand) {
     max_width = shape.columns;
   }
