@@ -3,7 +3,7 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 import pytest
-from support import awkward, codes, values
+from support import awkward, codes, ties_and_neighbours, values
 
 import narrowfloat as nf
 from narrowfloat.testing import assert_close
@@ -144,3 +144,84 @@ def test_arrays_without_scales():
     assert_close(nf.cast(X, "e2m3"), nf.cast(values(nf.cast(X, "e2m3")), "e2m3"))
     with pytest.raises(AssertionError, match="another rounding mode: 'toward_zero'"):
         assert_close(nf.cast(X, "e4m3fn", rounding="toward_zero"), X)
+    assert_close(nf.cast(X, "e4m3fn"), X.astype(ml_dtypes.float8_e4m3fn))
+    with pytest.raises(AssertionError, match="another tie rule: 'nearest_away'"):
+        assert_close(nf.cast(X, "e2m1", rounding="nearest_away"), nf.cast(X, "e2m1"))
+    with pytest.raises(AssertionError, match="swapped nibbles"):
+        assert_close(nf.cast([2, 1], "e2m1"), [1, 2])
+
+
+@pytest.mark.parametrize("saturate", [True, False])
+@pytest.mark.parametrize("dtype", nf.DTYPES.values(), ids=str)
+def test_a_cast_is_judged_from_the_precision_of_its_source(dtype, saturate):
+    x = ties_and_neighbours(dtype, np.float64)
+    assert_close(nf.cast(x, dtype, saturate=saturate), x, saturate=saturate)
+    assert_close(nf.cast(x * (1 - 1e-9), dtype, saturate=saturate), x, saturate=saturate, rtol=1e-8)
+    with pytest.raises(AssertionError):
+        assert_close(nf.cast(x * (1 - 1e-9), dtype, saturate=saturate), x, saturate=saturate)
+
+
+def test_the_message_for_a_cast():
+    with pytest.raises(AssertionError) as caught:
+        assert_close(nf.cast([1, 1e6], "e5m2", saturate=False), [1, 1e6])
+    assert str(caught.value).splitlines() == [
+        "1 of 2 elements are wrong. The first is (1,):",
+        "  actual:   element inf (code 0x7c)",
+        "  expected: element 57344 (code 0x7b)",
+        "Likely cause: overflow as with saturate=False.",
+    ]
+
+
+@pytest.mark.parametrize("scheme", nf.SCHEMES)
+def test_rtol_covers_scales_that_are_finer_than_it(scheme):
+    error = np.random.default_rng(1).uniform(-1, 1, X.shape).astype(np.float32)
+    assert_close(nf.quantize(X * (1 + 9e-6 * error), scheme), X, rtol=1e-5)
+    with pytest.raises(AssertionError):
+        assert_close(nf.quantize(X * (1 + 1e-2 * error), scheme), X, rtol=1e-5)
+
+
+def test_a_tensor_scale_one_step_off_is_not_another_rule():
+    x = np.full((8, 16), 6 * 1.0625, np.float32)  # each block's scale is a tie
+    q = nf.quantize(x, "nvfp4", tensor_scale=np.nextafter(np.float32(1), np.float32(0)))
+    assert (codes(q.scales) != codes(nf.quantize(x, "nvfp4", tensor_scale=1.0).scales)).all()
+    assert_close(q, x, tensor_scale=1.0)
+
+
+@pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
+def test_a_block_of_zeros_may_have_any_finite_scale(scheme, expect):
+    x = X.copy()
+    x[5] = 0
+    q = nf.quantize(x, scheme)
+
+    def with_scale(code):
+        scales = codes(q.scales)
+        scales[5] = code
+        return replace(q, scales=nf.Array.from_codes(scales, q.scheme.scale))
+
+    assert_close(with_scale(0x38), expect(scheme, x))
+    with pytest.raises(AssertionError, match=r"in block \(5, 0\)"):
+        assert_close(with_scale(0xFF), expect(scheme, x))
+    with pytest.raises(AssertionError, match=r"in block \(5, 0\)"):
+        assert_close(with_element_changed(with_scale(0x38), (5, 0), 1), expect(scheme, x))
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0)], ids=str)
+@pytest.mark.parametrize("scheme", ["nvfp4", "fp8_row", "amxfp4"])
+def test_scalars_and_empty_tensors(scheme, shape):
+    x = np.ones(shape)
+    assert_close(nf.quantize(x, scheme, transform="hadamard"), x)
+    assert_close(nf.cast(x, "e2m1"), x)
+
+
+def test_what_cannot_be_compared_is_refused():
+    q, array = nf.quantize(X, "mxfp4"), nf.cast(X, "e2m1")
+    for actual, expected, options in (
+        (X, q, {}),
+        (q, array, {}),
+        (q, X, {"rtol": -1}),
+        (q, X, {"saturate": False}),
+        (q, q, {"rtol": 0.1}),
+        (array, X, {"scale_rule": "floor"}),
+    ):
+        with pytest.raises(nf.Error, match=r"^assert_close: "):
+            assert_close(actual, expected, **options)

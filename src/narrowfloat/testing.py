@@ -3,21 +3,22 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from narrowfloat.arrays import frameworks
-from narrowfloat.arrays.array import Array, asarray, logical_codes
+from narrowfloat.arrays.array import Array, logical_codes, narrow_view, with_framework
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.backends.interface import Buffer
 from narrowfloat.backends.reference.hadamard import hadamard
-from narrowfloat.errors import InvalidValueError
-from narrowfloat.formats.dtypes import float32
+from narrowfloat.errors import InvalidTypeError, InvalidValueError
+from narrowfloat.formats.dtypes import DType, float32
 from narrowfloat.formats.layouts import LAYOUTS
 from narrowfloat.formats.rules import ROUNDINGS, parse_rule
-from narrowfloat.formats.schemes import Scheme
 from narrowfloat.ops.arguments import take_values
+from narrowfloat.ops.cast import cast
 from narrowfloat.ops.dequantize import dequantize, scales_buffer
 from narrowfloat.ops.quantize import quantize
 
@@ -28,12 +29,13 @@ _SYSTEMATIC = 4  # fewer differing scales than this may match another rule by ch
 
 
 def assert_close(
-    actual: Quantized | Array,
+    actual: Any,
     expected: Any,
     *,
     scale_rule: str | None = None,
     tensor_scale: Any = None,
     rounding: str = "nearest_even",
+    saturate: bool = True,
     rtol: float = 0.0,
     scale_steps: int = 1,
 ) -> None:
@@ -41,41 +43,109 @@ def assert_close(
 
     A kernel whose input differs in the last bit may put a block's maximum on the other side of a threshold. So a
     scale may be one step off, and the block is then judged against the expectation quantized under that scale. No
-    element may be wrong. Scales that all follow another rule are a failure. 0 equals -0, and NaN equals NaN.
+    element may be wrong. Scales that all follow another rule are a failure. A block of zeros may have any
+    finite scale, 0 equals -0, and NaN equals NaN.
 
     Args:
+        actual: a `Quantized`, or for a cast an `Array` or a framework's narrow array.
         expected: the values before quantization, which is the sharper test, or a quantized result to compare with.
         scale_rule, tensor_scale, rounding: how values are to be quantized, as in `quantize`.
+        saturate: for a cast, as in `cast`.
         rtol: how far, relatively, the kernel's own values may be from `expected` values before it rounds them.
-        scale_steps: how many codes a scale may be off.
+        scale_steps: how many codes a scale may be off, beyond the whole codes that `rtol` accounts for.
     """
     __tracebackhide__ = True
     if rounding not in _DETERMINISTIC:
         raise InvalidValueError(f"assert_close: rounding is {rounding!r}; choose from {', '.join(_DETERMINISTIC)}")
-    found = _on_host(actual)
-    if isinstance(expected, Quantized | Array):
-        if scale_rule or tensor_scale is not None or rtol:
-            raise InvalidValueError(
-                "assert_close: scale_rule, tensor_scale and rtol are for values; pass those instead"
-            )
-        target = _on_host(expected)
-        _check_same(found, target, ("shape", "scheme", "axis", "transform"))
-        judge = _Judge(target := replace(target, transform=None), *_sources(target), False, rounding, scale_steps)
-    else:
-        x = frameworks.as_numpy(take_values("assert_close", expected)[0]).astype(np.float32)
-        _check_same(found, x, ("shape",))
-        x = hadamard(x, found.transform, found.axis) if found.transform else x
-        options = {"scale_rule": scale_rule} if isinstance(actual, Quantized) else {"scales": 1.0}
-        target = quantize(x, found.scheme, axis=found.axis, tensor_scale=tensor_scale, rounding=rounding, **options)
-        judge = _Judge(target, x * np.float32(1 - rtol), x * np.float32(1 + rtol), True, rounding, scale_steps)
+    if not 0 <= rtol < 1 or scale_steps < 0:
+        raise InvalidValueError(
+            f"assert_close: rtol is {rtol} and scale_steps {scale_steps}; pass 0 <= rtol < 1 and scale_steps >= 0"
+        )
+    actual, expected = _on_host(actual), _on_host(expected)
+    has_values = isinstance(expected, np.ndarray)
+    if isinstance(actual, np.ndarray) or not (has_values or type(actual) is type(expected)):
+        raise InvalidTypeError(
+            f"assert_close: cannot judge {type(actual).__name__} against {type(expected).__name__}; "
+            "pass a Quantized or a narrow array, then the values or another of the same kind"
+        )
+    if not has_values and (scale_rule or tensor_scale is not None or rtol):
+        raise InvalidValueError("assert_close: scale_rule, tensor_scale and rtol are for values; pass those instead")
+    if (scale_rule or tensor_scale is not None) if isinstance(actual, Array) else not saturate:
+        raise InvalidValueError("assert_close: saturate is for a cast, and scale_rule and tensor_scale for a Quantized")
 
-    found = replace(found, transform=None)
-    wrong, rule = judge.wrong(found), judge.other_rule(found)
+    described = ("dtype",) if isinstance(actual, Array) else ("scheme", "axis", "transform")
+    for name in ("shape", *(() if has_values else described)):
+        if getattr(actual, name) != getattr(expected, name):
+            raise AssertionError(f"The {name} is {getattr(actual, name)}, but {getattr(expected, name)} was expected.")
+
+    actual, expected = _with_an_axis(actual), _with_an_axis(expected)
+    with np.errstate(all="ignore"):
+        if isinstance(actual, Array):
+            failure = _cast_failure(actual, expected, rounding, saturate, rtol)
+        else:
+            target, inner, outer = _expectation(actual, expected, scale_rule, tensor_scale, rounding, rtol)
+            judge = _Judge(target, inner, outer, has_values, rounding, scale_steps, rtol)
+            failure = _quantize_failure(replace(actual, transform=None), judge)
+    if failure:
+        raise AssertionError(failure)
+
+
+def _expectation(
+    like: Quantized, expected: Any, scale_rule: str | None, tensor_scale: Any, rounding: str, rtol: float
+) -> tuple[Quantized, Buffer, Buffer]:
+    """The first three fields of a `_Judge`, all with the transform applied and no longer recorded."""
+    if isinstance(expected, Quantized):
+        target = replace(expected, transform=None)
+        return target, *_sources(target)
+    x = expected.astype(np.float32)
+    x = hadamard(x, like.transform, like.axis) if like.transform else x
+    target = quantize(
+        x, like.scheme, axis=like.axis, scale_rule=scale_rule, tensor_scale=tensor_scale, rounding=rounding
+    )
+    return target, x * np.float32(1 - rtol), x * np.float32(1 + rtol)
+
+
+def _cast_failure(actual: Array, expected: Any, rounding: str, saturate: bool, rtol: float) -> str | None:
+    def rounded(factor: float, mode: str, clamps: bool) -> Array:
+        if isinstance(expected, Array):
+            return expected
+        return cast(expected.astype(np.float64) * factor, actual.dtype, rounding=mode, saturate=clamps)
+
+    def judged(array: Array, mode: str = rounding, clamps: bool = saturate) -> Buffer:
+        """Which elements are wrong."""
+        values, ends = dequantize(array), [dequantize(rounded(1 + side * rtol, mode, clamps)) for side in (-1, 1)]
+        between = (np.fmin(*ends) <= values) & (values <= np.fmax(*ends))
+        return ~(between | np.isnan(values) & np.isnan(ends).any(axis=0))
+
+    def causes() -> Iterator[str]:
+        if actual.dtype.bits == 4 and not judged(_swap_nibbles(actual)).any():
+            yield "swapped nibbles"
+        if isinstance(expected, Array):
+            yield from _tie_rules(actual, expected, wrong)
+            return
+        yield from (_mode_cause(mode) for mode in _DETERMINISTIC if not judged(actual, mode).any())
+        if not judged(actual, clamps=not saturate).any():
+            yield f"overflow as with saturate={not saturate}"
+
+    wrong = judged(actual)
+    if not wrong.any():
+        return None
+    first = _first(wrong)
+    both = _element(actual, first), _element(rounded(1, rounding, saturate), first)
+    return _message(wrong, str(first), both, next(causes(), None))
+
+
+def _quantize_failure(actual: Quantized, judge: "_Judge") -> str | None:
+    wrong, rule = judge.wrong(actual), judge.other_rule(actual)
     if rule and not wrong.any():
-        wrong = _spread(_steps(scales_buffer(found), scales_buffer(judge.target)) > 0, found)
-    if wrong.any():
-        cause = f"another scale rule: {rule}" if rule else next(_causes(found, judge), None)
-        raise AssertionError(_report(found, judge.target, wrong) + (f"\nLikely cause: {cause}." if cause else ""))
+        wrong = _spread(judge.steps(actual) > 0, actual)
+    if not wrong.any():
+        return None
+    first = _first(wrong)
+    block = tuple(int(index[i]) for index, i in zip(_block_indices(actual), first, strict=True))
+    cause = f"another scale rule: {rule}" if rule else next(_causes(actual, judge), None)
+    both = _scaled_element(actual, first), _scaled_element(judge.target, first)
+    return _message(wrong, f"{first}, in block {block}", both, cause)
 
 
 @dataclass(frozen=True)
@@ -88,42 +158,60 @@ class _Judge:
     has_values: bool
     rounding: str
     scale_steps: int
+    rtol: float
+
+    @cached_property
+    def free(self) -> Buffer:
+        """Which scales have only zeros under them. Producers disagree about those, and no value depends on them."""
+        owners = _spread(np.arange(np.prod(shape := self.target.scales.shape)).reshape(shape), self.target)
+        free = np.ones(shape, bool)
+        free.flat[owners[dequantize(self.target) != 0]] = False
+        return free
+
+    def steps(self, q: Quantized) -> Buffer:
+        """How many codes each scale is off."""
+        return np.where(self.free, 0, _steps(scales_buffer(q), scales_buffer(self.target)))
+
+    def allowed_steps(self, dtype: DType) -> int:
+        """Neighbouring codes are at least eps / 2 apart, relatively."""
+        return self.scale_steps + int(2 * self.rtol / dtype.eps)
 
     def wrong(self, q: Quantized) -> Buffer:
         """Which elements are wrong, or are under a wrong scale."""
-        steps = _spread(_steps(scales_buffer(q), scales_buffer(self.target)), q)
-        if q.tensor_scale is not None:
-            t_steps = _steps(q.tensor_scale, self.target.tensor_scale)
-            steps = np.maximum(steps, t_steps[..., None, None] if t_steps.ndim else t_steps)
+        steps = _spread(self.steps(q), q)
+        moved, near = steps > 0, steps <= self.allowed_steps(q.scheme.scale)
+        if q.tensor_scale is not None and not self.free.all():
+            t_steps = _per_matrix(_steps(q.tensor_scale, self.target.tensor_scale))
+            moved, near = moved | (t_steps > 0), near & (t_steps <= self.allowed_steps(float32))
         values, wanted = dequantize(q), dequantize(self.target)
         right = (values == wanted) | (np.isnan(values) & np.isnan(wanted))
-        judged_anew = (steps <= self.scale_steps) & ((steps > 0) | self.has_values) & ~np.isnan(wanted)
+        judged_anew = near & (moved | self.has_values) & ~np.isnan(wanted)
         if (judged_anew & ~right).any():
             ends = [dequantize(self._again(x, q, scales=q.scales)) for x in (self.inner, self.outer)]
             right |= judged_anew & (np.minimum(*ends) <= values) & (values <= np.maximum(*ends))
         both_nan = _spread(np.isnan(_scale_values(q)) & np.isnan(_scale_values(self.target)), q)
-        return ~(right & (steps <= self.scale_steps) | both_nan)
+        return ~(right & near | both_nan)
 
     def other_rule(self, q: Quantized) -> str | None:
         """A rule that gives all of `q`'s scales, if none gives both those and the expected ones."""
-        steps = _steps(scales_buffer(q), scales_buffer(self.target))
-        if np.count_nonzero(steps) < _SYSTEMATIC:
+        if np.count_nonzero(self.steps(q)) < _SYSTEMATIC:
             return None
-        ours, theirs = _scale_values(self.target), _scale_values(q)
         inner, outer = self.inner, self.outer
         if not self.has_values:  # both results say something about the values
             q_inner, q_outer = _sources(q)
             inner, outer = np.maximum(abs(inner), abs(q_inner)), np.minimum(abs(outer), abs(q_outer))
+
+        def fits(result: Quantized, rule: str) -> bool:
+            ends = (self._again(np.copysign(x, self.outer), result, scale_rule=rule) for x in (inner, outer))
+            low, high, scales = map(_scale_values, (*ends, result))
+            return not (((scales < low) | (scales > high)) & ~self.free).any()
+
         explains = []
         for rule in q.scheme.rules:
-            if self.has_values or not parse_rule("assert_close", q.scheme, rule).is_search:
-                low, high = (
-                    _scale_values(self._again(np.copysign(x, self.outer), q, scale_rule=rule)) for x in (inner, outer)
-                )
-                fits_theirs, fits_ours = (not ((s < low) | (s > high)).any() for s in (theirs, ours))
-                if fits_theirs and fits_ours:
+            if (self.has_values or not parse_rule("assert_close", q.scheme, rule).is_search) and fits(q, rule):
+                if fits(self.target, rule):
                     return None
-                explains += [rule] * fits_theirs
+                explains.append(rule)
         lenient = replace(self, scale_steps=1 << 32)
         return " or ".join(map(repr, explains)) if explains and not lenient.wrong(q).any() else None
 
@@ -143,28 +231,38 @@ def _causes(q: Quantized, judge: _Judge) -> Iterator[str]:
         for mode in _DETERMINISTIC:
             target = replace(judge, rounding=mode)._again(judge.inner, judge.target, scales=judge.target.scales)
             if not replace(judge, target=target, rounding=mode).wrong(q).any():
-                yield f"another {'tie rule' if mode.startswith('nearest') else 'rounding mode'}: {mode!r}"
-    elif not _steps(scales_buffer(q), scales_buffer(judge.target)).any():
-        # At a tie, nearest_even takes the even code and the other rules always the same neighbour.
-        differs = judge.wrong(q)
-        theirs, ours = (logical_codes(each.elements)[differs].astype(int) for each in (q, judge.target))
-        for step, mode in ((1, "nearest_away"), (-1, "nearest_toward_zero")):
-            if (theirs - ours == step).all() and (ours % 2 == 0).all():
-                yield f"another tie rule: {mode!r}"
+                yield _mode_cause(mode)
+    elif not judge.steps(q).any():
+        yield from _tie_rules(q.elements, judge.target.elements, judge.wrong(q))
+
+
+def _mode_cause(mode: str) -> str:
+    return f"another {'tie rule' if mode.startswith('nearest') else 'rounding mode'}: {mode!r}"
+
+
+def _tie_rules(actual: Array, expected: Array, wrong: Buffer) -> Iterator[str]:
+    """At a tie, nearest_even takes the even code and the other rules always the same neighbour."""
+    theirs, ours = (each.codes()[wrong].astype(int) for each in (actual, expected))
+    for step, mode in ((1, "nearest_away"), (-1, "nearest_toward_zero")):
+        if (theirs - ours == step).all() and (ours % 2 == 0).all():
+            yield _mode_cause(mode)
+
+
+def _swap_nibbles(array: Array) -> Array:
+    packed = array.pack()
+    return replace(packed, data=packed.data << 4 | packed.data >> 4)
 
 
 def _undone(q: Quantized) -> Iterator[tuple[str, Quantized]]:
     """`q` with each mistake of storage undone."""
     if q.scheme.element.bits == 4:
-        packed = q.elements.pack()
-        yield "swapped nibbles", replace(q, elements=replace(packed, data=packed.data << 4 | packed.data >> 4))
-    with np.errstate(all="ignore"):
-        if q.tensor_scale is not None:
-            yield "a reciprocal tensor scale", replace(q, tensor_scale=1 / q.tensor_scale)
-        elif not isinstance(q.scales, Array):
-            yield "reciprocal scales", replace(q, scales=(1 / q.scales).astype(q.scales.dtype))
+        yield "swapped nibbles", replace(q, elements=_swap_nibbles(q.elements))
+    if q.tensor_scale is not None:
+        yield "a reciprocal tensor scale", replace(q, tensor_scale=1 / q.tensor_scale)
+    elif not isinstance(q.scales, Array):
+        yield "reciprocal scales", replace(q, scales=(1 / q.scales).astype(q.scales.dtype))
     if isinstance(q.scales, Array) and q.ndim > 1:
-        for name in LAYOUTS.keys() - {q.layout}:
+        for name in sorted(LAYOUTS.keys() - {q.layout}):
             with suppress(InvalidValueError):  # the bytes do not fit that layout
                 raw = Array.from_codes(q.scales.data, q.scheme.scale)
                 if name == "plain":
@@ -174,18 +272,27 @@ def _undone(q: Quantized) -> Iterator[tuple[str, Quantized]]:
                     yield f"swizzled scales: they are stored as {name!r} has them, not as {q.layout!r}", mended
 
 
-def _on_host(x: Any) -> Quantized:
+def _on_host(x: Any) -> Any:
+    """A `Quantized`, an `Array` or values, held in NumPy."""
     if isinstance(x, Quantized):
         return x.to_numpy()
-    array = asarray(x).to("cpu")
-    scheme = Scheme(element=array.dtype, block=(None, None), scale=float32)
-    return Quantized(array, np.ones((1,) * array.ndim, np.float32), scheme).to_numpy()
+    array = x if isinstance(x, Array) else narrow_view(*frameworks.take("assert_close", x))
+    if array is None:
+        return frameworks.as_numpy(take_values("assert_close", x)[0])
+    return with_framework(array, "numpy")
 
 
-def _check_same(actual: Quantized, expected: Any, names: tuple[str, ...]) -> None:
-    for name in names:
-        if getattr(actual, name) != getattr(expected, name):
-            raise AssertionError(f"The {name} is {getattr(actual, name)}, but {getattr(expected, name)} was expected.")
+def _with_an_axis(x: Any) -> Any:
+    if x.ndim:
+        return x
+    if isinstance(x, Quantized):
+        return replace(x, elements=x.elements[None], scales=x.scales if x.scales.ndim else x.scales[None])
+    return x[None]
+
+
+def _per_matrix(t: Buffer) -> Buffer:
+    """A tensor scale, shaped to broadcast over the elements."""
+    return t[..., None, None] if t.ndim else t
 
 
 def _scale_values(q: Quantized) -> Buffer:
@@ -222,21 +329,30 @@ def _sources(q: Quantized) -> tuple[Buffer, Buffer]:
     code = np.minimum(logical_codes(q.elements) & dtype.magnitude_mask, dtype.max_code)
     unit = np.copysign(_spread(_scale_values(q), q), dequantize(q.elements))
     if q.tensor_scale is not None:
-        unit = unit * (q.tensor_scale[..., None, None] if q.tensor_scale.ndim else q.tensor_scale)
-    with np.errstate(all="ignore"):
-        return edges[code] * unit, np.clip(edges[code + 1] * unit, -float32.max, float32.max)
+        unit = unit * _per_matrix(q.tensor_scale)
+    return edges[code] * unit, np.clip(edges[code + 1] * unit, -float32.max, float32.max)
 
 
-def _report(actual: Quantized, expected: Quantized, wrong: Buffer) -> str:
-    first = tuple(int(i) for i in np.argwhere(np.atleast_1d(wrong))[0][: wrong.ndim])
-    block = tuple(int(index[i]) for index, i in zip(_block_indices(actual), first, strict=True))
-    lines = [f"{np.count_nonzero(wrong)} of {wrong.size} elements are wrong. The first is {first}, in block {block}:"]
-    for name, q in (("actual", actual), ("expected", expected)):
-        scale = f"scale {_spread(_scale_values(q), q)[first]:.9g}"
-        if isinstance(q.scales, Array):
-            scale += f" (code {_spread(scales_buffer(q), q)[first]})"
-        if q.tensor_scale is not None:
-            scale += f", tensor scale {q.tensor_scale[first[: q.tensor_scale.ndim]]:.9g}"
-        element = f"element {dequantize(q.elements)[first]:g} (code {logical_codes(q.elements)[first]:#04x})"
-        lines.append(f"  {name + ':':9} {scale}, {element}, value {dequantize(q)[first]:.9g}")
-    return "\n".join(lines)
+def _first(wrong: Buffer) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
+
+
+def _element(array: Array, index: tuple[int, ...]) -> str:
+    one = array[index]
+    return f"element {dequantize(one):g} (code {one.codes():#04x})"
+
+
+def _scaled_element(q: Quantized, index: tuple[int, ...]) -> str:
+    scale = f"scale {_spread(_scale_values(q), q)[index]:.9g}"
+    if isinstance(q.scales, Array):
+        scale += f" (code {_spread(scales_buffer(q), q)[index]})"
+    if q.tensor_scale is not None:
+        scale += f", tensor scale {q.tensor_scale[index[: q.tensor_scale.ndim]]:.9g}"
+    return f"{scale}, {_element(q.elements, index)}, value {dequantize(q)[index]:.9g}"
+
+
+def _message(wrong: Buffer, where: str, both: tuple[str, str], cause: str | None) -> str:
+    return (
+        f"{np.count_nonzero(wrong)} of {wrong.size} elements are wrong. The first is {where}:\n"
+        f"  actual:   {both[0]}\n  expected: {both[1]}" + (f"\nLikely cause: {cause}." if cause else "")
+    )

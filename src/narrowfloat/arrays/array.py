@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -18,7 +18,7 @@ from narrowfloat.backends.tiling import tile, untile
 from narrowfloat.errors import InvalidIndexError, InvalidTypeError, InvalidValueError
 from narrowfloat.formats.dtypes import DType, float4_e2m1fn
 from narrowfloat.formats.layouts import Tiling
-from narrowfloat.formats.schemes import SCHEMES
+from narrowfloat.formats.schemes import SCHEMES, Scheme
 from narrowfloat.formats.spellings import SAFETENSORS_NAMES, DTypeLike, parse_dtype
 
 _TORCH_FP4 = "float4_e2m1fn_x2"
@@ -51,11 +51,11 @@ class Array:
         """The array with these bit patterns: a uint8 array or a list, one per element."""
         dtype, packed = narrow_dtype("from_codes", dtype, packed)
         buffer, framework = frameworks.take("from_codes", codes)
-        if frameworks.dtype_of(buffer) and not isinstance(codes, int | list | tuple):
+        if "int" not in frameworks.dtype_name(buffer) and not isinstance(codes, int | list | tuple):
             raise InvalidTypeError(f"from_codes: codes are integers, not {buffer.dtype}; for values, use cast")
         if not frameworks.on_gpu(buffer):
             host = frameworks.as_numpy(buffer)
-            if (wrong := host[(host < 0) | (host > (1 << dtype.bits) - 1) | (host != host // 1)]).size:
+            if (wrong := host[(host < 0) | (host > (1 << dtype.bits) - 1) | (host != host.round())]).size:
                 raise InvalidValueError(
                     f"from_codes: {dtype} has codes 0 to {(1 << dtype.bits) - 1}, not {wrong[0]:g}; "
                     "for packed bytes, use from_bytes"
@@ -70,8 +70,11 @@ class Array:
         """The inverse of `tobytes`. It shares the memory of `buffer` (bytes or uint8), unless rows end mid-byte."""
         dtype, packed = narrow_dtype("from_bytes", dtype, packed)
         shape = _check_shape(shape)
-        if not hasattr(buffer, "dtype") and not isinstance(buffer, int | float | list | tuple | str):
-            buffer = np.frombuffer(buffer, np.uint8)
+        if not hasattr(buffer, "dtype"):
+            try:
+                buffer = np.frombuffer(buffer, np.uint8)
+            except (TypeError, BufferError) as error:
+                raise InvalidTypeError(f"from_bytes: {error}; pass bytes or a uint8 array") from error
         data, framework = frameworks.take("from_bytes", buffer)
         if frameworks.dtype_name(data) != "uint8":
             raise InvalidTypeError(f"from_bytes: the buffer holds {data.dtype}; pass bytes, or view it as uint8")
@@ -99,6 +102,9 @@ class Array:
         if not self.shape:
             raise InvalidTypeError("len: the array has no dimensions")
         return self.shape[0]
+
+    def __iter__(self) -> Iterator[Array]:
+        return (self[i] for i in range(len(self)))
 
     @property
     def ndim(self) -> int:
@@ -155,7 +161,11 @@ class Array:
 
     def codes(self) -> Any:
         """A new uint8 array with each element's bit pattern."""
-        return frameworks.give(logical_codes(self) & ((1 << self.dtype.bits) - 1), self.framework)
+        return frameworks.give(self._clean_codes(), self.framework)
+
+    def _clean_codes(self) -> Buffer:
+        """A copy without the bits above each code. The extra axis keeps NumPy from making a scalar."""
+        return (logical_codes(self)[None] & ((1 << self.dtype.bits) - 1))[0, ...]
 
     def tobytes(self) -> bytes:
         """The elements in row-major order, as one little-endian bit stream if packed. If tiled, the stored bytes."""
@@ -212,8 +222,7 @@ class Array:
             data = self.pack().data
             return data if packed else dispatch.unpack(data, self.dtype, data.shape[-1] * 8 // self.dtype.bits)
         if not packed:
-            codes = logical_codes(self)
-            return codes if self.dtype.bits == 8 else codes & ((1 << self.dtype.bits) - 1)
+            return logical_codes(self) if self.dtype.bits == 8 else self._clean_codes()
         data = self.pack().data
         return data.swapaxes(-1, -2) if self.transposed else data
 
@@ -248,7 +257,7 @@ def narrow_view(buffer: Buffer, framework: str) -> Array | None:
 
 def narrow_dtype(operation: str, spec: DTypeLike, packed: bool) -> tuple[DType, bool]:
     """The dtype and the packing. A spelling such as `float4_e2m1_unpacked` overrides the default packing."""
-    if str(spec) in SCHEMES:
+    if isinstance(spec, Scheme) or str(spec).lower() in SCHEMES:
         raise InvalidValueError(f"{operation}: '{spec}' is a scheme, with scales; use quantize, or pass a dtype")
     dtype, spelled = parse_dtype(operation, spec)
     if not dtype.is_narrow:
