@@ -6,6 +6,7 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import basic_indices
@@ -108,3 +109,45 @@ def test_values_are_immutable_and_survive_copying():
     assert_same_bits(pickle.loads(pickle.dumps(q)), q)
     assert_same_bits(copy.deepcopy(q), q)
     assert repr(q) == "Quantized(nvfp4, shape=(3, 40, 70), device='cpu', layout='cublas')"
+
+
+def test_a_scalar_has_codes_and_crosses_frameworks():
+    scalar = nf.cast(1.5, "e2m1")
+    assert (scalar.codes().shape, scalar.codes(), scalar.to_numpy(), float(scalar.to_jax())) == ((), 3, 1.5, 1.5)
+
+
+def test_iterating_gives_every_row_or_is_refused():
+    q = nf.quantize(X, "mxfp4")
+    assert_same_values(np.stack([values(each) for each in q]), values(q))
+    for whole in (q[0].T, q[0, 0], q[0].with_layout("cublas"), nf.cast(1.0, "e2m1")):
+        with pytest.raises(nf.Error):
+            list(whole)
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy], ids=["numpy", "torch"])
+@pytest.mark.parametrize(
+    "index", [([0, 2], slice(None, None, -1)), (0, slice(None), [1, 2]), [[0], [1]], torch.tensor([1]), X > 0]
+)
+def test_index_arrays_follow_numpy_in_every_framework(convert, index):
+    expected = X[np.asarray(index) if isinstance(index, torch.Tensor) else index]
+    assert_same_bits(nf.cast(convert(X), "e2m1")[index], nf.cast(expected, "e2m1"))
+
+
+def test_given_scales_may_be_updated_afterwards(backend):
+    x, t, scales = backend.put(X[0]), backend.put(1.0), backend.put(np.ones((40, 1), np.float32))
+    results = [
+        nf.quantize(x, "nvfp4", tensor_scale=t),
+        nf.quantize(x, "fp8_row", scales=scales),
+        *nf.quantize_both(x, "nvfp4", tensor_scale=t),
+    ]
+    before = [values(q) for q in results]
+    t *= 2
+    scales *= 2
+    for q, expected in zip(results, before, strict=True):
+        assert_same_values(values(q), expected)
+
+
+@pytest.mark.parametrize("scale", [2, 2.0, np.float32(2), torch.tensor([2.0])], ids=repr)
+def test_a_single_scale_needs_no_shape(scale):
+    q = nf.Quantized(nf.cast([[1, 3]], "e4m3fn"), scale, "fp8_tensor")
+    assert (q.scales.shape, values(q).tolist()) == ((1, 1), [[2, 6]])

@@ -103,3 +103,11 @@ def test_given_scales_are_laid_out_too(fast):
     x = awkward((40, 64), finite=True)
     scales = nf.quantize(fast.put(x), "mxfp4", axis=0, scale_rule="ceil").scales.to("cpu")
     assert_matches_reference(fast, nf.quantize, x, "mxfp4", axis=0, scales=scales, layout="aiter")
+
+
+def test_a_strided_view_of_shuffled_bytes_is_refused():
+    q = nf.quantize(awkward((32, 64), finite=True), "mxfp8", layout="aiter")
+    elements, scales = q.elements.to_torch(), q.scales.to_torch()
+    assert_same_values(values(nf.Quantized(elements, scales, "mxfp8", layout="aiter")), values(q))
+    with pytest.raises(nf.InvalidValueError, match="strided view"):
+        nf.Quantized(elements.T, scales.T, "mxfp8", axis=-2, layout="aiter")

@@ -88,3 +88,13 @@ def test_other_things_are_not_dtypes(spec, error):
     with pytest.raises(error, match=r"^dtype: ") as caught:
         nf.dtype(spec)
     assert isinstance(caught.value, nf.Error)
+
+
+def test_numpy_f4_is_never_taken_for_fp4():
+    with pytest.raises(ValueError, match=r"ambiguous.*'float32'.*'float4_e2m1fn'"):
+        nf.dtype("f4")
+
+
+def test_a_bare_width_lists_the_dtypes_of_that_width():
+    with pytest.raises(ValueError, match=r"choose from float6_e2m3fn, float6_e3m2fn$"):
+        nf.dtype("fp6")

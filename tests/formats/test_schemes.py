@@ -1,6 +1,7 @@
 import pickle
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import narrowfloat as nf
@@ -87,3 +88,17 @@ def test_unknown_and_absent_devices():
         nf.hardware("h100")
     with pytest.raises(nf.UnavailableError, match="cuda:99"):
         nf.hardware("cuda:99")
+
+
+def test_a_composed_name_spells_its_scheme():
+    for scheme in (replace(nf.nvfp4, block=(16, 16)), replace(nf.amxfp4, block=(None, 8), tensor_scaled=True)):
+        assert nf.scheme(scheme.name) == scheme
+    assert nf.scheme("e2m1/1x32/e8m0") == nf.mxfp4
+
+
+def test_square_blocks_multiply_natively_where_their_rows_do():
+    assert nf.hardware("sm_100").multiplies_natively(replace(nf.nvfp4, block=(16, 16)), "NVFP4")
+
+
+def test_a_hadamard_seed_may_be_a_numpy_integer():
+    assert nf.Hadamard(np.int64(3)).signs == nf.Hadamard(3).signs

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from narrowfloat.arrays import frameworks
 from narrowfloat.backends.interface import Buffer
 from narrowfloat.errors import InvalidIndexError
 
@@ -39,10 +40,12 @@ def take_ranges(buffer: Buffer, entries: Sequence[int | range]) -> Buffer:
 
 
 def select(buffer: Buffer, index: Any) -> Buffer:
-    """`buffer[index]` for any index, with negative steps in torch too, and never a NumPy scalar."""
+    """`buffer[index]` by NumPy's rules, and never a NumPy scalar. On a GPU, index arrays follow torch's rules."""
     items = index if isinstance(index, tuple) else (index,)
     entries = basic_index("Array", tuple(item for item in items if item is not None), tuple(buffer.shape))
     if entries is not None:
         return take_ranges(buffer, entries).reshape(np.broadcast_to(0, buffer.shape)[index].shape)
-    selected = buffer[index]
-    return np.asarray(selected) if isinstance(selected, np.generic) else selected
+    if frameworks.on_gpu(buffer):
+        return buffer[items]
+    items = tuple(np.asarray(item) if hasattr(item, "shape") else item for item in items)
+    return frameworks.beside(np.asarray(frameworks.as_numpy(buffer)[items]), buffer)

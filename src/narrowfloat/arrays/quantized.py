@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -13,6 +12,7 @@ import numpy as np
 from narrowfloat.arrays import frameworks
 from narrowfloat.arrays.array import Array, arrange, narrow_view, swap_last, with_framework
 from narrowfloat.arrays.indexing import basic_index, take_ranges
+from narrowfloat.backends import buffers
 from narrowfloat.backends.interface import Buffer
 from narrowfloat.errors import InvalidIndexError, InvalidTypeError, InvalidValueError
 from narrowfloat.formats.dtypes import DType, float32
@@ -65,6 +65,8 @@ class Quantized:
         shape = scheme.scales_shape(elements.shape, axis)
         if isinstance(scales, Array):
             scales = _in_tiling("scales", scales, shape, axis, tilings.scales, layout)
+        elif math.prod(scales.shape) == math.prod(shape) == 1:
+            scales = scales.reshape(shape)
         check_scales_shape("Quantized", tuple(scales.shape), scheme, elements.shape, axis)
 
         if tensor_scale is None and scheme.tensor_scaled:
@@ -92,6 +94,10 @@ class Quantized:
 
     def __len__(self) -> int:
         return len(self.elements)
+
+    def __iter__(self) -> Iterator[Quantized]:
+        # Python's own fallback would take a refused index for the end, and yield nothing.
+        return (self[i] for i in range(len(self)))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -236,9 +242,9 @@ def assemble(like: Quantized | None = None, **fields: Any) -> Quantized:
 def check_axis(operation: str, axis: Any, shape: tuple[int, ...]) -> int:
     """`axis` counted from the end."""
     ndim = len(shape) or 1
-    if not hasattr(axis, "__index__") or not -ndim <= operator.index(axis) < ndim:
+    if not isinstance(axis, int | np.integer) or not -ndim <= axis < ndim:
         raise InvalidValueError(f"{operation}: axis is {axis!r} but the shape is {shape}; pass {-ndim} to {ndim - 1}")
-    return operator.index(axis) % ndim - ndim
+    return int(axis) % ndim - ndim
 
 
 def check_scales_shape(
@@ -283,16 +289,16 @@ def _part(name: str, value: Any, dtype: DType, scheme: Scheme, elements: Array |
         array, buffer = value, value.data
     else:
         buffer, framework = frameworks.take("Quantized", value)
-        if isinstance(value, list | tuple) and not dtype.is_narrow:
-            buffer = buffer.astype(dtype.numpy)
+        if elements is not None and isinstance(value, int | float | list | tuple) and not dtype.is_narrow:
+            buffer = frameworks.beside(buffer.astype(dtype.numpy), elements.data)
         array = narrow_view(buffer, framework)
     found = frameworks.dtype_of(buffer) if array is None else array.dtype
     if found != dtype:
-        remedy = (
-            "wrap bit patterns with Array.from_codes or Array.from_bytes"
-            if found is None
-            else "use a Scheme that has them"
-        )
+        remedy = "use a Scheme that has them"
+        if found is None:
+            remedy = "wrap bit patterns with Array.from_codes or Array.from_bytes"
+        elif elements is None and not found.is_narrow:
+            remedy = "for values, use quantize"
         raise InvalidTypeError(f"Quantized: the {name} of {scheme} are {dtype}, not {found or buffer.dtype}; {remedy}")
     if elements is None:
         return array
@@ -316,6 +322,11 @@ def _in_tiling(name: str, part: Array, shape: tuple[int, ...], axis: int, tiling
         raise InvalidValueError(
             f"Quantized: in the {layout} layout the {name} take {math.prod(stored)} packed bytes, not {part.nbytes}; "
             f"if they are row-major, leave layout out and call with_layout({layout!r})"
+        )
+    if not buffers.is_contiguous(part.data):
+        raise InvalidValueError(
+            f"Quantized: the {name} are a strided view, so their order in the {layout} layout is unclear; "
+            "pass the stored bytes, and take .T of the result if you need it"
         )
     return Array(part.data.reshape(stored), part.dtype, shape, True, transposed, tiling, part.framework)
 

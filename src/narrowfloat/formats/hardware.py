@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from narrowfloat.errors import InvalidValueError, UnavailableError
 from narrowfloat.formats import dtypes, schemes
 from narrowfloat.formats.dtypes import DType
-from narrowfloat.formats.schemes import SCHEMES, Scheme
+from narrowfloat.formats.schemes import SCHEMES, Scheme, parse_scheme
 from narrowfloat.formats.spellings import DTypeLike, dtype
 
 Operand = DType | Scheme
@@ -53,11 +53,12 @@ class Hardware:
 
 
 def _operand(spec: Any) -> Operand:
-    operand = SCHEMES.get(spec, spec) if isinstance(spec, str) else spec
-    if not isinstance(operand, Scheme):
-        return dtype(operand)
-    # Ordinary floats scale the sums afterwards, so only the elements matter.
-    return operand if operand.scale.is_narrow else operand.element
+    if not (isinstance(spec, Scheme) or (isinstance(spec, str) and (spec.lower() in SCHEMES or "/" in spec))):
+        return dtype(spec)
+    scheme = parse_scheme("multiplies_natively", spec)
+    if not scheme.scale.is_narrow:  # ordinary floats scale the sums afterwards, so only the elements matter
+        return scheme.element
+    return replace(scheme, block=(1, scheme.block[1]))  # a taller block repeats its scale on each row
 
 
 def _pairs(*groups: Collection[Operand]) -> frozenset[tuple[Operand, Operand]]:
@@ -100,7 +101,7 @@ def hardware(device: object = None) -> Hardware:
     if device is None:
         return hardware(_gpu_architecture("cuda") or "cpu")
     name = f"cuda:{device}" if isinstance(device, int) else str(device).lower()
-    if "cpu" in name and re.fullmatch(r"(tfrt_)?cpu([:_]\d+)?", name):
+    if re.fullmatch(r"(tfrt_)?cpu([:_]\d+)?", name):
         return Hardware("cpu")
     if match := re.fullmatch(r"sm_?(\d{2,3})[af]?", name):
         return _nvidia(f"sm_{match[1]}", int(match[1]))

@@ -32,9 +32,8 @@ class Tiling:
 
     def padded(self, rows: int, columns: int) -> tuple[int, int]:
         """The shape in which a matrix is stored."""
-        return rows * self.repeat + -(rows * self.repeat) % self.multiple[ROW], columns + -columns % self.multiple[
-            COLUMN
-        ]
+        rows *= self.repeat
+        return rows + -rows % self.multiple[ROW], columns + -columns % self.multiple[COLUMN]
 
     @cached_property
     def terms(self) -> tuple[tuple[int, int, int, int], ...]:

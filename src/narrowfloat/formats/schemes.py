@@ -1,5 +1,6 @@
 """Block-scaled formats: an element dtype, a block shape and a scale dtype."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
@@ -10,6 +11,7 @@ from narrowfloat.formats.dtypes import DType
 from narrowfloat.formats.spellings import DTypeLike, parse_dtype
 
 Block = tuple[int | None, int | None]
+_COMPOSED_NAME = re.compile(r"(\w+)/(\d+|all)x(\d+|all)/(\w+)(/tensor)?(/signed)?")
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -151,7 +153,7 @@ SCHEMES = {name: value for name, value in list(globals().items()) if isinstance(
 
 
 def scheme(spec: str | Scheme) -> Scheme:
-    """The `Scheme` for a preset's name or a `Scheme`."""
+    """The `Scheme` for a `Scheme` or for its `name`, be it a preset's or a composed one's."""
     return parse_scheme("scheme", spec)
 
 
@@ -163,4 +165,8 @@ def parse_scheme(operation: str, spec: object) -> Scheme:
             f"{operation}: {spec!r} is not a scheme; pass a name such as 'mxfp4' or a Scheme "
             "(to convert to a dtype without scales, use cast)"
         )
+    if match := _COMPOSED_NAME.fullmatch(spec):
+        element, across, along, scale, tensor, signed = match.groups()
+        block = (None if across == "all" else int(across), None if along == "all" else int(along))
+        return Scheme(element=element, block=block, scale=scale, tensor_scaled=bool(tensor), signed_scales=bool(signed))
     return SCHEMES[check_choice(operation, "scheme", spec.lower(), SCHEMES)]

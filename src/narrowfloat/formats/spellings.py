@@ -56,6 +56,10 @@ def parse_dtype(operation: str, spec: DTypeLike) -> tuple[DType, bool | None]:
         return spec, None
     spelling = _spelling(operation, spec)
     name = _PREFIX.sub("", spelling.lower())
+    if spelling == "f4":
+        raise InvalidValueError(
+            f"{operation}: 'f4' is ambiguous; say 'float32' (what NumPy means) or 'float4_e2m1fn' (safetensors' F4)"
+        )
     if name in _NAMES:
         return _NAMES[name], None
     for pattern, packed in ((_LANES, True), (_UNPACKED, False)):
@@ -67,10 +71,15 @@ def parse_dtype(operation: str, spec: DTypeLike) -> tuple[DType, bool | None]:
             f"{operation}: {spelling!r} is ambiguous; say 'float8_e4m3fn' (maximum 448, no infinity: what PTX and "
             "safetensors mean) or 'float8_e4m3' (maximum 240, with infinity: what ml_dtypes and DLPack mean)"
         )
+    raise InvalidValueError(f"{operation}: unknown dtype {spelling!r}; {_remedy(name)}")
+
+
+def _remedy(name: str) -> str:
+    width = re.fullmatch(r"(?:fp?|float)(\d+)", name)
+    if width and (same_width := [each.name for each in ALL_DTYPES.values() if each.bits == int(width[1])]):
+        return suggest("", same_width)
     hint = suggest(name, _NAMES)
-    raise InvalidValueError(
-        f"{operation}: unknown dtype {spelling!r}; {hint if '?' in hint else suggest('', ALL_DTYPES)}"
-    )
+    return hint if "?" in hint else suggest("", ALL_DTYPES)
 
 
 def _spelling(operation: str, spec: object) -> str:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Integral
 from typing import ClassVar
 
 from narrowfloat.errors import InvalidTypeError, InvalidValueError, check_choice
@@ -23,8 +24,11 @@ class Hadamard:
     size: ClassVar[int] = 16
 
     def __post_init__(self) -> None:
-        if self.seed is not None and not (isinstance(self.seed, int) and 0 <= self.seed < 1 << 64):
+        if self.seed is None:
+            return
+        if not (isinstance(self.seed, Integral) and 0 <= int(self.seed) < 1 << 64):
             raise InvalidValueError(f"Hadamard: seed is {self.seed!r}; pass None or an int from 0 to 2**64 - 1")
+        object.__setattr__(self, "seed", int(self.seed))
 
     @cached_property
     def sign_bits(self) -> int:

@@ -90,13 +90,14 @@ def quantize_both(
     values, framework = take_values("quantize_both", x)
     if values.ndim < 2:
         raise InvalidValueError(f"quantize_both: shape {tuple(values.shape)} has no columns; use quantize")
-    if not (isinstance(tensor_scale, tuple) and len(tensor_scale) == 2):
-        tensor_scale = (tensor_scale, tensor_scale)
+    shared = not (isinstance(tensor_scale, tuple) and len(tensor_scale) == 2)
     sides = ((-1, None, False), (-2, transform, bool(store_transposed)))
     requests = [
         _check("quantize_both", values, scheme, axis, scale_rule, None, t, rounding, seed, layout, applied, transposed)
-        for (axis, applied, transposed), t in zip(sides, tensor_scale, strict=True)
+        for (axis, applied, transposed), t in zip(sides, (tensor_scale, None) if shared else tensor_scale, strict=True)
     ]
+    if shared:
+        requests[1] = requests[1]._replace(tensor_scale=requests[0].tensor_scale)
     rows, columns = _run(values, framework, requests)
     return rows, columns
 
@@ -111,7 +112,7 @@ def tensor_scale(arrays: Iterable[Any], scheme: str | Scheme, *, scale_rule: str
         raise InvalidValueError(f"tensor_scale: {scheme} has no tensor scale; only schemes like nvfp4 do")
     rule = parse_rule("tensor_scale", scheme, scale_rule)
     largest, framework = None, "numpy"
-    for x in [arrays] if hasattr(arrays, "shape") else arrays:
+    for x in [arrays] if hasattr(arrays, "shape") or not isinstance(arrays, Iterable) else arrays:
         values, name = take_values("tensor_scale", x)
         if largest is None:
             largest, framework = buffers.full(values, (1,), rule.lowest_tensor_scale, float32), name
@@ -152,7 +153,8 @@ def _check(
         tensor_scale = check_tensor_scale(operation, tensor_scale, scheme, shape, axis, like)
         if on_host and not (np.isfinite(tensor_scale) & (tensor_scale > 0)).all():
             raise InvalidValueError(f"{operation}: tensor_scale is {tensor_scale}; pass a positive, finite float32")
-        tensor_scale = frameworks.beside(tensor_scale, values)
+        # A copy, because delayed scaling updates the caller's in place while the result is still in use.
+        tensor_scale = frameworks.beside(buffers.copy(tensor_scale), values)
     plan = geometry.make_plan(
         scheme,
         shape,
@@ -180,8 +182,10 @@ def _given_scales(scales: Any, scheme: Scheme, shape: tuple[int, ...], axis: int
         host = frameworks.as_numpy(buffer)
         with np.errstate(all="ignore"):
             rounded = host.astype(dtype.numpy)
-        changed = host[rounded.astype(np.float64) != host.astype(np.float64)]
-        if changed.size and (dtype.is_narrow or hasattr(scales, "dtype")):
+        before, after = host.astype(np.float64), rounded.astype(np.float64)
+        may_round = not dtype.is_narrow and not hasattr(scales, "dtype")
+        changed = host[(after != before) & ~(may_round & np.isfinite(after) & (after != 0))]
+        if changed.size:
             raise InvalidValueError(f"quantize: the scale {changed[0]} is not a {dtype}; round the scales to it first")
         buffer = rounded.view(np.uint8) if dtype.is_narrow else rounded
     else:
