@@ -226,6 +226,29 @@ void bind_operations(nb::module_& module) {
       "machine"_a, "plan"_a, "elements"_a, "scales"_a, "tensor_scales"_a.none(), "type"_a, "out"_a);
 }
 
+void bind_products(nb::module_& module) {
+  module.def(
+      "multiply",
+      [](Machine machine, nb::tuple x, nb::tuple w, int64_t m, int64_t n, int64_t k, nb::handle bias,
+         ValueType bias_type, nb::handle offsets, bool int8, ValueType type, nb::handle out) {
+        Buffers buffers;
+        const auto operand = [&](const nb::tuple& fields) {
+          return Operand{nb::cast<const Plan*>(fields[0]), buffers.input(fields[1]),       buffers.input(fields[2]),
+                         buffers.input(fields[3]),         nb::cast<ValueType>(fields[4]), nb::cast<bool>(fields[5])};
+        };
+        const Product product{operand(x), operand(w), m, n, k, {buffers.input(bias), bias_type}, buffers.input(offsets),
+                              int8,       type};
+        const Output output = buffers.output(out);
+        without_gil([&] { multiply(machine, product, output); });
+      },
+      "machine"_a, "x"_a, "w"_a, "m"_a, "n"_a, "k"_a, "bias"_a.none(), "bias_type"_a, "offsets"_a.none(), "int8"_a,
+      "type"_a, "out"_a);
+
+  module.def("name_path", [](Machine machine, const Plan& w, bool sums_rows, int64_t rows, bool int8) {
+    return nb::str("{} {}").format(machine.target->name, machine.target->name_path(w, sums_rows, rows, int8));
+  });
+}
+
 }  // namespace
 }  // namespace narrowfloat
 
@@ -234,6 +257,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // a daemon thread that is in a call at exit keeps its arguments alive
   bind_descriptions(module);
   bind_operations(module);
+  bind_products(module);
 
   nb::list names;
   for (auto* target = supported_targets(); *target; ++target) names.append((*target)->name);

@@ -1,6 +1,7 @@
 #include "ops.h"
 
 #include <algorithm>
+#include <cstring>
 #include <initializer_list>
 #include <stdexcept>
 #include <string>
@@ -114,6 +115,28 @@ void check_alignment(const Plan& plan, const uint8_t* scales) {
   require(reinterpret_cast<uintptr_t>(scales) % (plan.scale.bits / 8) == 0, "scales must be aligned to their items");
 }
 
+// That the operand is [batch, rows, k] when seen with the summed axis last.
+void check_operand(const Operand& operand, int64_t batch, int64_t rows, int64_t k) {
+  if (!operand.plan) {
+    require(!operand.sums_rows, "ordinary values must have the summed axis last");
+    return check_values({operand.elements, operand.type}, {batch, rows, k});
+  }
+  const Plan& plan = *operand.plan;
+  check_parts(plan, operand.elements, operand.scales, operand.tensor_scales);
+  check_alignment(plan, operand.scales.data);
+  check_same_stack(plan.shape, operand.sums_rows ? Shape{batch, k, rows} : Shape{batch, rows, k});
+  require(!plan.elements.transposed && plan.hadamard_signs < 0, "an operand cannot be transposed or transformed");
+}
+
+void check_offsets(Input offsets, int64_t n_groups, int64_t rows) {
+  if (!offsets.data) return require(n_groups == 1, "several matrices need offsets");
+  check_size("offsets", offsets, {n_groups + 1, 8});
+  for (int64_t g = 0, previous = 0, offset; g <= n_groups; ++g, previous = offset) {
+    std::memcpy(&offset, offsets.data + 8 * g, 8);
+    require(previous <= offset && offset <= rows, "offsets must ascend within the rows");
+  }
+}
+
 }  // namespace
 
 void encode(Machine machine, Values x, const CodeMatrix& matrix, Rounding rounding, bool saturate, Output out) {
@@ -180,6 +203,21 @@ void dequantize(Machine machine, const Plan& plan, Input elements, Input scales,
   check_size("values", out, {plan.shape.batch, plan.shape.rows, plan.shape.columns, item_bytes(type)});
   const DefaultFloatEnvironment environment;
   machine.target->dequantize(plan, elements.data, scales.data, tensor_scales, type, out.data, machine.n_threads);
+}
+
+void multiply(Machine machine, const Product& product, Output out) {
+  require(product.w.plan, "the weight must be narrow");
+  const int64_t n_groups = product.w.plan->shape.batch;
+  check_operand(product.x, 1, product.m, product.k);
+  check_operand(product.w, n_groups, product.n, product.k);
+  check_offsets(product.offsets, n_groups, product.m);
+  const Values& bias = product.bias;
+  if (bias.bytes.data && bias.bytes.n_bytes != product.n * item_bytes(bias.type)) {
+    check_size("biases", bias.bytes, {n_groups, product.n, item_bytes(bias.type)});
+  }
+  check_size("values", out, {product.m, product.n, item_bytes(product.type)});
+  const DefaultFloatEnvironment environment;
+  machine.target->multiply(product, out.data, machine.n_threads);
 }
 
 }  // namespace narrowfloat

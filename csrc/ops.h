@@ -25,4 +25,6 @@ void quantize(Machine machine, Values x, const Job* jobs, int n_jobs);
 void dequantize(Machine machine, const Plan& plan, Input elements, Input scales, Input tensor_scales, ValueType type,
                 Output out);
 
+void multiply(Machine machine, const Product& product, Output out);
+
 }  // namespace narrowfloat

@@ -105,4 +105,22 @@ struct Job {
   Output elements, scales;
 };
 
+// backends.interface.Operand.
+struct Operand {
+  const Plan* plan;  // null for ordinary values, which are `elements`
+  Input elements, scales, tensor_scales;
+  ValueType type;  // of ordinary values
+  bool sums_rows;
+};
+
+// backends.interface.Product.
+struct Product {
+  Operand x, w;
+  int64_t m, n, k;
+  Values bias;    // one row, or one for each matrix of `w`; may be absent
+  Input offsets;  // int64; absent if `w` is one matrix, which every row uses
+  bool int8;
+  ValueType type;  // of the result
+};
+
 }  // namespace narrowfloat

@@ -15,6 +15,8 @@ struct Target {
   void (*quantize)(Values x, const Job* jobs, int n_jobs, int n_threads);
   void (*dequantize)(const Plan& plan, const uint8_t* elements, const uint8_t* scales, Input tensor_scales,
                      ValueType type, uint8_t* out, int n_threads);
+  void (*multiply)(const Product& product, uint8_t* out, int n_threads);
+  const char* (*name_path)(const Plan& w, bool sums_rows, int64_t rows, bool int8);  // for a group of that many rows
 };
 
 // The targets that this processor can run, best last, and then null.

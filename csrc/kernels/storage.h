@@ -153,6 +153,15 @@ class ScaleStack {
     });
   }
 
+  // The codes of the n blocks of one row of blocks from `column` on.
+  void read_blocks(int64_t matrix, int64_t row, int64_t column, int64_t n, int side, int32_t* codes) const {
+    with_items(matrix, [&](auto* items) {
+      const Axis down = axis(false, side, 0), across = axis(true, side, 0);
+      items += down(row);
+      for (int64_t i = 0; i < n; ++i) codes[i] = items[across(column + i)];
+    });
+  }
+
   // Stores code(i) for the n blocks of one row of blocks from `column` on.
   template <class Code>
   void write_blocks(int64_t matrix, int64_t row, int64_t column, int64_t n, int side, Code code) const {

@@ -3,10 +3,12 @@
 #include "kernels/dequantize.h"
 #include "kernels/quantize.h"
 #include "kernels/tensor_scale.h"
+#include "products/multiply.h"
 #include "targets.h"
 
 namespace narrowfloat::NF_TARGET {
 
-extern const Target target = {NF_QUOTE(NF_TARGET), encode, decode, repack, tensor_scales, quantize, dequantize};
+extern const Target target = {NF_QUOTE(NF_TARGET), encode,   decode,   repack, tensor_scales, quantize,
+                              dequantize,          multiply, name_path};
 
 }  // namespace narrowfloat::NF_TARGET

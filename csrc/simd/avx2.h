@@ -5,6 +5,7 @@
 
 #define NF_VECTOR_BYTES 32
 #define NF_HAS_FLOAT16 1
+#define NF_HAS_BYTE_DOTS 1
 #include "simd/vector.h"
 
 namespace narrowfloat::avx2 {
@@ -49,5 +50,28 @@ NF_INLINE F64 to_doubles(HalfF32 v) { return _mm256_cvtps_pd(v); }
 
 NF_INLINE U64 multiply_wide(U64 a, uint32_t b) { return (U64)_mm256_mul_epu32((__m256i)a, _mm256_set1_epi64x(b)); }
 NF_INLINE bool any_greater(I32 a, I32 b) { return _mm256_movemask_ps((__m256)(a > b)); }
+
+NF_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+
+NF_INLINE void look_up_nibbles(const float (&table)[16], const uint8_t* from, float factor, F32* out) {
+  // The permutation sees three bits. Shifting the fourth into the sign brings those along, so the table cancels them.
+  const U32 lane{0, 1, 2, 3, 4, 5, 6, 7}, marked = (U32)(load<F32>(table) * factor) ^ lane << 28;
+  NF_UNROLL for (int i = 0; i < 2; ++i) {
+    const U32 index = (U32)splat(load<int32_t>(from + 4 * i)) >> 4 * lane;
+    out[i] = (F32)((U32)_mm256_permutevar8x32_epi32((__m256i)marked, (__m256i)index) ^ index << 28);
+  }
+}
+
+NF_INLINE U16 load_i8_as_u16(const void* from) { return (U16)_mm256_cvtepi8_epi16(load<__m128i>(from)); }
+template <int kHalf>
+NF_INLINE F32 widen_float16(U16 v) {
+  return _mm256_cvtph_ps((__m128i)half_of<kHalf>((F32)v));
+}
+
+NF_INLINE U8 look_up_bytes(U8 table, U8 index) { return (U8)_mm256_shuffle_epi8((__m256i)table, (__m256i)index); }
+NF_INLINE I32 dot_bytes(const U8 (&a)[4], const I8 (&b)[4]) {
+  const auto pairs = [&](int i) NF_INLINE_LAMBDA { return (I16)_mm256_maddubs_epi16((__m256i)a[i], (__m256i)b[i]); };
+  return (I32)_mm256_madd_epi16((__m256i)((pairs(0) + pairs(1)) + (pairs(2) + pairs(3))), _mm256_set1_epi16(1));
+}
 
 }  // namespace narrowfloat::avx2

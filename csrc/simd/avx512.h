@@ -12,6 +12,7 @@
 
 #define NF_VECTOR_BYTES 64
 #define NF_HAS_FLOAT16 1
+#define NF_HAS_BYTE_DOTS 1
 #include "simd/vector.h"
 
 namespace narrowfloat::avx512 {
@@ -56,5 +57,25 @@ NF_INLINE F64 to_doubles(HalfF32 v) { return _mm512_cvtps_pd(v); }
 
 NF_INLINE U64 multiply_wide(U64 a, uint32_t b) { return (U64)_mm512_mul_epu32((__m512i)a, _mm512_set1_epi64(b)); }
 NF_INLINE bool any_greater(I32 a, I32 b) { return _mm512_cmpgt_epi32_mask((__m512i)a, (__m512i)b); }
+
+NF_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+
+NF_INLINE void look_up_nibbles(const float (&table)[16], const uint8_t* from, float factor, F32* out) {
+  const __m512i words = _mm512_mask_set1_epi32((__m512i)splat(load<int32_t>(from)), 0xFF00, load<int32_t>(from + 4));
+  const U32 index = (U32)words >> U32{0, 4, 8, 12, 16, 20, 24, 28, 0, 4, 8, 12, 16, 20, 24, 28};
+  out[0] = _mm512_permutexvar_ps((__m512i)index, load<F32>(table) * factor);
+}
+
+NF_INLINE U16 load_i8_as_u16(const void* from) { return (U16)_mm512_cvtepi8_epi16(load<__m256i>(from)); }
+template <int kHalf>
+NF_INLINE F32 widen_float16(U16 v) {
+  return _mm512_cvtph_ps((__m256i)half_of<kHalf>((F32)v));
+}
+
+NF_INLINE U8 look_up_bytes(U8 table, U8 index) { return (U8)_mm512_shuffle_epi8((__m512i)table, (__m512i)index); }
+NF_INLINE I32 dot_bytes(const U8 (&a)[4], const I8 (&b)[4]) {
+  const auto pairs = [&](int i) NF_INLINE_LAMBDA { return (I16)_mm512_maddubs_epi16((__m512i)a[i], (__m512i)b[i]); };
+  return (I32)_mm512_madd_epi16((__m512i)((pairs(0) + pairs(1)) + (pairs(2) + pairs(3))), _mm512_set1_epi16(1));
+}
 
 }  // namespace narrowfloat::avx512

@@ -2,7 +2,8 @@
 #pragma once
 
 #define NF_VECTOR_BYTES 16
-#define NF_HAS_FLOAT16 0  // whether there are load_float16 and store_float16
+#define NF_HAS_FLOAT16 0    // whether there are load_float16, store_float16, widen_float16 and load_i8_as_u16
+#define NF_HAS_BYTE_DOTS 0  // whether there are look_up_bytes and dot_bytes
 #include "simd/vector.h"
 
 namespace narrowfloat::baseline {
@@ -41,5 +42,22 @@ NF_INLINE bool any_greater(I32 a, I32 b) {
   const U64 mask = (U64)(a > b);
   return mask[0] | mask[1];
 }
+
+// Rounds once where the target can.
+NF_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
+
+// The 16 nibbles of 8 bytes, low one first, to their entries times `factor`. The table's entries are bfloat16 values,
+// and its second half is the first one negated.
+NF_INLINE void look_up_nibbles(const float (&table)[16], const uint8_t* from, float factor, F32* out) {
+  NF_UNROLL for (int i = 0; i < 4; ++i, from += 2) {
+    out[i] = F32{table[from[0] & 15], table[from[0] >> 4], table[from[1] & 15], table[from[1] >> 4]} * factor;
+  }
+}
+
+// Other targets also have these:
+//   widen_float16<half>(v)      the low (0) or high (1) half of a vector of float16
+//   load_i8_as_u16(from)        bytes, with their signs extended
+//   look_up_bytes(table, index) for indices below 16, in a table that repeats every 16 bytes
+//   dot_bytes(a, b)             each lane's 16 products, from four pairs of vectors, summed; `a` is at most 32
 
 }  // namespace narrowfloat::baseline

@@ -5,6 +5,7 @@
 
 #define NF_VECTOR_BYTES 16
 #define NF_HAS_FLOAT16 1
+#define NF_HAS_BYTE_DOTS 1
 #include "simd/vector.h"
 
 namespace narrowfloat::neon {
@@ -38,5 +39,39 @@ NF_INLINE F64 to_doubles(HalfF32 v) { return (F64)vcvt_f64_f32((float32x2_t)v); 
 
 NF_INLINE U64 multiply_wide(U64 a, uint32_t b) { return (U64)vmull_n_u32(vmovn_u64((uint64x2_t)a), b); }
 NF_INLINE bool any_greater(I32 a, I32 b) { return vmaxvq_u32((uint32x4_t)(a > b)); }
+
+NF_INLINE F32 multiply_add(F32 a, F32 b, F32 c) {
+  return (F32)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}
+
+NF_INLINE U16 load_i8_as_u16(const void* from) { return (U16)vmovl_s8(load<int8x8_t>(from)); }
+template <int kHalf>
+NF_INLINE F32 widen_float16(U16 v) {
+  return (F32)(kHalf ? vcvt_high_f32_f16((float16x8_t)v) : vcvt_f32_f16(vget_low_f16((float16x8_t)v)));
+}
+
+NF_INLINE U8 look_up_bytes(U8 table, U8 index) { return (U8)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)index); }
+NF_INLINE I32 dot_bytes(const U8 (&a)[4], const I8 (&b)[4]) {
+  int16x8_t low{}, high{};
+  NF_UNROLL for (int i = 0; i < 4; ++i) {
+    low = vmlal_s8(low, vget_low_s8((int8x16_t)a[i]), vget_low_s8((int8x16_t)b[i]));
+    high = vmlal_high_s8(high, (int8x16_t)a[i], (int8x16_t)b[i]);
+  }
+  return (I32)vpaddlq_s16(vpaddq_s16(low, high));
+}
+
+NF_INLINE void look_up_nibbles(const float (&table)[16], const uint8_t* from, float factor, F32* out) {
+  const auto top_halves = [&](int i) NF_INLINE_LAMBDA {
+    return (U8)shuffle<Unzip<1>>(load<U16>(table + i), load<U16>(table + i + 4));
+  };
+  const U8 bytes = (U8)U64{load<uint64_t>(from)}, index = shuffle<Zip<0>>(bytes & 15, bytes >> 4);
+  const U8 low = look_up_bytes(shuffle<Unzip<0>>(top_halves(0), top_halves(8)), index);
+  const U8 high = look_up_bytes(shuffle<Unzip<1>>(top_halves(0), top_halves(8)), index);
+  const U16 halves[2] = {(U16)shuffle<Zip<0>>(low, high), (U16)shuffle<Zip<1>>(low, high)};
+  NF_UNROLL for (int i = 0; i < 2; ++i) {
+    out[2 * i] = (F32)shuffle<Zip<0>>(U16{}, halves[i]) * factor;
+    out[2 * i + 1] = (F32)shuffle<Zip<1>>(U16{}, halves[i]) * factor;
+  }
+}
 
 }  // namespace narrowfloat::neon

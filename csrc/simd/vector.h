@@ -7,11 +7,17 @@
 
 #define NF_INLINE inline __attribute__((always_inline))
 #define NF_INLINE_LAMBDA __attribute__((always_inline))
+#define NF_UNROLL _Pragma("GCC unroll 64")  // wholly, so that arrays of vectors stay in registers
 
 namespace narrowfloat::NF_TARGET {
 
 constexpr int kVectorBytes = NF_VECTOR_BYTES;
 constexpr int kLanes = kVectorBytes / 4;  // of float32
+#if defined(__aarch64__)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = kVectorBytes == 64 ? 32 : 16;
+#endif
 
 using U8 = uint8_t __attribute__((vector_size(kVectorBytes)));
 using I8 = int8_t __attribute__((vector_size(kVectorBytes)));
@@ -38,6 +44,11 @@ NF_INLINE T load(const void* from) {
 template <class T>
 NF_INLINE void store(void* to, T value) {
   memcpy(to, &value, sizeof value);
+}
+
+// Into the second-level cache. The address need not exist.
+NF_INLINE void prefetch(const void* from, int64_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + offset), 0, 2);
 }
 
 template <class To, class From>

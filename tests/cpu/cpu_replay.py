@@ -14,7 +14,7 @@ import numpy as np
 from narrowfloat.backends import cpu
 
 SOURCES = Path(__file__).parents[2] / "csrc"
-OPERATIONS = ["encode", "decode", "repack", "tensor_scales", "quantize", "dequantize"]
+OPERATIONS = ["encode", "decode", "repack", "tensor_scales", "quantize", "dequantize", "multiply"]
 
 
 def build(folder: Path, compiler: str, flags: str, processor: str | None = None) -> Path:

@@ -57,6 +57,12 @@ class Call {
   Values values() { return {input(), type()}; }
   CodeMatrix matrix() { return {description<Format>(), number(), number(), number() != 0}; }
 
+  Operand operand(Plan& plan) {
+    const bool narrow = !fields_.at(n_taken_).empty();
+    narrow ? void(plan = description<Plan>()) : void(next());
+    return {narrow ? &plan : nullptr, input(), input(), input(), type(), number() != 0};
+  }
+
  private:
   static bool read(void* to, size_t size) { return size == 0 || std::fread(to, size, 1, stdin) == 1; }
 
@@ -100,6 +106,11 @@ void run(Call& call) {
   } else if (operation == "dequantize") {
     InOrder{dequantize,  machine,      call.description<Plan>(), call.input(), call.input(), call.input(),
             call.type(), call.output()};
+  } else if (operation == "multiply") {
+    const Product product{call.operand(plans[0]), call.operand(plans[1]), call.number(),
+                          call.number(),          call.number(),          call.values(),
+                          call.input(),           call.number() != 0,     call.type()};
+    multiply(machine, product, call.output());
   } else if (operation == "tensor_scales") {
     const Values x = call.values();
     const int n_plans = call.small_number();

@@ -8,7 +8,7 @@ import numpy as np
 
 from narrowfloat.backends.cpu import _native, descriptions, machine
 from narrowfloat.backends.cpu.machine import describe, targets, use_target
-from narrowfloat.backends.interface import Buffer, Job, Parts, Plan, Rounding, Shape3
+from narrowfloat.backends.interface import Buffer, Job, Operand, Parts, Plan, Product, Rounding, Shape3
 from narrowfloat.formats.dtypes import DType
 
 __all__ = [
@@ -16,6 +16,8 @@ __all__ = [
     "dequantize",
     "describe",
     "encode",
+    "multiply",
+    "name_kernel",
     "pack",
     "quantize",
     "targets",
@@ -25,6 +27,7 @@ __all__ = [
 ]
 
 _BYTE, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
+_NO_TYPE = _native.ValueType.float32  # stands in where there are no ordinary values
 _CACHE_LINE, _HUGE_PAGE = 64, 2 << 20
 
 
@@ -81,6 +84,32 @@ def dequantize(parts: Parts, plan: Plan, out: DType) -> Buffer:
     values = _empty(plan.shape, out.numpy)
     _native.dequantize(machine.current(), _prepare(plan).native, *parts, descriptions.value_type(values), values)
     return values
+
+
+def multiply(product: Product) -> Buffer:
+    x, w, bias = product.x, product.w, product.bias
+    (_, m, k), n = x.shape, w.shape[1]
+    out = _empty((m, n), product.out.numpy)
+    bias_type, out_type = _NO_TYPE if bias is None else descriptions.value_type(bias), descriptions.value_type(out)
+    where, offsets = machine.current(), product.offsets
+    _native.multiply(where, _operand(x), _operand(w), m, n, k, bias, bias_type, offsets, product.int8, out_type, out)
+    return out
+
+
+def name_kernel(product: Product) -> str:
+    """Each group takes the path that suits its height."""
+    w, where = product.w, machine.current()
+    heights = [product.x.shape[1]] if product.offsets is None else np.unique(np.diff(product.offsets)).tolist()
+    plan = _prepare(w.plan).native
+    names = [_native.name_path(where, plan, w.sums_rows, rows, product.int8) for rows in heights if rows]
+    return "; ".join(dict.fromkeys(names)) or "nothing"
+
+
+def _operand(operand: Operand) -> "_native._Operand":
+    parts, plan, sums_rows = operand
+    if plan is None:
+        return None, *parts, descriptions.value_type(parts.elements), sums_rows
+    return _prepare(plan).native, *parts, _NO_TYPE, sums_rows
 
 
 class _Prepared(NamedTuple):

@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from narrowfloat.backends.interface import Buffer
 
@@ -131,3 +132,23 @@ def dequantize(
     type: ValueType,
     out: Buffer,
 ) -> None: ...
+
+_Operand: TypeAlias = tuple[Plan | None, Buffer, Buffer | None, Buffer | None, ValueType, bool]
+
+def multiply(
+    machine: Machine,
+    x: _Operand,
+    w: _Operand,
+    m: int,
+    n: int,
+    k: int,
+    bias: Buffer | None,
+    bias_type: ValueType,
+    offsets: Buffer | None,
+    int8: bool,
+    type: ValueType,
+    out: Buffer,
+) -> None:
+    """An operand is its plan, elements, scales and tensor scales, the type of ordinary values, and `sums_rows`."""
+
+def name_path(machine: Machine, w: Plan, sums_rows: bool, rows: int, int8: bool, /) -> str: ...

@@ -1,0 +1,108 @@
+// Products with few rows of x, where reading the weight is most of the work. Vectors run along K.
+#pragma once
+
+#include "products/block.h"
+
+namespace narrowfloat::NF_TARGET {
+
+constexpr int kDotColumns = kRegisters / 8, kDotRows = 4;  // a register tile: rows of w, and the most rows of x
+constexpr int kMaxDotDepth = 16384;                        // long, so that the weight is read in the order it is stored
+constexpr int kFactorsPitch = kMaxDotDepth / kRun + 3 * kLanes;
+static_assert(kDotColumns * kFactorsPitch <= sizeof ProductScratch::spare / sizeof(float));
+
+// The rows of the weight that one register tile reads. Beyond the block's last column, that one is repeated.
+struct DotColumns {
+  DotColumns(const uint8_t* first, int64_t pitch, int count, const float* factors, int64_t ahead)
+      : factors(factors), ahead(ahead) {
+    for (int j = 0; j < kDotColumns; ++j) data[j] = first + min(j, count - 1) * pitch;
+  }
+
+  // An area of the stored weight. Its factors go to the block's spare buffer.
+  static DotColumns stored(const Block& block, const Area& area) {
+    const Factors of_rows = block.w.factors(area);
+    for (int j = 0; j < kDotColumns; ++j) {
+      of_rows.read(min(j, area.rows - 1), 0, block.scratch.spare + j * kFactorsPitch);
+    }
+    const int64_t pitch = block.w.row_bytes();
+    return {block.w.start(area), pitch, area.rows, block.scratch.spare, kDotColumns * pitch};
+  }
+
+  const uint8_t* data[kDotColumns];
+  const float* factors;  // kFactorsPitch for each
+  int64_t ahead;         // bytes to the same place in the next tile
+};
+
+// to[j] += the sum of the lanes of v[j], in the same order for each j.
+NF_INLINE void add_lane_sums(const F32 (&v)[kDotColumns], float* to) {
+  const auto pairs = [](F32 a, F32 b) NF_INLINE_LAMBDA { return shuffle<Unzip<0>>(a, b) + shuffle<Unzip<1>>(a, b); };
+  F32 sums = pairs(v[0], v[1]);
+  if constexpr (kDotColumns == 4) sums = pairs(sums, pairs(v[kDotColumns - 2], v[kDotColumns - 1]));
+  NF_UNROLL for (int n = kLanes; n > kDotColumns; n /= 2) sums = pairs(sums, sums);
+  NF_UNROLL for (int j = 0; j < kDotColumns; ++j) to[j] += sums[j];
+}
+
+// out[i, j] += the dot product of row i of x and column j. `depth` is whole steps.
+template <int kRows = kDotRows, class Reader>
+void add_dots(const Reader reader, const DotColumns& w, const float* x, int64_t pitch, int rows, int depth,
+              float* out) {
+  for (; rows >= kRows; rows -= kRows, x += kRows * pitch, out += kRows * kSumsPitch) {
+    F32 sums[kRows][kDotColumns] = {};
+    for (int64_t step = 0; step < depth / kStep; ++step) {
+      NF_UNROLL for (int j = 0; j < kDotColumns; ++j) {
+        const uint8_t* from = w.data[j] + step * Reader::kBytes;
+        F32 values[kStepVectors];
+        prefetch(from, w.ahead);
+        reader.read(from, w.factors + j * kFactorsPitch + step * (kStep / kRun), values);
+        NF_UNROLL for (int v = 0; v < kStepVectors; ++v) {
+          NF_UNROLL for (int i = 0; i < kRows; ++i) {
+            sums[i][j] = multiply_add(values[v], load<F32>(x + i * pitch + step * kStep + v * kLanes), sums[i][j]);
+          }
+        }
+      }
+    }
+    NF_UNROLL for (int i = 0; i < kRows; ++i) add_lane_sums(sums[i], out + i * kSumsPitch);
+  }
+  if constexpr (kRows > 1) {
+    if (rows) add_dots<kRows - 1>(reader, w, x, pitch, rows, depth, out);
+  }
+}
+
+// Adds `depth` terms from `k` on to a block's sums. That stretch of x is in the scratch, in rows `pitch` apart.
+inline void add_exact_dots(const Block& block, int64_t k, int depth, int64_t pitch) {
+  constexpr int kPiece = 1024, kPiecePitch = kPiece + 16;  // of a weight that has no reader, or a row's last few
+  ProductScratch& scratch = block.scratch;
+  const int n_fast = block.w.reader() == ReaderKind::none ? 0 : depth / kStep * kStep;
+
+  for (int column = 0; column < block.columns; column += kDotColumns) {
+    const int count = min(kDotColumns, block.columns - column);
+    float* sums = scratch.sums + column;
+    if (n_fast) {
+      const DotColumns w = DotColumns::stored(block, {block.group, block.n + column, k, count, n_fast});
+      with_reader(block.w.reader(), block.w.element(),
+                  [&](auto reader) { add_dots(reader, w, scratch.x, pitch, block.rows, n_fast, sums); });
+    }
+    for (int at = n_fast; at < depth; at += kPiece) {
+      const int n = min(kPiece, depth - at);
+      block.w.read({block.group, block.n + column, k + at, count, n}, scratch.panel, kPiecePitch);
+      const DotColumns w(reinterpret_cast<uint8_t*>(scratch.panel), kPiecePitch * sizeof(float), count, scratch.spare,
+                         0);
+      add_dots(FloatReader(), w, scratch.x + at, pitch, block.rows, round_up(n, kStep), sums);
+    }
+  }
+}
+
+// Calls add(block, k, depth, pitch), as above, for each stretch of K.
+template <class Add>
+void multiply_by_dots(const Block& block, Add add) {
+  constexpr int kUnit = 256;  // whole steps of either kind, on any target
+  const int limit = min(kMaxDotDepth, (ProductScratch::kX / block.rows - 16) / kUnit * kUnit);
+  block.clear_sums();
+  for (int64_t k = 0; k < block.product.k; k += limit) {
+    const int depth = block.depth_from(k, limit), pitch = round_up(depth, kUnit) + 16;
+    block.read_x(0, block.rows, k, depth, block.scratch.x, pitch);
+    add(block, k, depth, pitch);
+  }
+  block.finish(0, block.rows, block.scratch.sums);
+}
+
+}  // namespace narrowfloat::NF_TARGET
