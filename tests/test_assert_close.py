@@ -91,7 +91,7 @@ def test_another_tie_rule(mode, expect):
 
 @pytest.mark.parametrize(
     ("scheme", "rule"),
-    [("mxfp4", "floor"), ("mxfp4", "ceil"), ("mxfp8", "floor"), ("fp8_group", "rceil")],
+    [("mxfp4", "floor"), ("mxfp4", "ceil"), ("mxfp8", "floor"), ("fp8_group", "rceil"), ("fp8_tensor", "rceil")],
 )
 def test_another_scale_rule(scheme, rule, expect):
     q = nf.quantize(X, scheme, scale_rule=rule)
@@ -104,6 +104,14 @@ def test_another_scale_rule(scheme, rule, expect):
 def test_some_rules_are_recognised_only_from_the_values(scheme, rule):
     with pytest.raises(AssertionError, match=f"another scale rule: '{rule}'"):
         assert_close(nf.quantize(X, scheme, scale_rule=rule), X)
+
+
+@pytest.mark.parametrize("step", [-1, 1])
+@pytest.mark.parametrize("scheme", ["mxfp4", "mxfp8"])
+def test_scales_that_are_all_one_step_off_fail(scheme, step):
+    scales = nf.Array.from_codes(codes(nf.quantize(X, scheme).scales).astype(int) + step, "e8m0")
+    with pytest.raises(AssertionError, match=rf"another scale rule: the expected code \{step:+} in every block"):
+        assert_close(nf.quantize(X, scheme, scales=scales), X)
 
 
 def test_many_maxima_just_over_a_threshold_are_not_another_rule():

@@ -43,8 +43,8 @@ def assert_close(
 
     A kernel whose input differs in the last bit may put a block's maximum on the other side of a threshold. So a
     scale may be one step off, and the block is then judged against the expectation quantized under that scale. No
-    element may be wrong. Scales that all follow another rule are a failure. A block of zeros may have any
-    finite scale, 0 equals -0, and NaN equals NaN.
+    element may be wrong. Scales that all follow another rule, or are all off by the same step, are a failure. A block
+    of zeros may have any finite scale, 0 equals -0, and NaN equals NaN.
 
     Args:
         actual: a `Quantized`, or for a cast an `Array` or a framework's narrow array.
@@ -136,9 +136,10 @@ def _cast_failure(actual: Array, expected: Any, rounding: str, saturate: bool, r
 
 
 def _quantize_failure(actual: Quantized, judge: "_Judge") -> str | None:
-    wrong, rule = judge.wrong(actual), judge.other_rule(actual)
+    wrong, moved = judge.wrong(actual), judge.steps(actual) > 0
+    rule = judge.other_rule(actual) if moved.sum() >= (1 if wrong.any() else _SYSTEMATIC) else None
     if rule and not wrong.any():
-        wrong = _spread(judge.steps(actual) > 0, actual)
+        wrong = _spread(moved, actual)
     if not wrong.any():
         return None
     first = _first(wrong)
@@ -194,8 +195,6 @@ class _Judge:
 
     def other_rule(self, q: Quantized) -> str | None:
         """A rule that gives all of `q`'s scales, if none gives both those and the expected ones."""
-        if np.count_nonzero(self.steps(q)) < _SYSTEMATIC:
-            return None
         inner, outer = self.inner, self.outer
         if not self.has_values:  # both results say something about the values
             q_inner, q_outer = _sources(q)
@@ -211,9 +210,12 @@ class _Judge:
             if (self.has_values or not parse_rule("assert_close", q.scheme, rule).is_search) and fits(q, rule):
                 if fits(self.target, rule):
                     return None
-                explains.append(rule)
+                explains.append(repr(rule))
+        if not explains and q.scheme.scale.is_narrow:  # such as a wrong emax
+            shifts = np.unique((q.scales.codes().astype(int) - self.target.scales.codes())[~self.free])
+            explains = [f"the expected code {shifts[0]:+} in every block"] if len(shifts) == 1 else []
         lenient = replace(self, scale_steps=1 << 32)
-        return " or ".join(map(repr, explains)) if explains and not lenient.wrong(q).any() else None
+        return " or ".join(explains) if explains and not lenient.wrong(q).any() else None
 
     def _again(self, x: Buffer, like: Quantized, **options: Any) -> Quantized:
         t = like.tensor_scale
