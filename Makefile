@@ -36,9 +36,9 @@ bench: $(VENV)/.test
 
 # The NEON kernels are cross-compiled and run under qemu. Without root and apt, that one test is skipped.
 cross-tools:
-	@if ! (command -v qemu-aarch64 && command -v aarch64-linux-gnu-g++) >/dev/null \
+	@if ! (command -v qemu-aarch64 && command -v aarch64-linux-gnu-g++ && command -v cmake) >/dev/null \
 		&& [ "$$(uname -m) $$(id -u)" = "x86_64 0" ] && command -v apt-get >/dev/null; then \
-		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq qemu-user g++-aarch64-linux-gnu; \
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq qemu-user g++-aarch64-linux-gnu cmake; \
 	fi
 
 $(BIN)/python:

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 from report import Row, print_table
-from timing_gpu import random_inputs, seconds_per_call
+from timing_gpu import memory_ceiling, random_inputs, seconds_per_call
 
 import narrowfloat as nf
 
@@ -32,13 +32,12 @@ def decoded(result: Any) -> torch.Tensor:
     return (result if isinstance(result, torch.Tensor) else nf.dequantize(result))[:128].cpu()
 
 
-def throughput(function: Function, inputs: list[Any], checked: bool = True) -> tuple[float, int]:
+def throughput(function: Function, inputs: list[Any]) -> tuple[float, int]:
     """GB/s and bytes, once the first rows of the result equal the CPU back end's."""
     results = parts(function(inputs[0]))
-    if checked:
-        expected = parts(function(inputs[0][:128].to("cpu")))
-        if not all(torch.equal(decoded(a), decoded(b)) for a, b in zip(results, expected, strict=True)):
-            raise SystemExit(f"{function} gave a wrong result")
+    expected = parts(function(inputs[0][:128].to("cpu")))
+    if not all(torch.equal(decoded(a), decoded(b)) for a, b in zip(results, expected, strict=True)):
+        raise SystemExit(f"{function} gave a wrong result")
     n_bytes = inputs[0].nbytes + sum(result.nbytes for result in results)
     return n_bytes / seconds_per_call(function, inputs) / 1e9, n_bytes
 
@@ -112,7 +111,7 @@ def main() -> None:
     override = os.environ.get("TRITON_OVERRIDE_ARCH")
     print(nf.backends_available()["gpu"], f"running the code for {override}" * bool(override))
 
-    ceiling = throughput(lambda x: x.to(torch.float8_e4m3fn), random_inputs(*LARGE), checked=False)[0]
+    ceiling = memory_ceiling() / 1e9
     for text in arguments.shape or ["16384x16384", "4096x4096", "8192x2880"]:
         rows, columns = map(int, text.split("x"))
         is_main = (rows, columns) == LARGE and not override

@@ -24,7 +24,11 @@ class Row:
 
 def print_table(title: str, rows: list[Row]) -> None:
     """Prints Markdown. The title should give the unit."""
-    lines = [["case", "ours", "against", "ratio", "target", "also"], *(row.cells() for row in rows)]
+    print_cells(title, ["case", "ours", "against", "ratio", "target", "also"], [row.cells() for row in rows])
+
+
+def print_cells(title: str, heads: list[str], rows: list[list[str]]) -> None:
+    lines = [heads, *rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     print(f"\n{title}\n")

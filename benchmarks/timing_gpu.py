@@ -35,3 +35,9 @@ def seconds_per_call(function: Callable[[Any], object], inputs: Sequence[Any], r
     del graph, kept
     torch.cuda.empty_cache()
     return statistics.median(times[2:])
+
+
+def memory_ceiling() -> float:
+    """Bytes per second, read and written, of torch's cast of 16384x16384 bfloat16 to float8_e4m3fn."""
+    inputs = random_inputs(16384, 16384)
+    return 3 * inputs[0].numel() / seconds_per_call(lambda x: x.to(torch.float8_e4m3fn), inputs)

@@ -6,7 +6,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from narrowfloat.backends.gpu import launch, quantizing
+from narrowfloat.backends.gpu import launch, products
 
 
 class _Driver:
@@ -33,11 +33,9 @@ def compile_instead_of_running(target):
     def warm_up(kernel, *arguments, grid, warmup, **options):
         compiled.append(run(kernel, *arguments, grid=grid, warmup=True, **options))
 
-    def launch_anywhere(kernel, grid, *arguments, warps, registers=None):
-        kernel[grid](*arguments, **launch.options(warps, registers, target.startswith("gfx")))
-
+    described = launch.Target(target, -1, 132, int(target[3:]) if target.startswith("sm_") else 0)
     os.environ["NARROWFLOAT_BACKEND"] = "gpu"
     triton.runtime.driver.set_active(_Driver(target))
     JITFunction.original_run, JITFunction.run = run, warm_up
-    launch.launch = quantizing.launch = launch_anywhere
+    launch.target_of = products.target_of = lambda buffer: described
     return compiled

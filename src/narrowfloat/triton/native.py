@@ -10,7 +10,7 @@ from narrowfloat.formats.hardware import hardware
 from narrowfloat.triton.compile_time import architecture, compile_time, nvidia_from
 from narrowfloat.triton.tensors import MAGNITUDE, bits_of
 
-_AMD_TYPES = {
+TRITON_TYPES = {
     "float8_e4m3fn": tl.float8e4nv,
     "float8_e5m2": tl.float8e5,
     "float8_e4m3fnuz": tl.float8e4b8,
@@ -23,12 +23,12 @@ def is_native(target: str, name: str) -> bool:
     """Left out: e8m0, which NVIDIA rounds only up or down, and what Triton does not reach on AMD."""
     if target.startswith("sm"):
         return DTYPES[name].signed and hardware(target).casts_natively(name)
-    return target in ("gfx942", "gfx950") and name in _AMD_TYPES and hardware(target).casts_natively(name)
+    return target in ("gfx942", "gfx950") and name in TRITON_TYPES and hardware(target).casts_natively(name)
 
 
 @compile_time
 def _amd_type(name: str) -> Any:
-    return _AMD_TYPES[name]
+    return TRITON_TYPES[name]
 
 
 def _ptx_pair(name: str) -> tuple[str, str]:

@@ -3,6 +3,18 @@
 from narrowfloat.backends.gpu.casts import decode, encode, pack, unpack
 from narrowfloat.backends.gpu.dequantizing import dequantize
 from narrowfloat.backends.gpu.launch import describe
+from narrowfloat.backends.gpu.products import multiply, name_kernel
 from narrowfloat.backends.gpu.quantizing import quantize, tensor_scale
 
-__all__ = ["decode", "dequantize", "describe", "encode", "pack", "quantize", "tensor_scale", "unpack"]
+__all__ = [
+    "decode",
+    "dequantize",
+    "describe",
+    "encode",
+    "multiply",
+    "name_kernel",
+    "pack",
+    "quantize",
+    "tensor_scale",
+    "unpack",
+]

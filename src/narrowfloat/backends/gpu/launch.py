@@ -1,7 +1,8 @@
 """Launching a kernel over the tiles of a stack of matrices, and describing its buffers to it."""
 
+import os
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,23 +29,50 @@ def describe() -> str:
     return f"Triton {triton.__version__} on {torch.cuda.get_device_name()} ({hardware('cuda').name})"
 
 
-def options(warps: int, registers: int | None, amd: bool) -> dict[str, Any]:
-    # Fusing a product into a sum would skip a rounding that the reference makes.
-    return {"num_warps": warps, "enable_fp_fusion": False} | ({} if amd else {"maxnreg": registers})
+class Target(NamedTuple):
+    """A device, as the choice of a kernel sees it."""
+
+    name: str  # as `hardware` has it, or "interpreter"
+    index: int
+    processors: int
+    capability: int  # NVIDIA's, else 0
+
+
+def target_of(buffer: Buffer) -> Target:
+    if INTERPRETING:
+        return Target("interpreter", -1, 4, 0)
+    if not buffer.is_cuda:
+        raise UnavailableError("the gpu back end got data on the host; move it to a GPU, or unset NARROWFLOAT_BACKEND")
+    return _target(buffer.get_device())
+
+
+@cache
+def _target(index: int) -> Target:
+    """Triton's variable for running an earlier generation's code path holds for all our kernels."""
+    name = hardware(os.environ.get("TRITON_OVERRIDE_ARCH") or index).name
+    processors = torch.cuda.get_device_properties(index).multi_processor_count
+    return Target(name, index, processors, int(name[3:]) if name.startswith("sm_") else 0)
 
 
 def launch(
-    kernel: Any, grid: tuple[int, ...], first: Buffer, *arguments: Any, warps: int, registers: int | None = None
+    kernel: Any,
+    grid: tuple[int, ...],
+    like: Buffer,
+    arguments: tuple[Any, ...],
+    warps: int,
+    registers: int | None = None,
+    stages: int = 1,
+    fuse: bool = False,
 ) -> None:
-    run = kernel[grid]
+    """Runs on the device of `like`. To `fuse` products into sums skips roundings that the reference makes."""
+    target = target_of(like)
     if INTERPRETING:
         with np.errstate(all="ignore"):
-            run(first, *arguments)
-    elif first.is_cuda:
-        with torch.cuda.device(first.device):
-            run(first, *arguments, **options(warps, registers, bool(torch.version.hip)))
-    else:
-        raise UnavailableError("the gpu back end got data on the host; move it to a GPU, or unset NARROWFLOAT_BACKEND")
+            kernel[grid](*arguments)
+        return
+    limit = {"maxnreg": registers} if target.capability else {}
+    with torch.cuda.device(target.index):
+        kernel[grid](*arguments, num_warps=warps, num_stages=stages, enable_fp_fusion=fuse, **limit)
 
 
 def launch_tiles(kernel: Any, shape: Shape3, tile: Tile, *arguments: Any) -> None:
@@ -56,7 +84,7 @@ def launch_tiles(kernel: Any, shape: Shape3, tile: Tile, *arguments: Any) -> Non
     grid = -(-columns // tile.columns) * tile.group, -(-groups // layers), layers
     whole = rows % tile.rows == 0 and columns % tile.columns == 0
     constants = _tile_constants(tile, whole, batch > 1, tile.group * grid[1] * layers > bands)
-    launch(kernel, grid, *arguments, batch, rows, columns, constants, warps=tile.warps, registers=tile.registers)
+    launch(kernel, grid, arguments[0], (*arguments, batch, rows, columns, constants), tile.warps, tile.registers)
 
 
 @cache

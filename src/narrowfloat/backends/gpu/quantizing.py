@@ -138,7 +138,7 @@ def _statistics(x: Buffer, job: Job, blocks_fit: bool) -> Side:
 
 def _finish_tensor_scale(maximum: Buffer, plan: Plan) -> Buffer:
     t = empty(maximum, (1,), float32)
-    launch(tensor_scale_kernel, (1,), maximum, t, plan.rule.tensor_divisor, plan.rule.lowest_tensor_scale, warps=1)
+    launch(tensor_scale_kernel, (1,), t, (maximum, t, plan.rule.tensor_divisor, plan.rule.lowest_tensor_scale), 1)
     return t
 
 

@@ -1,0 +1,173 @@
+"""Products that cuBLAS does best: FP8 by FP8, and many rows by a weight that is expanded a slab at a time."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from narrowfloat.backends.gpu.dequantizing import dequantize
+from narrowfloat.backends.gpu.launch import Target, as_units, empty, launch_tiles
+from narrowfloat.backends.gpu.memory import load_codes, locate, store_words
+from narrowfloat.backends.gpu.tiles import Tile
+from narrowfloat.backends.interface import Buffer, Operand, Parts, Plan, Product
+from narrowfloat.formats import dtypes, schemes
+from narrowfloat.formats.layouts import PLAIN
+from narrowfloat.triton.compile_time import scheme_constants
+from narrowfloat.triton.elements import values_of
+from narrowfloat.triton.packing import encode_words
+
+_FP8 = dtypes.float8_e4m3fn
+_SLAB_BYTES = 80 << 20  # with a copy of its packed form, under 128 MB
+_SLAB_STEP = 256
+_MANY_ROWS = 640  # from here on, expanding the weight costs less than cuBLAS saves
+
+
+def name(product: Product, target: Target) -> str | None:
+    x, w, bias = product.x, product.w, product.bias
+    m, (_, n, k) = x.shape[1], w.shape
+    if product.offsets is not None or not w.plan or w.plan.layout != PLAIN or target.name == "interpreter":
+        return None
+    if bias is not None and bias.dtype != getattr(torch, product.out.name):
+        return None
+    many = m >= _MANY_ROWS and n >= 1024 and 4 * _SLAB_STEP * k <= _SLAB_BYTES
+    if not x.plan:
+        # A weight may be beyond float16, and cuBLAS gives its operands' dtype.
+        dtype = x.parts.elements.dtype
+        has_dtype = dtype == torch.float32 or (dtype == torch.bfloat16 and not 0 < target.capability < 80)
+        sliceable = not w.plan.scheme.signed_scales and all(
+            _SLAB_STEP % (side or 1) == 0 for side in w.plan.scheme.block
+        )
+        fits = many and has_dtype and sliceable and dtype == getattr(torch, product.out.name)
+        return "cuBLAS on expanded slabs" if fits else None
+
+    aligned = not (k % 16 or n % 16 or (x.parts.elements.data_ptr() | w.parts.elements.data_ptr()) % 16)
+    if product.float32_sums or target.capability < 89 or not aligned or x.sums_rows or w.sums_rows:
+        return None
+    kinds, by_rows = (_fp8_scaling(x.plan), _fp8_scaling(w.plan)), product.out == dtypes.bfloat16
+    if kinds == ("tensor", "tensor") and (bias is None or product.out != dtypes.float32):
+        return "cuBLAS FP8"
+    if by_rows and set(kinds) <= {"tensor", "row"}:
+        return "cuBLAS FP8"
+    if kinds == ("group", "block") and target.capability == 90 and bias is None and not (k % 512 or n % 128 or m % 4):
+        return "cuBLAS FP8"
+    is_mxfp4 = w.plan.scheme == schemes.mxfp4 and w.plan.axis == -1 and w.plan.packed and k % 32 == 0
+    if product.requantize and is_mxfp4 and many and by_rows and kinds[0] in ("tensor", "row"):
+        return "cuBLAS FP8 on requantized slabs"
+    return None
+
+
+def multiply(product: Product, target: Target) -> Buffer:
+    x, w = product.x, product.w
+    assert w.plan is not None
+    values, bias = x.parts.elements[0], None if product.bias is None else product.bias[0]
+    if x.plan and w.plan.scheme.element == _FP8:
+        return _scaled_mm(x, w.parts.elements[0], w.parts.scales[0], bias, getattr(torch, product.out.name))
+
+    out = empty(values, (len(values), w.shape[1]), product.out)
+    for columns, parts, plan in _slabs(w, 1 if x.plan else values.itemsize):
+        own_bias = None if bias is None else bias[columns]
+        if x.plan:
+            _scaled_mm(x, *_as_fp8_rows(parts, plan), own_bias, out.dtype, out[:, columns])
+        else:
+            _mm(values, dequantize(parts, plan, product.out)[0], w.sums_rows, own_bias, out[:, columns])
+    return out
+
+
+def _mm(x: Buffer, slab: Buffer, sums_rows: bool, bias: Buffer | None, out: Buffer) -> None:
+    slab = slab if sums_rows else slab.T
+    if bias is None:
+        torch.mm(x, slab, out=out)
+    else:
+        torch.addmm(bias, x, slab, out=out)
+
+
+def _fp8_scaling(plan: Plan) -> str | None:
+    presets = {
+        "tensor": schemes.fp8_tensor,
+        "row": schemes.fp8_row,
+        "group": schemes.fp8_group,
+        "block": schemes.fp8_block,
+    }
+    kind = next((kind for kind, scheme in presets.items() if scheme == plan.scheme), None)
+    return kind if plan.axis == -1 or kind in ("tensor", "block") else None
+
+
+def _scaled_mm(x: Operand, w: Buffer, w_scales: Buffer, bias: Buffer | None, dtype: Any, out: Buffer = None) -> Buffer:
+    assert x.plan is not None
+    a, x_scales, w_scales = x.parts.elements[0], x.parts.scales[0], w_scales.T
+    if x.plan.scheme == schemes.fp8_group:
+        x_scales = x_scales.T.contiguous().T
+    elif x_scales.numel() > 1 or w_scales.numel() > 1:
+        x_scales, w_scales = x_scales.expand(len(a), 1).contiguous(), w_scales.expand(1, len(w)).contiguous()
+    x_scales, w_scales = (each.clone() if each.data_ptr() % 16 else each for each in (x_scales, w_scales))
+    operands = a.view(torch.float8_e4m3fn), w.view(torch.float8_e4m3fn).T, x_scales, w_scales
+    if out is None or out.is_contiguous():
+        return torch._scaled_mm(*operands, bias=bias, out_dtype=dtype, out=out)
+    for start in range(0, len(a), step := max(_SLAB_BYTES // 4 // (2 * len(w)), 1)):  # it cannot write with a stride
+        rows = slice(start, start + step)
+        own_scales = x_scales[rows].clone()
+        out[rows] = torch._scaled_mm(operands[0][rows], operands[1], own_scales, w_scales, bias=bias, out_dtype=dtype)
+    return out
+
+
+def _slabs(w: Operand, item_bytes: int) -> Iterator[tuple[slice, Parts, Plan]]:
+    """Equal ranges of N, in multiples that fill cuBLAS's tiles."""
+    assert w.plan is not None
+    plan, (elements, scales, t), (_, n, k) = w.plan, w.parts, w.shape
+    most = _SLAB_BYTES // (k * item_bytes)
+    step = 4 * _SLAB_STEP if most >= 4 * _SLAB_STEP else _SLAB_STEP
+    count = -(-n // (most // step * step))
+    width, axis = -(-n // (count * step)) * step, 2 if w.sums_rows else 1
+    for start in range(0, n, width):
+        size = min(width, n - start)
+        slab = replace(plan, shape=(1, k, size) if w.sums_rows else (1, size, k))
+        first = plan.scheme.element.row_bytes(start, plan.packed) if w.sums_rows else start
+        own_elements = elements.narrow(axis, first, slab.stored_elements_shape[axis])
+        own_scales = scales.narrow(axis, start // plan.block[axis], slab.n_blocks[axis])
+        yield slice(start, start + size), Parts(own_elements.contiguous(), own_scales.contiguous(), t), slab
+
+
+def _as_fp8_rows(parts: Parts, plan: Plan) -> tuple[Buffer, Buffer]:
+    """MXFP4 as FP8 with a scale for each row. It is exact for blocks within 2^14 of their row's largest scale."""
+    _, n, k = plan.shape
+    elements, scales = empty(parts.elements, (n, k)), empty(parts.elements, (n, 1), dtypes.float32)
+    constants = (scheme_constants(scheme, scheme.default_rule) for scheme in (plan.scheme, schemes.fp8_row))
+    arguments = *as_units(parts.elements, k, 4), parts.scales, *as_units(elements, k, 8), scales, *constants
+    launch_tiles(_requantize_kernel, plan.shape, Tile(1, 4096, 4), *arguments, triton.next_power_of_2(k // 32))
+    return elements, scales
+
+
+@triton.jit
+def _requantize_kernel(
+    data: tl.tensor,
+    data_units: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    out_units: tl.tensor,
+    row_scales: tl.tensor,
+    source: tl.constexpr,
+    result: tl.constexpr,
+    slots: tl.constexpr,
+    batches: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    tile: tl.constexpr,
+) -> None:
+    at = locate(rows, columns, tile)
+    if tile.overshoots and at.batch >= batches:
+        return
+    room: tl.constexpr = result.element.emax - source.element.emax
+    n_blocks = columns // source.along
+    scales += at.row * n_blocks
+    values = values_of(load_codes(data, at, data_units, source.element.bits, tile), source.element)
+    every, own = tl.arange(0, slots), at.column // source.along + tl.arange(0, tile.columns // source.along)
+    largest = tl.max(tl.load(scales + every, mask=every < n_blocks, other=0).to(tl.int32))
+    shifted = tl.load(scales + own, mask=own < n_blocks, other=0).to(tl.int32) - largest + (127 + room)
+    factors = values_of(tl.maximum(shifted, 0), source.scale)
+    values = (values.reshape(tile.columns // source.along, source.along) * factors[:, None]).reshape(values.shape)
+    words = encode_words(values, result.element, 8, "nearest_even", True, None, out.dtype.element_ty, False)
+    store_words(out, words, at, out_units, 8, tile.whole)
+    tl.store(row_scales + at.row, values_of(largest, source.scale) * 0.5**room)
