@@ -20,11 +20,23 @@ struct DotColumns {
   // An area of the stored weight. Its factors go to the block's spare buffer.
   static DotColumns stored(const Block& block, const Area& area) {
     const Factors of_rows = block.w.factors(area);
-    for (int j = 0; j < kDotColumns; ++j) {
-      of_rows.read(min(j, area.rows - 1), 0, block.scratch.spare + j * kFactorsPitch);
+    float* to = block.scratch.spare;
+    for (int j = 0; j < kDotColumns; ++j, to += kFactorsPitch) {
+      if (j < area.rows && of_rows.differ_from_above(j)) {
+        of_rows.read(j, 0, to);
+      } else {
+        memcpy(to, to - kFactorsPitch, ceil_div(area.columns, kRun) * sizeof(float));
+      }
     }
     const int64_t pitch = block.w.row_bytes();
     return {block.w.start(area), pitch, area.rows, block.scratch.spare, kDotColumns * pitch};
+  }
+
+  // For a step of kBytes, up to a cache line. The rows take turns, so that a line is not asked for again and again.
+  template <int kBytes>
+  NF_INLINE void fetch_next_tile(uint64_t step) const {
+    constexpr int kLines = (kDotColumns * kBytes + 63) / 64;
+    NF_UNROLL for (int i = 0; i < kLines; ++i) prefetch(data[(step * kLines + i) % kDotColumns], step * kBytes + ahead);
   }
 
   const uint8_t* data[kDotColumns];
@@ -48,15 +60,17 @@ void add_dots(const Reader reader, const DotColumns& w, const float* x, int64_t 
   for (; rows >= kRows; rows -= kRows, x += kRows * pitch, out += kRows * kSumsPitch) {
     F32 sums[kRows][kDotColumns] = {};
     for (int64_t step = 0; step < depth / kStep; ++step) {
+      if constexpr (Reader::kBytes < FloatReader::kBytes) w.fetch_next_tile<Reader::kBytes>(step);
+      F32 terms[kRows][kStepVectors];
+      NF_UNROLL for (int i = 0; i < kRows; ++i) {
+        NF_UNROLL for (int v = 0; v < kStepVectors; ++v) terms[i][v] =
+            load_once(x + i * pitch + step * kStep + v * kLanes);
+      }
       NF_UNROLL for (int j = 0; j < kDotColumns; ++j) {
-        const uint8_t* from = w.data[j] + step * Reader::kBytes;
         F32 values[kStepVectors];
-        prefetch(from, w.ahead);
-        reader.read(from, w.factors + j * kFactorsPitch + step * (kStep / kRun), values);
+        reader.read(w.data[j] + step * Reader::kBytes, w.factors + j * kFactorsPitch + step * (kStep / kRun), values);
         NF_UNROLL for (int v = 0; v < kStepVectors; ++v) {
-          NF_UNROLL for (int i = 0; i < kRows; ++i) {
-            sums[i][j] = multiply_add(values[v], load<F32>(x + i * pitch + step * kStep + v * kLanes), sums[i][j]);
-          }
+          NF_UNROLL for (int i = 0; i < kRows; ++i) sums[i][j] = multiply_add(values[v], terms[i][v], sums[i][j]);
         }
       }
     }

@@ -61,6 +61,7 @@ class Factors {
     const int64_t n = n_blocks_, ahead = area_.rows * plan_.scales.columns;
     const float t = t_;
     const bool twice = per_block_ == 2;
+    prefetch(codes + n + kLanes - 1, ahead);
     for (int64_t i = 0; i < n; i += kLanes) {
       prefetch(codes + i, ahead);
       const F32 v = scale.value(load_u8(codes + i)) * t;

@@ -13,8 +13,7 @@ class NibbleReader {
   static constexpr int kBytes = kStep / 2;
 
   NF_INLINE void read(const uint8_t* from, const float* factors, F32* out) const {
-    look_up_nibbles(kValues, from, factors[0], out);
-    look_up_nibbles(kValues, from + kBytes / 2, factors[1], out + kStepVectors / 2);
+    look_up_nibbles(kValues, from, factors, out);
   }
 
   static bool reads(const Format& format) { return format.bits == 4 && format.mantissa_bits == 1 && format.bias == 1; }

@@ -53,15 +53,6 @@ NF_INLINE bool any_greater(I32 a, I32 b) { return _mm256_movemask_ps((__m256)(a 
 
 NF_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 
-NF_INLINE void look_up_nibbles(const float (&table)[16], const uint8_t* from, float factor, F32* out) {
-  // The permutation sees three bits. Shifting the fourth into the sign brings those along, so the table cancels them.
-  const U32 lane{0, 1, 2, 3, 4, 5, 6, 7}, marked = (U32)(load<F32>(table) * factor) ^ lane << 28;
-  NF_UNROLL for (int i = 0; i < 2; ++i) {
-    const U32 index = (U32)splat(load<int32_t>(from + 4 * i)) >> 4 * lane;
-    out[i] = (F32)((U32)_mm256_permutevar8x32_epi32((__m256i)marked, (__m256i)index) ^ index << 28);
-  }
-}
-
 NF_INLINE U16 load_i8_as_u16(const void* from) { return (U16)_mm256_cvtepi8_epi16(load<__m128i>(from)); }
 template <int kHalf>
 NF_INLINE F32 widen_float16(U16 v) {
@@ -72,6 +63,22 @@ NF_INLINE U8 look_up_bytes(U8 table, U8 index) { return (U8)_mm256_shuffle_epi8(
 NF_INLINE I32 dot_bytes(const U8 (&a)[4], const I8 (&b)[4]) {
   const auto pairs = [&](int i) NF_INLINE_LAMBDA { return (I16)_mm256_maddubs_epi16((__m256i)a[i], (__m256i)b[i]); };
   return (I32)_mm256_madd_epi16((__m256i)((pairs(0) + pairs(1)) + (pairs(2) + pairs(3))), _mm256_set1_epi16(1));
+}
+
+NF_INLINE void look_up_nibbles(const float (&table)[16], const uint8_t* from, const float* factors, F32* out) {
+  // Each 16-bit lane gets the two nibbles that end up in one lane of a pair of results. Multiplying shifts every other
+  // lane up, so that one shift down serves low and high nibbles.
+  const U16 first{0, 0, 1, 1, 8, 8, 9, 9, 2, 2, 3, 3, 10, 10, 11, 11}, up = (U16)splat(0x10010);
+  const U16 bytes =
+      (U16)look_up_bytes((U8)_mm256_broadcastsi128_si256(load<__m128i>(from)), (U8)(first * 0x101 + 0x400));
+  const U8 index = (U8)(bytes * up >> 4) & 15;
+  const U8 low = look_up_bytes(bytes_of<2>(table), index), high = look_up_bytes(bytes_of<3>(table), index);
+  const U32 pairs[2] = {(U32)_mm256_unpacklo_epi8((__m256i)low, (__m256i)high),
+                        (U32)_mm256_unpackhi_epi8((__m256i)low, (__m256i)high)};
+  NF_UNROLL for (int i = 0; i < 2; ++i) {
+    out[2 * i] = (F32)(pairs[i] << 16) * factors[i];
+    out[2 * i + 1] = (F32)(pairs[i] & 0xFFFF0000) * factors[i];
+  }
 }
 
 }  // namespace narrowfloat::avx2

@@ -60,12 +60,6 @@ NF_INLINE bool any_greater(I32 a, I32 b) { return _mm512_cmpgt_epi32_mask((__m51
 
 NF_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 
-NF_INLINE void look_up_nibbles(const float (&table)[16], const uint8_t* from, float factor, F32* out) {
-  const __m512i words = _mm512_mask_set1_epi32((__m512i)splat(load<int32_t>(from)), 0xFF00, load<int32_t>(from + 4));
-  const U32 index = (U32)words >> U32{0, 4, 8, 12, 16, 20, 24, 28, 0, 4, 8, 12, 16, 20, 24, 28};
-  out[0] = _mm512_permutexvar_ps((__m512i)index, load<F32>(table) * factor);
-}
-
 NF_INLINE U16 load_i8_as_u16(const void* from) { return (U16)_mm512_cvtepi8_epi16(load<__m256i>(from)); }
 template <int kHalf>
 NF_INLINE F32 widen_float16(U16 v) {
@@ -76,6 +70,15 @@ NF_INLINE U8 look_up_bytes(U8 table, U8 index) { return (U8)_mm512_shuffle_epi8(
 NF_INLINE I32 dot_bytes(const U8 (&a)[4], const I8 (&b)[4]) {
   const auto pairs = [&](int i) NF_INLINE_LAMBDA { return (I16)_mm512_maddubs_epi16((__m512i)a[i], (__m512i)b[i]); };
   return (I32)_mm512_madd_epi16((__m512i)((pairs(0) + pairs(1)) + (pairs(2) + pairs(3))), _mm512_set1_epi16(1));
+}
+
+NF_INLINE void look_up_nibbles(const float (&table)[16], const uint8_t* from, const float* factors, F32* out) {
+  // Lane i gets the bytes that hold nibbles i and 16 + i. The permutation sees only an index's low four bits.
+  const U32 lane{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const U32 bytes = (U32)look_up_bytes((U8)_mm512_broadcast_i32x4(load<__m128i>(from)), (U8)(lane / 2 * 0x101 + 0x800));
+  NF_UNROLL for (int i = 0; i < 2; ++i) {
+    out[i] = _mm512_permutexvar_ps((__m512i)(bytes >> (lane % 2 * 4 + 8 * i)), load<F32>(table) * factors[i]);
+  }
 }
 
 }  // namespace narrowfloat::avx512

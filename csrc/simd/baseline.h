@@ -46,11 +46,11 @@ NF_INLINE bool any_greater(I32 a, I32 b) {
 // Rounds once where the target can.
 NF_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
 
-// The 16 nibbles of 8 bytes, low one first, to their entries times `factor`. The table's entries are bfloat16 values,
-// and its second half is the first one negated.
-NF_INLINE void look_up_nibbles(const float (&table)[16], const uint8_t* from, float factor, F32* out) {
-  NF_UNROLL for (int i = 0; i < 4; ++i, from += 2) {
-    out[i] = F32{table[from[0] & 15], table[from[0] >> 4], table[from[1] & 15], table[from[1] >> 4]} * factor;
+// The 32 nibbles of 16 bytes, low one first, to their entries in a constant table of bfloat16 values. Each 16 are
+// multiplied by a factor.
+NF_INLINE void look_up_nibbles(const float (&table)[16], const uint8_t* from, const float* factors, F32* out) {
+  NF_UNROLL for (int i = 0; i < 8; ++i, from += 2) {
+    out[i] = F32{table[from[0] & 15], table[from[0] >> 4], table[from[1] & 15], table[from[1] >> 4]} * factors[i / 4];
   }
 }
 

@@ -60,17 +60,16 @@ NF_INLINE I32 dot_bytes(const U8 (&a)[4], const I8 (&b)[4]) {
   return (I32)vpaddlq_s16(vpaddq_s16(low, high));
 }
 
-NF_INLINE void look_up_nibbles(const float (&table)[16], const uint8_t* from, float factor, F32* out) {
-  const auto top_halves = [&](int i) NF_INLINE_LAMBDA {
-    return (U8)shuffle<Unzip<1>>(load<U16>(table + i), load<U16>(table + i + 4));
-  };
-  const U8 bytes = (U8)U64{load<uint64_t>(from)}, index = shuffle<Zip<0>>(bytes & 15, bytes >> 4);
-  const U8 low = look_up_bytes(shuffle<Unzip<0>>(top_halves(0), top_halves(8)), index);
-  const U8 high = look_up_bytes(shuffle<Unzip<1>>(top_halves(0), top_halves(8)), index);
-  const U16 halves[2] = {(U16)shuffle<Zip<0>>(low, high), (U16)shuffle<Zip<1>>(low, high)};
+NF_INLINE void look_up_nibbles(const float (&table)[16], const uint8_t* from, const float* factors, F32* out) {
+  const U8 bytes = load<U8>(from),
+           indices[2] = {shuffle<Zip<0>>(bytes & 15, bytes >> 4), shuffle<Zip<1>>(bytes & 15, bytes >> 4)};
   NF_UNROLL for (int i = 0; i < 2; ++i) {
-    out[2 * i] = (F32)shuffle<Zip<0>>(U16{}, halves[i]) * factor;
-    out[2 * i + 1] = (F32)shuffle<Zip<1>>(U16{}, halves[i]) * factor;
+    const U8 low = look_up_bytes(bytes_of<2>(table), indices[i]), high = look_up_bytes(bytes_of<3>(table), indices[i]);
+    const U16 halves[2] = {(U16)shuffle<Zip<0>>(low, high), (U16)shuffle<Zip<1>>(low, high)};
+    NF_UNROLL for (int j = 0; j < 2; ++j) {
+      out[4 * i + 2 * j] = (F32)shuffle<Zip<0>>(U16{}, halves[j]) * factors[i];
+      out[4 * i + 2 * j + 1] = (F32)shuffle<Zip<1>>(U16{}, halves[j]) * factors[i];
+    }
   }
 }
 

@@ -118,4 +118,21 @@ NF_INLINE F32 join(HalfF32 low, HalfF32 high) {
   return shuffle<From<0>>(low, high, std::make_integer_sequence<int, kLanes>());
 }
 
+// One byte of each entry of a constant table, over and over.
+template <int kByte>
+NF_INLINE U8 bytes_of(const float (&table)[16]) {
+  U8 bytes{};
+  NF_UNROLL for (int i = 0; i < kVectorBytes; ++i) bytes[i] = bit_cast<uint32_t>(table[i % 16]) >> 8 * kByte;
+  return bytes;
+}
+
+// For a vector with several uses. With AVX-512, GCC would load it again for each, though it has registers to spare.
+NF_INLINE F32 load_once(const void* from) {
+  F32 v = load<F32>(from);
+#if NF_VECTOR_BYTES == 64
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
+
 }  // namespace narrowfloat::NF_TARGET

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 from narrowfloat.backends import cpu, reference
 from narrowfloat.backends.interface import Buffer, Job, Parts, Plan, Rounding
@@ -27,6 +28,25 @@ Check = Callable[[], None]
 """Runs the CPU back end, however it is set up at the time, against results that the reference has already given."""
 Place = Callable[[Buffer], Buffer]
 """Copies an input to where a test wants it."""
+
+
+def on_every_target(check):
+    for target in cpu.targets():
+        with cpu.use_target(target):
+            check()
+
+
+@pytest.fixture(autouse=True)
+def dirty_outputs(monkeypatch):
+    """Fresh pages are zero, and would hide padding that nothing writes."""
+    empty = cpu._empty
+
+    def dirty(shape, dtype):
+        out = empty(shape, dtype)
+        out.view(np.uint8).fill(0xA5)
+        return out
+
+    monkeypatch.setattr(cpu, "_empty", dirty)
 
 
 def random_check(seed: int, size: int = 12_000, place: Place = np.asarray) -> Check:

@@ -57,7 +57,14 @@ def replaying(command: Sequence[str | Path], target: str, n_threads: int) -> Ite
             for out in outputs:
                 assert process.stdout.readinto(out.view(np.uint8)) == out.nbytes, "the program stopped"
 
-        with mock.patch.multiple(cpu._native, **{name: partial(call, name) for name in OPERATIONS}):
+        def name_path(*arguments: object) -> str:
+            name = np.empty(100, np.uint8)
+            call("name_path", *arguments, name)
+            return name.tobytes().partition(b"\0")[0].decode()
+
+        with mock.patch.multiple(
+            cpu._native, name_path=name_path, **{name: partial(call, name) for name in OPERATIONS}
+        ):
             yield
     assert process.returncode == 0
 

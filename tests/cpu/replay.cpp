@@ -111,6 +111,12 @@ void run(Call& call) {
                           call.number(),          call.number(),          call.values(),
                           call.input(),           call.number() != 0,     call.type()};
     multiply(machine, product, call.output());
+  } else if (operation == "name_path") {
+    const Plan w = call.description<Plan>();
+    const int64_t sums_rows = call.number(), rows = call.number(), int8 = call.number();
+    const Output out = call.output();
+    std::snprintf(reinterpret_cast<char*>(out.data), out.n_bytes, "%s",
+                  machine.target->name_path(w, sums_rows, rows, int8));
   } else if (operation == "tensor_scales") {
     const Values x = call.values();
     const int n_plans = call.small_number();

@@ -5,7 +5,8 @@ import mmap
 
 import numpy as np
 import pytest
-from cpu_cases import assert_same_parts, random_check
+from cpu_cases import assert_same_parts, dirty_outputs, on_every_target, random_check  # noqa: F401
+from cpu_product_cases import check_of, random_product
 
 from narrowfloat.backends import cpu, reference
 from narrowfloat.backends.interface import Job, Rounding
@@ -13,25 +14,6 @@ from narrowfloat.formats import dtypes
 from narrowfloat.formats.layouts import LAYOUTS, parse_layout
 from narrowfloat.formats.schemes import Scheme
 from narrowfloat.ops.geometry import make_plan
-
-
-def on_every_target(check):
-    for target in cpu.targets():
-        with cpu.use_target(target):
-            check()
-
-
-@pytest.fixture(autouse=True)
-def dirty_outputs(monkeypatch):
-    """Fresh pages are zero, and would hide padding that nothing writes."""
-    empty = cpu._empty
-
-    def dirty(shape, dtype):
-        out = empty(shape, dtype)
-        out.view(np.uint8).fill(0xA5)
-        return out
-
-    monkeypatch.setattr(cpu, "_empty", dirty)
 
 
 @pytest.mark.parametrize("first", range(0, 4000, 500))
@@ -123,6 +105,11 @@ def test_buffers_beside_unmapped_pages(at_end, monkeypatch):
         )
         return array
 
+    def place(x):
+        return fenced(x.shape, x.dtype, x)
+
     monkeypatch.setattr(cpu, "_empty", fenced)
     for seed in range(20_000, 20_600):
-        on_every_target(random_check(seed, place=lambda x: fenced(x.shape, x.dtype, x)))
+        on_every_target(random_check(seed, place=place))
+    for seed in range(20_000, 20_300):
+        on_every_target(check_of(random_product(seed, 5000, place)))

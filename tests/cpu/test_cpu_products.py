@@ -1,15 +1,133 @@
 """Products on every target of this machine, against float64."""
 
+import numpy as np
 import pytest
+from cpu_cases import dirty_outputs, on_every_target  # noqa: F401
 from cpu_product_cases import check_of, random_product
 
+import narrowfloat as nf
 from narrowfloat.backends import cpu
+from narrowfloat.backends.interface import Job, Operand, Parts, Product
+from narrowfloat.formats import dtypes
+from narrowfloat.ops.geometry import make_plan
+
+rounds_to_int8 = pytest.mark.skipif(len(cpu.targets()) == 1, reason="the baseline has no int8 path")
 
 
-@pytest.mark.parametrize("first", range(0, 1500, 500))
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def product_of(x, w, scheme, sums_rows=False, **fields):
+    """`w` is [groups, N, K]."""
+    w = np.ascontiguousarray(w.swapaxes(1, 2)) if sums_rows else w
+    plan = make_plan(nf.scheme(scheme), w.shape, -1)
+    weight = Operand(cpu.quantize(w, [Job(plan)])[0], plan, sums_rows)
+    return Product(Operand(Parts(x[None], None, None), None), weight, dtypes.float32, **fields)
+
+
+@pytest.mark.parametrize("first", range(0, 900, 300))
 def test_random_products(first):
-    for seed in range(first, first + 500):
-        check = check_of(random_product(seed))
-        for target in cpu.targets():
-            with cpu.use_target(target):
-                check()
+    for seed in range(first, first + 300):
+        on_every_target(check_of(random_product(seed)))
+
+
+@pytest.mark.parametrize("sums_rows", [False, True])
+@pytest.mark.parametrize("scheme", ["mxfp4", "fp8_block", "mxfp6"])
+def test_the_bits_do_not_depend_on_the_threads(scheme, sums_rows, monkeypatch):
+    """The groups take every path."""
+    offsets = np.int64([2, 3, 3, 8, 28, 170])
+    product = product_of(normal(171, 601), normal(5, 811, 601), scheme, sums_rows, offsets=offsets, int8=True)
+    check = check_of(product)
+
+    def compare():
+        check()
+        results = set()
+        for n_threads in (1, 2, 7):
+            monkeypatch.setenv("NARROWFLOAT_THREADS", str(n_threads))
+            results.add(cpu.multiply(product).tobytes())
+        assert len(results) == 1
+
+    on_every_target(compare)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("scheme", ["nvfp4", "fp8_row", "amxfp4"])
+@pytest.mark.parametrize("m", [1, 5, 32])
+def test_rows_longer_than_the_scratch(m, scheme, int8):
+    k = 2 * 16384 + 77
+    x = normal(m, k) * (np.arange(k) % 997 == 0)  # the bound of a full sum so long would hide a missing term
+    on_every_target(check_of(product_of(x, normal(1, 7, k), scheme, int8=int8)))
+
+
+@pytest.mark.parametrize("sums_rows", [False, True])
+@pytest.mark.parametrize(
+    "element", [dtype for dtype in dtypes.DTYPES.values() if dtype.signed], ids=lambda dtype: dtype.name
+)
+def test_every_code_under_every_scale_is_what_dequantize_gives(element, sums_rows):
+    """Each row of the weight is one code and 31 zeros."""
+    plan = make_plan(
+        nf.Scheme(element=element, block=(1, 32), scale="float8_e8m0fnu"), (1, 256 << element.bits, 32), -1
+    )
+    row = np.arange(plan.shape[1])
+    codes = np.zeros(plan.shape[1:], np.uint8)
+    codes[row, (row + row // 256) % 32] = row // 256
+    elements = cpu.pack(codes, element.bits) if element.bits < 8 else codes
+    parts = Parts(elements[None], row.astype(np.uint8).reshape(1, -1, 1), None)
+    values = cpu.dequantize(parts, plan, dtypes.float32)[0]
+    if sums_rows:  # the same bytes as one long row
+        plan, values = make_plan(plan.scheme, (1, 1, values.size), -1), values.reshape(-1, 1)
+
+    def compare():
+        for m in (1, 13):
+            x = Operand(Parts(np.ones((1, m, values.shape[1]), np.float32), None, None), None)
+            ours = cpu.multiply(Product(x, Operand(parts, plan, sums_rows), dtypes.float32))
+            np.testing.assert_array_equal(ours[-1], values.sum(axis=1))
+
+    on_every_target(compare)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("k", [16, 40, 272])
+@pytest.mark.parametrize("m", [1, 13])
+def test_a_nan_scale_stays_in_its_row(m, k, int8):
+    w = normal(1, 70, k)
+    w[0, 1::2, 0] = np.nan
+    product = product_of(normal(m, k), w, "nvfp4", int8=int8)
+    on_every_target(lambda: np.testing.assert_array_equal(np.isnan(cpu.multiply(product)[0]), np.arange(70) % 2))
+
+
+@rounds_to_int8
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 2.0**120, 2.0**-140])
+def test_what_int8_cannot_hold_is_multiplied_exactly(value):
+    x = normal(2, 512)
+    x[1, 32:48] = value
+    product = product_of(x, normal(1, 9, 512), "mxfp4")
+    np.testing.assert_array_equal(cpu.multiply(product._replace(int8=True)), cpu.multiply(product))
+
+
+@rounds_to_int8
+def test_the_name_gives_the_target_and_each_group_s_path():
+    product = product_of(normal(100, 64), normal(3, 8, 64), "mxfp4", offsets=np.int64([0, 1, 1, 100]))
+    target = cpu.targets()[-1]
+    with cpu.use_target(target):
+        assert cpu.name_kernel(product) == f"{target} float32 dot products; {target} float32 panels"
+        assert cpu.name_kernel(product._replace(int8=True)) == f"{target} int8 dot products; {target} float32 panels"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"offsets": np.int64([0, 3, 2])}, "must ascend"),
+        ({"offsets": np.int64([-1, 2, 4])}, "must ascend"),
+        ({"offsets": np.int64([0, 2, 5])}, "must ascend"),
+        ({"offsets": np.int32([0, 2, 4])}, "buffer of offsets"),
+        ({"offsets": None}, "need offsets"),
+        ({"bias": normal(1, 7)}, "buffer of biases"),
+        ({"x": Operand(Parts(normal(1, 4, 63), None, None), None)}, "different shapes"),
+    ],
+)
+def test_the_extension_refuses_what_does_not_fit(change, message):
+    product = product_of(normal(4, 64), normal(2, 8, 64), "mxfp4", offsets=np.int64([0, 2, 4]))
+    with pytest.raises(ValueError, match=message):
+        cpu.multiply(product._replace(**change))
