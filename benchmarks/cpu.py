@@ -8,8 +8,6 @@ is the best of several calls. ggml takes part if llama-cpp-python can be importe
 """
 
 import argparse
-import ctypes
-import importlib.util
 import itertools
 import logging
 import math
@@ -20,9 +18,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
+import ggml
 import gguf
 import jax
 import ml_dtypes
@@ -122,26 +120,14 @@ def torchao_peers(function: Callable[..., Any], x: torch.Tensor, values: Callabl
 
 
 def ggml_peers(x: Any, scheme: str) -> dict[str, Peer]:
-    """ggml takes only float32, so widening bfloat16 is part of its job."""
-    package = importlib.util.find_spec("llama_cpp")
-    if package is None:
-        return {}
-    library = ctypes.CDLL(str(next(Path(package.origin).parent.glob("lib/libggml-base.*"))))
-    quantize_rows = library.ggml_quantize_chunk
-    quantize_rows.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3, ctypes.c_void_p]
-    kind = gguf.GGMLQuantizationType[scheme.upper()]
-
     def quantize() -> Any:
-        out = np.empty(gguf.quant_shape_to_byte_shape(x.shape, kind), np.uint8)
-
-        def work(rows: slice) -> None:
-            values = x[rows].astype(np.float32, copy=False)
-            quantize_rows(kind, values.ctypes.data, out[rows].ctypes.data, 0, *values.shape, None)
-
-        on_threads(work, len(x))
+        out = ggml.empty_blocks(x.shape, scheme)
+        on_threads(lambda rows: ggml.quantize(x[rows], scheme, out[rows]), len(x))
         return out
 
-    return {"ggml": Peer(quantize, lambda blocks: gguf.dequantize(blocks, kind))}
+    return (
+        {"ggml": Peer(quantize, lambda blocks: gguf.dequantize(blocks, ggml.kind_of(scheme)))} if ggml.PACKAGE else {}
+    )
 
 
 def torchao_to_fp4(x: torch.Tensor) -> torch.Tensor:
