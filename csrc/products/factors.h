@@ -28,8 +28,7 @@ class Factors {
     first_block_ = first / per_block_;
     n_skipped_ = first % per_block_;
     n_blocks_ = ceil_div(n_skipped_ + n_factors_, per_block_);
-    in_vectors_ = plan_.scale.bits == 8 && !is_tiled(plan_.scales) && !plan_.scales.transposed &&
-                  !plan_.signed_scales && plan_.block.batch == 1 && per_block_ <= 2 && n_skipped_ == 0;
+    row_major_ = !is_tiled(plan_.scales) && !plan_.scales.transposed && !plan_.signed_scales;
   }
 
   bool differ_from_above(int row) const {
@@ -39,15 +38,15 @@ class Factors {
   // May write two vectors too many. `side` is 0, or 1 for the negative one of signed scales.
   void read(int row, int side, float* out) const {
     const int64_t block_row = plan_.block.rows == 1 ? area_.row + row : (area_.row + row) / plan_.block.rows;
-    if (in_vectors_) {
-      const int64_t first = (area_.matrix * plan_.scales.rows + block_row) * plan_.scales.columns + first_block_;
-      if (first + n_blocks_ + kLanes <= scales_.n_bytes) return read_vectors(scales_.data + first, out);
+    if (per_block_ == 1) return decode(block_row, side, [=](int64_t i, F32 v) NF_INLINE_LAMBDA { store(out + i, v); });
+    if (per_block_ == 2 && n_skipped_ == 0) {
+      return decode(block_row, side, [=](int64_t i, F32 v) NF_INLINE_LAMBDA {
+        store(out + 2 * i, shuffle<Zip<0>>(v, v));
+        store(out + 2 * i + kLanes, shuffle<Zip<1>>(v, v));
+      });
     }
-    ScaleStack(plan_, plan_.scales, scales_.data)
-        .read_blocks(area_.matrix, block_row, first_block_, n_blocks_, side, work_.scale_codes);
-    float* of_blocks = per_block_ == 1 ? out : work_.row;
-    Scaler(plan_).multipliers(work_.scale_codes, n_blocks_, t_, of_blocks);
-    if (per_block_ == 1) return;
+    float* of_blocks = work_.row;
+    decode(block_row, side, [=](int64_t i, F32 v) NF_INLINE_LAMBDA { store(of_blocks + i, v); });
     for (int64_t block = 0, at = 0, end = per_block_ - n_skipped_; block < n_blocks_; ++block) {
       for (; at < min(end, n_factors_); at += kLanes) store(out + at, splat(of_blocks[block]));
       at = end, end += per_block_;
@@ -55,23 +54,28 @@ class Factors {
   }
 
  private:
-  // For MX and NVFP4, whose scales are too many to take one at a time.
-  void read_vectors(const uint8_t* codes, float* out) const {
+  // Calls sink(i, v) with a vector for the area's blocks from its i-th on. Lanes beyond the last one hold anything.
+  template <class Sink>
+  NF_INLINE void decode(int64_t block_row, int side, Sink sink) const {
     const Codec scale(plan_.scale);
-    const int64_t n = n_blocks_, ahead = area_.rows * plan_.scales.columns;
+    const Storage& storage = plan_.scales;
+    const int64_t n = n_blocks_, size = plan_.scale.bits >> 3, matrix = plan_.block.batch > 1 ? 0 : area_.matrix;
+    const int64_t first = (matrix * storage.rows + block_row) * storage.columns + first_block_;
     const float t = t_;
-    const bool twice = per_block_ == 2;
-    prefetch(codes + n + kLanes - 1, ahead);
-    for (int64_t i = 0; i < n; i += kLanes) {
-      prefetch(codes + i, ahead);
-      const F32 v = scale.value(load_u8(codes + i)) * t;
-      if (twice) {
-        store(out + 2 * i, shuffle<Zip<0>>(v, v));
-        store(out + 2 * i + kLanes, shuffle<Zip<1>>(v, v));
-      } else {
-        store(out + i, v);
+
+    if (row_major_ && size != 2 && (first + n + kLanes) * size <= scales_.n_bytes) {
+      const uint8_t* codes = scales_.data + first * size;
+      const int64_t ahead = area_.rows * storage.columns * size;
+      prefetch(codes + (n + kLanes - 1) * size, ahead);
+      for (int64_t i = 0; i < n; i += kLanes) {
+        prefetch(codes + i * size, ahead);
+        sink(i, (size == 1 ? scale.value(load_u8(codes + i)) : load<F32>(codes + 4 * i)) * t);
       }
+      return;
     }
+    int32_t* codes = work_.scale_codes;
+    ScaleStack(plan_, storage, scales_.data).read_blocks(matrix, block_row, first_block_, n, side, codes);
+    for (int64_t i = 0; i < n; i += kLanes) sink(i, scale.value(load<I32>(codes + i)) * t);
   }
 
   const Plan& plan_;
@@ -81,7 +85,7 @@ class Factors {
   Workspace& work_;
   int64_t n_factors_, per_block_, n_skipped_;  // the last are those of the first block that lie before the area
   int64_t first_block_, n_blocks_;
-  bool in_vectors_;
+  bool row_major_;
 };
 
 }  // namespace narrowfloat::NF_TARGET

@@ -14,7 +14,7 @@ constexpr int kMaxInt8Rows = 32;
 constexpr double kThreadWork = 4e6;  // multiply-adds; less is not worth waking a thread for
 constexpr int kDecodeWork = 3;       // what decoding a weight costs, in multiply-adds
 constexpr int kMaxProductThreads = 96;
-static_assert(kMaxProductThreads * (sizeof(ProductScratch) + (300 << 10)) < 128e6, "with what decoding touches");
+static_assert(kMaxProductThreads * (sizeof(ProductScratch) + (340 << 10)) < 128e6, "with the workspace that it touches");
 
 struct Path {
   const char* name;

@@ -22,25 +22,69 @@ class NibbleReader {
 };
 
 #if NF_HAS_FLOAT16
-// FP8. With its fields moved into a float16's, a code is its value times a power of two, even if it is subnormal.
-class ByteReader {
+// With its fields moved into a float16's, a code is its value times a power of two, even if it is subnormal.
+class ReaderByFloat16 {
+ protected:
+  explicit ReaderByFloat16(const Format& format)
+      : fields_(0x8000 | Codec(format).magnitude_mask << (10 - format.mantissa_bits)),
+        unit_(bit_cast<float>((kBias + 15 - format.bias) << kFractionBits)) {}
+
+  // Fills out[i] and out[i + 1]. The unit cannot be folded into the factor, which may be 2^127.
+  NF_INLINE void widen(U16 halves, int i, const float* factors, F32* out) const {
+    out[i] = widen_float16<0>(halves) * unit_ * factors[i * kLanes / kRun];
+    out[i + 1] = widen_float16<1>(halves) * unit_ * factors[(i + 1) * kLanes / kRun];
+  }
+
+  uint16_t fields_;
+  float unit_;
+};
+
+// Packed FP6, which has no NaN.
+class SextetReader : ReaderByFloat16 {
+ public:
+  static constexpr int kBytes = kStep * 6 / 8;
+
+  explicit SextetReader(const Format& format) : ReaderByFloat16(format), down_(format.mantissa_bits) {}
+
+  NF_INLINE void read(const uint8_t* from, const float* factors, F32* out) const {
+    NF_UNROLL for (int i = 0; i < kStepVectors; i += 2) {
+      // Each lane takes the two bytes that hold its code, and a product moves the code to the top.
+      const int first = i * kLanes, last = first + kLanesOf<U16> - 1;
+      U16 pairs{}, up{};
+      NF_UNROLL for (int code = first; code <= last; ++code) {
+        const int byte = code * 6 / 8 - window(code);
+        pairs[code - first] = byte | (byte + 1) % 16 << 8;
+        up[code - first] = 1 << (10 - code * 6 % 8);
+      }
+      const U16 codes = (U16)look_up_bytes(load_tables(from + window(first), from + window(last)), (U8)pairs) * up;
+      widen((U16)((I16)codes >> down_) & fields_, i, factors, out);
+    }
+  }
+
+  static bool reads(const Format& format) { return format.bits == 6; }
+
+ private:
+  // Where 16 bytes of the step start that hold this code.
+  static constexpr int window(int code) { return code < kStep / 2 ? 0 : kBytes - 16; }
+
+  int down_;  // the exponent bits that a float16 has and the code lacks
+};
+
+// FP8 with no infinity and three mantissa bits, or e5m2.
+class ByteReader : ReaderByFloat16 {
  public:
   static constexpr int kBytes = kStep;
 
   explicit ByteReader(const Format& format)
-      : up_(1 << (10 - format.mantissa_bits)),
-        fields_(0x8000 | 0x7F * up_),
+      : ReaderByFloat16(format),
+        up_(1 << (10 - format.mantissa_bits)),
         nan_mask_(format.has_negative_zero ? 0x7F : 0xFF),
-        nan_(format.has_infinity ? 0x100 : format.nan_code),  // e5m2 is half a float16, and needs no help
-        unit_(bit_cast<float>((kBias + 15 - format.bias) << kFractionBits)) {}
+        nan_(format.has_infinity ? 0x100 : format.nan_code) {}  // e5m2 is half a float16, and needs no help
 
   NF_INLINE void read(const uint8_t* from, const float* factors, F32* out) const {
-    for (int i = 0; i < kStepVectors; i += 2) {
+    NF_UNROLL for (int i = 0; i < kStepVectors; i += 2) {
       const U16 codes = load_i8_as_u16(from + i * kLanes);
-      const U16 halves = (codes & nan_mask_) == nan_ ? ~U16{} : codes * up_ & fields_;
-      // The unit cannot be folded into the factor, which may be 2^127.
-      out[i] = widen_float16<0>(halves) * unit_ * factors[i * kLanes / kRun];
-      out[i + 1] = widen_float16<1>(halves) * unit_ * factors[(i + 1) * kLanes / kRun];
+      widen((codes & nan_mask_) == nan_ ? ~U16{} : codes * up_ & fields_, i, factors, out);
     }
   }
 
@@ -49,8 +93,7 @@ class ByteReader {
   }
 
  private:
-  uint16_t up_, fields_, nan_mask_, nan_;
-  float unit_;
+  uint16_t up_, nan_mask_, nan_;
 };
 #endif
 
@@ -63,12 +106,13 @@ struct FloatReader {
   }
 };
 
-enum class ReaderKind { none, nibbles, bytes };
+enum class ReaderKind { none, nibbles, sextets, bytes };
 
 inline ReaderKind reader_for(const Plan& plan) {
   if (!has_runs(plan) || plan.signed_scales || is_tiled(plan.elements)) return ReaderKind::none;
   if (plan.packed && NibbleReader::reads(plan.element)) return ReaderKind::nibbles;
 #if NF_HAS_FLOAT16
+  if (plan.packed && SextetReader::reads(plan.element)) return ReaderKind::sextets;
   if (ByteReader::reads(plan.element)) return ReaderKind::bytes;
 #endif
   return ReaderKind::none;
@@ -79,6 +123,7 @@ template <class Visit>
 NF_INLINE void with_reader(ReaderKind kind, [[maybe_unused]] const Format& element, Visit visit) {
   if (kind == ReaderKind::nibbles) visit(NibbleReader());
 #if NF_HAS_FLOAT16
+  if (kind == ReaderKind::sextets) visit(SextetReader(element));
   if (kind == ReaderKind::bytes) visit(ByteReader(element));
 #endif
 }

@@ -59,6 +59,10 @@ NF_INLINE F32 widen_float16(U16 v) {
   return _mm256_cvtph_ps((__m128i)half_of<kHalf>((F32)v));
 }
 
+NF_INLINE U8 load_tables(const void* low, const void* high) {
+  const __m256i repeated = _mm256_broadcastsi128_si256(load<__m128i>(low));
+  return (U8)(low == high ? repeated : _mm256_inserti128_si256(repeated, load<__m128i>(high), 1));
+}
 NF_INLINE U8 look_up_bytes(U8 table, U8 index) { return (U8)_mm256_shuffle_epi8((__m256i)table, (__m256i)index); }
 NF_INLINE I32 dot_bytes(const U8 (&a)[4], const I8 (&b)[4]) {
   const auto pairs = [&](int i) NF_INLINE_LAMBDA { return (I16)_mm256_maddubs_epi16((__m256i)a[i], (__m256i)b[i]); };
@@ -69,8 +73,7 @@ NF_INLINE void look_up_nibbles(const float (&table)[16], const uint8_t* from, co
   // Each 16-bit lane gets the two nibbles that end up in one lane of a pair of results. Multiplying shifts every other
   // lane up, so that one shift down serves low and high nibbles.
   const U16 first{0, 0, 1, 1, 8, 8, 9, 9, 2, 2, 3, 3, 10, 10, 11, 11}, up = (U16)splat(0x10010);
-  const U16 bytes =
-      (U16)look_up_bytes((U8)_mm256_broadcastsi128_si256(load<__m128i>(from)), (U8)(first * 0x101 + 0x400));
+  const U16 bytes = (U16)look_up_bytes(load_tables(from, from), (U8)(first * 0x101 + 0x400));
   const U8 index = (U8)(bytes * up >> 4) & 15;
   const U8 low = look_up_bytes(bytes_of<2>(table), index), high = look_up_bytes(bytes_of<3>(table), index);
   const U32 pairs[2] = {(U32)_mm256_unpacklo_epi8((__m256i)low, (__m256i)high),

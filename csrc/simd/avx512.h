@@ -66,6 +66,9 @@ NF_INLINE F32 widen_float16(U16 v) {
   return _mm512_cvtph_ps((__m256i)half_of<kHalf>((F32)v));
 }
 
+NF_INLINE U8 load_tables(const void* low, const void* high) {
+  return (U8)_mm512_mask_broadcast_i32x4(_mm512_broadcast_i32x4(load<__m128i>(low)), 0xFF00, load<__m128i>(high));
+}
 NF_INLINE U8 look_up_bytes(U8 table, U8 index) { return (U8)_mm512_shuffle_epi8((__m512i)table, (__m512i)index); }
 NF_INLINE I32 dot_bytes(const U8 (&a)[4], const I8 (&b)[4]) {
   const auto pairs = [&](int i) NF_INLINE_LAMBDA { return (I16)_mm512_maddubs_epi16((__m512i)a[i], (__m512i)b[i]); };

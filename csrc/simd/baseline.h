@@ -2,8 +2,8 @@
 #pragma once
 
 #define NF_VECTOR_BYTES 16
-#define NF_HAS_FLOAT16 0    // whether there are load_float16, store_float16, widen_float16 and load_i8_as_u16
-#define NF_HAS_BYTE_DOTS 0  // whether there are look_up_bytes and dot_bytes
+#define NF_HAS_FLOAT16 0  // whether there are load_float16 and store_float16
+#define NF_HAS_BYTE_DOTS 0
 #include "simd/vector.h"
 
 namespace narrowfloat::baseline {
@@ -54,10 +54,11 @@ NF_INLINE void look_up_nibbles(const float (&table)[16], const uint8_t* from, co
   }
 }
 
-// Other targets also have these:
-//   widen_float16<half>(v)      the low (0) or high (1) half of a vector of float16
-//   load_i8_as_u16(from)        bytes, with their signs extended
-//   look_up_bytes(table, index) for indices below 16, in a table that repeats every 16 bytes
-//   dot_bytes(a, b)             each lane's 16 products, from four pairs of vectors, summed; `a` is at most 32
+// Targets with NF_HAS_FLOAT16 and NF_HAS_BYTE_DOTS also have these:
+//   widen_float16<half>(v)       the low (0) or high (1) half of a vector of float16
+//   load_i8_as_u16(from)         bytes, with their signs extended
+//   look_up_bytes(tables, index) for indices below 16; each 16 bytes of the vectors are a table and its indices
+//   load_tables(low, high)       a table for each half of a vector; they are the same if it holds only one
+//   dot_bytes(a, b)              each lane's 16 products, from four pairs of vectors, summed; `a` is at most 32
 
 }  // namespace narrowfloat::baseline

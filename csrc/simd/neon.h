@@ -50,6 +50,7 @@ NF_INLINE F32 widen_float16(U16 v) {
   return (F32)(kHalf ? vcvt_high_f32_f16((float16x8_t)v) : vcvt_f32_f16(vget_low_f16((float16x8_t)v)));
 }
 
+NF_INLINE U8 load_tables(const void* low, const void*) { return load<U8>(low); }
 NF_INLINE U8 look_up_bytes(U8 table, U8 index) { return (U8)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)index); }
 NF_INLINE I32 dot_bytes(const U8 (&a)[4], const I8 (&b)[4]) {
   int16x8_t low{}, high{};
