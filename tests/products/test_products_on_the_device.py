@@ -20,7 +20,7 @@ from product_checks import (
 from support import Backend
 
 import narrowfloat as nf
-from narrowfloat.backends.gpu.products import cublas, tiled
+from narrowfloat.backends.gpu.products import cublas, cuda, tiled
 
 pytestmark = pytest.mark.gpu
 GPU = Backend("gpu", "cuda")
@@ -35,9 +35,10 @@ def has(capability):
 @pytest.mark.parametrize("scheme", TUNED)
 def test_every_size_class(scheme, dtype):
     w = weight(scheme, 1024, 1152)
-    for m, expected in ((1, "CUDA"), (9, "CUDA"), (32, "CUDA"), (64, "Triton"), (100, "Triton"), (300, "Triton")):
-        kernel = check_linear(GPU, normal(m, 1152, dtype=dtype), w, out_dtype="float32")[1]
-        assert kernel.startswith(expected if dtype == np.float16 or has(80) else "Triton")
+    for m in (1, 9, 32, 64, 100, 300):
+        _, kernel = check_linear(GPU, normal(m, 1152, dtype=dtype), w, normal(1024), out_dtype="float32")
+        has_wgmma = has(90) and (scheme, dtype) != ("mxfp4", np.float16)
+        assert kernel.startswith("CUDA" if has_wgmma or (m <= 32 and (dtype == np.float16 or has(80))) else "Triton")
 
 
 @pytest.mark.parametrize("m", [1, 16])
@@ -137,11 +138,12 @@ def test_a_chain_of_overlapping_launches_sees_each_result():
 
 
 def test_new_batch_sizes_compile_little():
+    modules = cuda._module.cache_info().currsize
     w, kernels = weight("mxfp4", 512, 4096).to("cuda"), tiled.product_kernel.device_caches[0][0]
     before = len(kernels)
     for m in (*range(128, 4097, 128), *range(33, 300, 7)):
         nf.linear(torch.ones(m, 4096, device="cuda", dtype=torch.bfloat16), w)
-    assert len(kernels) - before <= 6
+    assert len(kernels) - before + cuda._module.cache_info().currsize - modules <= 8
 
 
 def test_scratch_stays_under_128_megabytes():
@@ -153,6 +155,27 @@ def test_scratch_stays_under_128_megabytes():
         result = call()
         assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 128e6
         del result
+
+
+def test_a_repeated_call_follows_its_arguments():
+    w, bias = weight("nvfp4", 64, 128), normal(64, dtype=np.float16)
+    on_gpu = w.to("cuda")
+    for seed in range(3):
+        for shape in ((2, 3, 128), (2, 128), (50, 128)):
+            x = normal(*shape, seed=seed, dtype=np.float16)
+            shifted = GPU.put(np.append(x, x[..., 0])).roll(1)[1 : 1 + x.size].view(shape)
+            for same in (GPU.put(x), shifted, GPU.put(x).mT.contiguous().mT):
+                assert_product(nf.linear(same, on_gpu), exact(x), exact(w).T, kernel="CUDA")
+                assert_product(
+                    nf.linear(same, on_gpu, GPU.put(bias + seed)), exact(x), exact(w).T, exact(bias + seed), "CUDA"
+                )
+
+
+@pytest.mark.parametrize("scheme", TUNED)
+def test_triton_stands_behind_the_cuda_kernels(scheme, monkeypatch):
+    monkeypatch.setenv("NARROWFLOAT_GPU_KERNEL", "triton")
+    for m in (2, 200):
+        assert check_linear(GPU, normal(m, 2080, dtype=BF16), weight(scheme, 200, 2080))[1].startswith("Triton")
 
 
 def test_other_threads_and_devices():

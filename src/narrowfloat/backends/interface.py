@@ -5,6 +5,7 @@ one. Values are float64, float32, float16 or bfloat16. Narrow elements and narro
 a little-endian bit stream that starts on a byte and is filled up with zeros.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -176,3 +177,6 @@ class Backend(Protocol):
 
     def name_kernel(self, product: Product) -> str:
         """What `multiply` would run, in a few words."""
+
+    def bind(self, product: Product, out_shape: tuple[int, ...]) -> Callable[[Buffer, Buffer], Buffer] | None:
+        """Only on a device: `multiply` as a function of other x and bias like these, if that saves time."""

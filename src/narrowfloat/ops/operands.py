@@ -51,7 +51,7 @@ def take_side(operation: str, name: str, value: Any) -> Side:
         value = narrow_view(buffer, framework)
         if value is None:
             raise InvalidTypeError(
-                f"{operation}: {name} is {buffer.dtype}; sums are float32, so convert it to float32, float16 or bfloat16"
+                f"{operation}: {name} is {buffer.dtype}; sums are float32, so pass float32, float16 or bfloat16"
             )
     elements = value.elements if isinstance(value, Quantized) else value
     if not elements.dtype.signed:
@@ -97,6 +97,11 @@ def to_operand(side: Side, way: Route, summed_axis: int = -1) -> Operand:
         if not copied:
             _DESCRIBED.setdefault(value, {})[way.uses_torch] = operand
     return operand if summed_axis == -1 else operand._replace(sums_rows=not operand.sums_rows)
+
+
+def is_kept(side: Side) -> bool:
+    """Whether its operand only views its memory, and so stays right."""
+    return side.dtype.is_narrow and side.value in _DESCRIBED
 
 
 def _describe(value: Quantized | Array, way: Route) -> tuple[Operand, bool]:

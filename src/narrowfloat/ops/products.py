@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +18,10 @@ from narrowfloat.errors import InvalidTypeError, InvalidValueError, check_choice
 from narrowfloat.formats.dtypes import DType, float32
 from narrowfloat.formats.schemes import Scheme, parse_scheme
 from narrowfloat.formats.spellings import DTypeLike, parse_dtype
+from narrowfloat.ops import shortcuts
 from narrowfloat.ops.cast import cast
 from narrowfloat.ops.gradients import needs_gradient, with_gradient
-from narrowfloat.ops.operands import Side, check_pair, take_side, to_operand
+from narrowfloat.ops.operands import Side, check_pair, is_kept, take_side, to_operand
 from narrowfloat.ops.quantize import quantize
 
 _ASKED: ContextVar[list[str] | None] = ContextVar("asked", default=None)  # collects names instead of running
@@ -30,6 +32,7 @@ class _Options(NamedTuple):
     activations: str | Scheme | None
     accumulate: str | None
     out_dtype: DTypeLike
+    remember: Callable[[shortcuts.Shortcut], None] | None = None
 
 
 def linear(
@@ -54,10 +57,16 @@ def linear(
     if needs_gradient(x, w, bias):
         options = {"activations": activations, "accumulate": accumulate, "out_dtype": out_dtype}
         return with_gradient("linear", lambda x, b: linear(x, w, b, **options), lambda g: matmul(g, w), x, w, bias)
+    is_usual = activations is None and accumulate is None and out_dtype is None and _ASKED.get() is None
+    if is_usual and (shortcut := shortcuts.find(x, w, bias)):
+        return shortcut(x, bias)
     left, right = take_side("linear", "x", x), take_side("linear", "w", w)
     if right.value.ndim != 2 or not left.value.ndim:
         raise InvalidValueError(f"linear: x is {left} and w is {right}; w must be a matrix and x at least a vector")
-    return _multiply(_Options("linear", activations, accumulate, out_dtype), ("x", "w"), left, right, -1, bias)
+    remember = partial(shortcuts.remember, x, w, bias) if is_usual else None
+    return _multiply(
+        _Options("linear", activations, accumulate, out_dtype, remember), ("x", "w"), left, right, -1, bias
+    )
 
 
 def matmul(
@@ -139,7 +148,7 @@ def _turned(x: Any) -> Any:
 def _multiply(
     options: _Options, names: tuple[str, str], x: Side, w: Side, w_axis: int, bias: Any = None, offsets: Buffer = None
 ) -> Any:
-    operation, activations, accumulate, out_dtype = options
+    operation, activations, accumulate, out_dtype, _ = options
     ordinary = w if x.dtype.is_narrow and not w.dtype.is_narrow else x
     out = float32 if ordinary.dtype.is_narrow else ordinary.dtype
     if out_dtype is not None:
@@ -187,6 +196,8 @@ def _run(options: _Options, x: Side, w: Side, w_axis: int, out: DType, bias: Buf
     if (asked := _ASKED.get()) is not None:
         asked.append(way.backend.name_kernel(product))
         return buffers.full(x.buffer, shape, 0, out)
+    if options.remember and way.uses_torch and is_kept(w) and (shortcut := way.backend.bind(product, shape)):
+        options.remember(shortcut)
     values = way.receive(way.backend.multiply(product))
     return values if len(shape) == 2 else values.reshape(shape)
 

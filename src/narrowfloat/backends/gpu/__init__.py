@@ -3,10 +3,11 @@
 from narrowfloat.backends.gpu.casts import decode, encode, pack, unpack
 from narrowfloat.backends.gpu.dequantizing import dequantize
 from narrowfloat.backends.gpu.launch import describe
-from narrowfloat.backends.gpu.products import multiply, name_kernel
+from narrowfloat.backends.gpu.products import bind, multiply, name_kernel
 from narrowfloat.backends.gpu.quantizing import quantize, tensor_scale
 
 __all__ = [
+    "bind",
     "decode",
     "dequantize",
     "describe",

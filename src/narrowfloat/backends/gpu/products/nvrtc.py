@@ -33,12 +33,12 @@ def build(source: str, macros: dict[str, object], capability: int, as_ptx: bool 
     """Machine code for one architecture, or PTX, which the driver also runs on later ones."""
     from cuda.bindings import nvrtc
 
+    source = "".join(f"#define {name} {value}\n" for name, value in macros.items()) + source
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"narrowfloat.cu", 0, [], []))
-    flags = [f"-arch={'compute' if as_ptx else 'sm'}_{capability}", "-std=c++17"]
-    flags += [f"-D{name}={value}" for name, value in macros.items()]
+    flags = [f"-arch={'compute' if as_ptx else 'sm'}_{capability}{'a' * (capability == 90)}", "-std=c++17"]
 
     def read(size: Any, contents: Any) -> bytes:
-        result = b" " * _checked(size(program))
+        result = b" " * int(_checked(size(program)))
         _checked(contents(program, result))
         return result
 
@@ -55,40 +55,59 @@ def build(source: str, macros: dict[str, object], capability: int, as_ptx: bool 
         nvrtc.nvrtcDestroyProgram(program)
 
 
-class Kernel:
-    """A function whose one parameter is a structure of 64-bit fields, loaded on the current device."""
+def load(source: str, macros: dict[str, object], capability: int) -> Any:
+    """A module on the current device."""
+    from cuda.bindings import driver
 
-    def __init__(self, source: str, name: str, macros: dict[str, object], capability: int, threads: int) -> None:
+    image = build(source, macros, capability, as_ptx="TRITON_OVERRIDE_ARCH" in os.environ)
+    _use_primary_context()
+    return _checked(driver.cuModuleLoadData(image))
+
+
+def _use_primary_context() -> None:
+    """A thread that has made no CUDA call yet has no context."""
+    from cuda.bindings import driver
+
+    _checked(driver.cuCtxSetCurrent(_checked(driver.cuDevicePrimaryCtxRetain(torch.cuda.current_device()))))
+
+
+class Launch:
+    """A function whose one parameter is a structure of 64-bit fields, with its grid."""
+
+    def __init__(
+        self, module: Any, name: str, grid: tuple[int, int, int], threads: int, capability: int, shared_bytes: int = 0
+    ) -> None:
+        """From sm_90, the grid's third dimension is a cluster, and the launch may overlap the previous kernel's end."""
         from cuda.bindings import driver
 
-        image = build(source, macros, capability, as_ptx="TRITON_OVERRIDE_ARCH" in os.environ)
-        self._driver, self._threads = driver, threads
-        self._context = _checked(driver.cuDevicePrimaryCtxRetain(torch.cuda.current_device()))
-        _checked(driver.cuCtxSetCurrent(self._context))
-        self._function = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(image)), name.encode()))
-        self._overlaps = capability >= 90
-        self._configurations: dict[tuple[int, int, int], Any] = {}
+        self._driver, self._grid, self._threads, self._shared_bytes = driver, grid, threads, shared_bytes
+        self._function = _checked(driver.cuModuleGetFunction(module, name.encode()))
+        if shared_bytes:
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
+        overlap, cluster = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+        overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = 1, 1, grid[2]
+        self._attributes = [overlap, cluster][: (capability >= 90) + (grid[2] > 1)]
+        self._by_stream: dict[int, Any] = {}
 
-    def __call__(self, grid_x: int, grid_y: int, stream: int, fields: Sequence[int]) -> None:
-        configuration = self._configurations.get((grid_x, grid_y, stream)) or self._configure(grid_x, grid_y, stream)
+    def __call__(self, stream: int, fields: Sequence[int]) -> None:
+        configuration = self._by_stream.get(stream) or self._configure(stream)
         parameters = array("Q", (0, *fields))  # a list of one pointer, followed by what it points to
         address = parameters.buffer_info()[0]
         parameters[0] = address + parameters.itemsize
         if self._driver.cuLaunchKernelEx(configuration, self._function, address, 0)[0]:
-            _checked(self._driver.cuCtxSetCurrent(self._context))  # a new thread has no context yet
+            _use_primary_context()
             _checked(self._driver.cuLaunchKernelEx(configuration, self._function, address, 0))
 
-    def _configure(self, grid_x: int, grid_y: int, stream: int) -> Any:
-        driver = self._driver
-        overlap = driver.CUlaunchAttribute()
-        overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        overlap.value.programmaticStreamSerializationAllowed = 1
-        configuration = driver.CUlaunchConfig()
-        configuration.gridDimX, configuration.gridDimY, configuration.gridDimZ = grid_x, grid_y, 1
+    def _configure(self, stream: int) -> Any:
+        configuration = self._driver.CUlaunchConfig()
+        configuration.gridDimX, configuration.gridDimY, configuration.gridDimZ = self._grid
         configuration.blockDimX, configuration.blockDimY, configuration.blockDimZ = self._threads, 1, 1
-        configuration.hStream = driver.CUstream(stream)
-        configuration.attrs, configuration.numAttrs = [overlap], int(self._overlaps)
-        if len(self._configurations) > 4096:
-            self._configurations.clear()
-        self._configurations[grid_x, grid_y, stream] = configuration
+        configuration.sharedMemBytes, configuration.hStream = self._shared_bytes, self._driver.CUstream(stream)
+        if self._attributes:
+            configuration.attrs, configuration.numAttrs = self._attributes, len(self._attributes)
+        self._by_stream[stream] = configuration
         return configuration

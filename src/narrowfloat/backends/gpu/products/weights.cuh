@@ -1,0 +1,225 @@
+// What the CUDA products share: their arguments, and reading plain-layout weights into tensor core operands.
+//
+// K is taken in chunks of 128. A sum may take K in any order, so a thread loads whole words of a weight row, and the
+// tokens (the rows of x) are permuted to match.
+//
+// The host defines BITS (4 for E2M1, 8 for E4M3FN), X_TYPE and SCALE_TYPE (each a Type), and RAGGED (if K is not a
+// whole number of chunks; it is a multiple of 32).
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using i64 = long long;
+
+enum Type { FLOAT32, FLOAT16, BFLOAT16, E8M0, E4M3, INT32, INT64 };
+
+struct Arguments {  // all of 64 bits, so that the host fills them as one array
+  const uint4* x;
+  uint4* arranged;  // x as the Hopper kernel reads it
+  const void* bias;  // or null
+  void* out;
+  const u8* codes;
+  const u8* scales;
+  const float* tensor_scale;  // or null
+  const void* offsets;
+  i64 M, bias_type, bias_stride, offsets_type, out_type, tensor_scale_stride;
+  i64 N, K, groups;
+  i64 scale_group_stride, scale_row_stride, scale_row_shift, scale_k_shift;
+};
+
+constexpr int CHUNK = 128, RUNS = 4;  // a run is 8 values of one thread
+constexpr bool HALF = X_TYPE == FLOAT16;
+
+// A scale multiplies the weights where that is exact in the tokens' type, and otherwise the sums that it covers.
+constexpr bool SCALES_CHUNKS = SCALE_TYPE <= BFLOAT16;
+constexpr bool SCALES_RUNS = SCALE_TYPE == E8M0 && HALF;
+constexpr bool SCALES_WEIGHTS = !SCALES_CHUNKS && !SCALES_RUNS;
+
+// What the decoded weights are too small by.
+constexpr float SHORTFALL = BITS == 8 ? (HALF ? 0x1p8f : 1) : SCALE_TYPE == E4M3 ? 0x1p7f : 1;
+
+__device__ __forceinline__ float half_to_float(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+__device__ __forceinline__ float load_float(const void* from, i64 index, int type) {
+  if (type == FLOAT32) return static_cast<const float*>(from)[index];
+  const u16 bits = static_cast<const u16*>(from)[index];
+  return type == FLOAT16 ? half_to_float(bits) : __uint_as_float(u32(bits) << 16);
+}
+
+__device__ __forceinline__ void store_float(void* to, i64 index, int type, float value) {
+  if (type == FLOAT32) {
+    static_cast<float*>(to)[index] = value;
+    return;
+  }
+  const u32 wide = __float_as_uint(value);
+  u16 bits = value != value ? 0x7FC0 : (wide + 0x7FFF + (wide >> 16 & 1)) >> 16;
+  if (type == FLOAT16) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  static_cast<u16*>(to)[index] = bits;
+}
+
+__device__ __forceinline__ uint4 load_once(const u8* from) {
+  uint4 v;
+  asm volatile(
+#if __CUDA_ARCH__ >= 800
+      "ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+#else
+      "ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
+#endif
+      : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+      : "l"(from));
+  return v;
+}
+
+// Keeps a pointer in registers. The compiler would work it out again for every chunk.
+template <typename T>
+__device__ __forceinline__ T* pinned(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
+// Two products of the tokens' type.
+__device__ __forceinline__ u32 times(u32 a, u32 b) {
+  u32 product;
+  if constexpr (HALF) asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  else asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000));
+  return product;
+}
+
+// Where in a chunk run j of a thread starts. Four threads, the members, share a weight row.
+__device__ __forceinline__ int run_start(int member, int j) {
+  if (SCALES_RUNS) return 32 * j + 8 * member;  // the members' runs make up one block
+  return BITS == 4 ? 32 * member + 8 * j : 64 * (j / 2) + 16 * member + 8 * (j % 2);
+}
+
+// One thread's share of a chunk of one weight row.
+struct Piece {
+  u32 words[BITS];
+  u32 scales;  // bytes, the first lowest; or the bits of a float
+};
+
+// Beyond the row's end it repeats the last block, which then meets zeros.
+__device__ __forceinline__ u32 within_row(u32 start, u32 K) { return RAGGED && start >= K ? K - 32 + start % 32 : start; }
+
+__device__ __forceinline__ Piece fetch(const u8* codes, const u8* scales, u32 scale_shift, u32 K, u32 k, int member) {
+  Piece piece = {};
+  if constexpr (SCALES_RUNS) {
+#pragma unroll
+    for (int j = 0; j < RUNS; j++) {
+      const u32 start = within_row(k + run_start(member, j), K);
+      piece.words[j] = __ldg(reinterpret_cast<const u32*>(codes + start / 2));
+      piece.scales |= __ldg(scales + start / 32) << 8 * j;
+    }
+    return piece;
+  }
+#pragma unroll
+  for (int h = 0; h < BITS / 4; h++) {
+    const u32 start = within_row(k + run_start(member, 2 * h), K);
+    const uint4 v = load_once(codes + start / (8 / BITS));
+    piece.words[4 * h] = v.x, piece.words[4 * h + 1] = v.y, piece.words[4 * h + 2] = v.z, piece.words[4 * h + 3] = v.w;
+    if (SCALE_TYPE == E8M0) piece.scales = __ldg(scales + start / 32);
+    if (SCALE_TYPE == E4M3) piece.scales = __ldg(reinterpret_cast<const u16*>(scales) + start / 32);
+  }
+  if (SCALES_CHUNKS) piece.scales = __float_as_uint(load_float(scales, k >> scale_shift, SCALE_TYPE));
+  return piece;
+}
+
+// Run j as four pairs of the tokens' type, each field moved to where that type has it. The bias is not corrected.
+__device__ __forceinline__ void spread(const Piece& piece, int j, u32* pairs) {
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    if constexpr (BITS == 8) {  // bytes 0 and 2 of a word, then 1 and 3
+      const u32 high = piece.words[2 * j + i / 2] << (i % 2 ? 0 : 8);
+      pairs[i] = (high & 0x80008000) | (HALF ? high >> 1 & 0x3F803F80 : high >> 4 & 0x07F007F0);
+    } else if constexpr (HALF) {  // nibbles i and i + 4
+      const u32 high = piece.words[j] << (12 - 4 * i);
+      pairs[i] = (high & 0x80008000) | (high >> 3 & 0x0E000E00);
+    } else {  // one product copies a nibble to two places; the mask takes the sign from one and the rest from the other
+      const u32 word = piece.words[j] >> (i / 2 * 8);
+      pairs[i] = (i % 2 ? (word & 0x00F000F0) * 0x104 : (word & 0x000F000F) * 0x1040) & 0x81C081C0;
+    }
+  }
+}
+
+// A run of tokens, paired as `spread` pairs the weights.
+__device__ __forceinline__ void permute(uint4 v, u32* pairs) {
+  const u32 second = BITS == 4 ? v.z : v.y, third = BITS == 4 ? v.y : v.z;
+  pairs[0] = __byte_perm(v.x, second, 0x5410), pairs[1] = __byte_perm(v.x, second, 0x7632);
+  pairs[2] = __byte_perm(third, v.w, 0x5410), pairs[3] = __byte_perm(third, v.w, 0x7632);
+}
+
+// The pair that multiplies `spread`'s run j: the scale, and as much of the bias correction as fits.
+__device__ __forceinline__ u32 factor(const Piece& piece, int j) {
+  if (SCALE_TYPE == E8M0) return (min(piece.scales, 128u) + 126) * 0x00800080;
+  if (SCALE_TYPE != E4M3) return 0x7B807B80;  // 2^120, for E4M3FN weights
+  u32 both;  // the two scales as float16
+#if __CUDA_ARCH__ >= 890
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(both) : "h"(u16(piece.scales)));
+#else
+  const u32 high = __byte_perm(piece.scales, 0, 0x1404);
+  const u32 nan = (((high & 0x7F007F00) + 0x01000100) >> 15 & 0x00010001) * 0x7E00;
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(both) : "r"((high & 0x80008000) | (high >> 1 & 0x3F803F80) | nan), "r"(0x5C005C00));
+#endif
+  if (HALF) return __byte_perm(times(both, 0x58005800), 0, j < 2 ? 0x1010 : 0x3232);
+  return __byte_perm(__float_as_uint(half_to_float(j < 2 ? both : both >> 16) * 0x1p119f), 0, 0x3232);
+}
+
+__device__ __forceinline__ float power_of_two(u32 e8m0) {
+  return __uint_as_float(e8m0 == 255 ? 0x7FC00000 : max(e8m0 << 23, 1u << 22));
+}
+
+// Run j as the tensor cores take it.
+__device__ __forceinline__ void decode(const Piece& piece, int j, u32* pairs) {
+  spread(piece, j, pairs);
+#pragma unroll
+  for (int i = 0; i < 4; i++)
+    if (SCALES_WEIGHTS || !HALF) pairs[i] = times(pairs[i], factor(piece, j));
+}
+
+// The rest of an e8m0 scale above 2, which `factor` cannot hold. Real weights have none, so callers branch around it.
+__device__ __forceinline__ void apply_large_scale(const Piece& piece, u32* pairs) {
+  const u32 rest = piece.scales == 255 ? 0x7FC07FC0 : (max(piece.scales, 128u) - 1) * 0x00800080;
+#pragma unroll
+  for (int i = 0; i < 4; i++) pairs[i] = times(pairs[i], rest);
+}
+
+// Sets bit 7 of a byte if a weight is NaN, which `spread` takes for 480.
+__device__ __forceinline__ void note_nans(const Piece& piece, u32& nans) {
+#pragma unroll
+  for (int i = 0; i < (BITS == 8 ? BITS : 0); i++) nans |= (piece.words[i] & 0x7F7F7F7F) + 0x01010101;
+}
+
+// NaN if any member of this thread's row has noted one, else `value`.
+__device__ __forceinline__ float unless_nans(u32 nans, float value) {
+  const bool any = BITS == 8 && (__ballot_sync(~0u, nans & 0x80808080) >> (threadIdx.x & 28) & 0xF);
+  return any ? __uint_as_float(0x7FC00000) : value;
+}
+
+struct Row {
+  const u8 *codes, *scales;
+};
+
+// A row beyond the last repeats it, and its sums are not stored.
+__device__ __forceinline__ Row find_row(const Arguments& a, int expert, int row) {
+  row = min(row, int(a.N) - 1);
+  const i64 first_scale = expert * a.scale_group_stride + (row >> a.scale_row_shift) * a.scale_row_stride;
+  return {pinned(a.codes + (expert * a.N + row) * (a.K * BITS >> 3)),
+          pinned(a.scales + first_scale * (SCALE_TYPE == FLOAT32 ? 4 : SCALES_CHUNKS ? 2 : 1))};
+}
+
+// From sm_90 a kernel may start while the one before it ends. It touches no memory until it has waited for that one.
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}

@@ -1,0 +1,41 @@
+"""Repeats a `linear` on a GPU without checking its arguments again. The checks take longer than a small kernel."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from narrowfloat.arrays.quantized import Quantized
+from narrowfloat.backends.interface import Buffer
+
+Shortcut = Callable[[Buffer, Buffer], Buffer]
+
+_KNOWN: WeakKeyDictionary[Quantized, dict[tuple[Any, ...], Shortcut]] = WeakKeyDictionary()
+_MOST_PER_WEIGHT = 64
+
+
+def find(x: Any, w: Any, bias: Any) -> Shortcut | None:
+    known = _KNOWN.get(w) if type(w) is Quantized else None
+    return None if known is None else known.get(_signature(x, bias))
+
+
+def remember(x: Any, w: Quantized, bias: Any, shortcut: Shortcut) -> None:
+    if (signature := _signature(x, bias)) and len(known := _KNOWN.setdefault(w, {})) < _MOST_PER_WEIGHT:
+        known[signature] = shortcut
+
+
+def _signature(x: Any, bias: Any) -> tuple[Any, ...]:
+    """All that the checks and the choice of a kernel depend on; or nothing, if an argument would have to be copied."""
+    torch = sys.modules["torch"]
+    signature: tuple[Any, ...] = (
+        torch._C._cuda_getDevice(),
+        os.environ.get("NARROWFLOAT_BACKEND"),
+        os.environ.get("NARROWFLOAT_GPU_KERNEL"),
+    )
+    for tensor in (x,) if bias is None else (x, bias):
+        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+        if not (is_plain and tensor.is_cuda and tensor.is_contiguous()) or tensor.is_neg() or tensor.data_ptr() % 16:
+            return ()
+        signature += (tensor.shape, tensor.dtype, tensor.get_device())
+    return signature
