@@ -22,16 +22,19 @@ lint: $(VENV)/.test
 test-gpu:
 	$(PYTHON) -m pytest -q $(GPU_TESTS)
 	TRITON_OVERRIDE_ARCH=sm80 $(PYTHON) -m pytest -q $(GPU_TESTS)
+	TRITON_OVERRIDE_ARCH=sm75 $(PYTHON) -m pytest -q $(GPU_TESTS) tests/products
 	$(PYTHON) tests/numerics/exhaustive_float32.py --gpu
 
 bench-gpu:
 	$(PYTHON) benchmarks/gpu.py
+	$(PYTHON) benchmarks/products_gpu.py
 
 exhaustive: $(VENV)/.base
 	$(BIN)/python tests/numerics/exhaustive_float32.py
 
 bench: $(VENV)/.test
 	$(BIN)/python benchmarks/cpu.py
+	$(BIN)/python benchmarks/products_cpu.py
 	$(BIN)/python benchmarks/checkpoint.py
 
 # The NEON kernels are cross-compiled and run under qemu. Without root and apt, that one test is skipped.

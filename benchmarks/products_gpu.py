@@ -3,8 +3,8 @@
     python benchmarks/products_gpu.py
     python benchmarks/products_gpu.py --only nvfp4 --shape 8192x8192
 
-Times are medians of CUDA graph replays that rotate through enough weights to overflow the L2 cache. humming-kernels
-is timed with and without overlapping launches, and its better time counts. A row is also met at 85% of the ceiling.
+Times are medians of CUDA graph replays that rotate through enough weights to overflow the L2 cache.
+A row is also met at 85% of the ceiling.
 """
 
 import argparse
@@ -87,7 +87,7 @@ def weight_only(scheme: str, n: int, k: int, ceiling: float) -> list[list[str]]:
         check(nf.linear(x, weights[0]), x @ expanded.T)
         check(layers[0](x), x @ w.T, tolerance=0.2)  # it quantizes by its own rule
         ours = microseconds(partial(nf.linear, x), weights)
-        theirs = min(microseconds(lambda layer, x=x, on=on: layer(x, use_pdl=on), layers) for on in (False, True))
+        theirs = microseconds(lambda layer, x=x: layer(x), layers)
         share = (weights[0].nbytes + 2 * m * (n + k)) / ceiling * 1e6 / ours
         rows.append(row(f"{name} M={m}", ours, "humming", theirs, target, share))
 

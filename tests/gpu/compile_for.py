@@ -1,8 +1,11 @@
 """Compiles the device functions, the examples and the back end's kernels for one target, and prints what they use."""
 
 import json
+import math
+import os
 import re
 import sys
+from dataclasses import replace
 
 import fp8_gemm
 import offline
@@ -11,6 +14,29 @@ import torch
 import user_kernels
 
 import narrowfloat as nf
+from narrowfloat.backends.gpu.products import cuda, cuda_shapes, nvrtc
+
+
+def stand_in(scheme, *leading):
+    """A weight whose bytes do not matter, made without compiling anything."""
+    shape = (*leading, 256, 256)
+    elements = nf.Array.from_bytes(
+        torch.empty(scheme.element.row_bytes(math.prod(shape)), dtype=torch.uint8), scheme.element, shape
+    )
+    scales = torch.empty(scheme.scales_shape(shape), dtype=getattr(torch, scheme.scale.name))
+    return nf.Quantized(elements, scales, scheme, tensor_scale=1.0 if scheme.tensor_scaled else None)
+
+
+def build_cuda_kernels(capability):
+    for scheme, dtype in ((nf.mxfp4, torch.bfloat16), (nf.nvfp4, torch.float16), (nf.fp8_row, torch.bfloat16)):
+        shapes = [cuda_shapes.FewRows(2, 1, 8, grouped=True)] + [cuda_shapes.Hopper(64, 4, 4, 1, 1)] * (
+            capability == 90
+        )
+        for shape in shapes:
+            variant = cuda.Variant(
+                scheme.element.bits, scheme.scale.name, dtype if capability >= 80 else torch.float16, True, shape
+            )
+            assert nvrtc.build(variant.source(), variant.macros(), capability)
 
 
 def main(target):
@@ -40,6 +66,18 @@ def main(target):
     nf.quantize_both(halves, "mxfp4", layout="aiter")
     nf.quantize_both(halves, "mxfp8")
     nf.quantize_both(halves[:40], "nvfp4", transform="hadamard", rounding="stochastic", seed=0)
+
+    os.environ["NARROWFLOAT_GPU_KERNEL"] = "triton"
+    rows = halves[:40]
+    mx, nv, mx8 = (stand_in(scheme) for scheme in (nf.mxfp4, nf.nvfp4, nf.mxfp8))
+    fp8 = stand_in(replace(nf.fp8_group, element=nf.hardware(target).e4m3))
+    nf.grouped_linear(rows, stand_in(nf.mxfp4, 2), [0, 1, 40], floats[0])
+    nf.matmul(rows.half(), nv)
+    for label, (a, b) in {"fp8 x fp8": (fp8, fp8), "mx x mx": (mx8, mx), "nv x nv": (nv, nv)}.items():
+        nf.linear(a, b)
+        used[label] = nf.which_kernel(nf.linear, a, b)
+    if target.startswith("sm_"):
+        build_cuda_kernels(int(target.removeprefix("sm_")))
     print(json.dumps(used))
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import narrowfloat as nf
+
 HERE = Path(__file__).parent
 OCP, FNUZ = {"float8_e4m3fn", "float8_e5m2"}, {"float8_e4m3fnuz", "float8_e5m2fnuz"}
 BLACKWELL = OCP | {"float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"}
@@ -36,4 +38,7 @@ def test_kernels_compile_and_use_the_conversions_that_exist(target):
     used = json.loads(done.stdout.splitlines()[-1])
     if target == "sm_80":
         assert used["gemm"] == ["mma.sync"]
-    assert {name for name, instructions in used.items() if instructions and name != "gemm"} == NATIVE[target]
+    assert {name for name in nf.DTYPES if used[name]} == NATIVE[target]
+    assert ("FP8" in used["fp8 x fp8"]) == bool(NATIVE[target])
+    assert ("block-scaled" in used["mx x mx"]) == (target in ("sm_100", "sm_120", "gfx950"))
+    assert ("block-scaled" in used["nv x nv"]) == (target in ("sm_100", "sm_120"))

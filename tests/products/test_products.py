@@ -43,7 +43,7 @@ def test_every_weight_both_ways_off_the_tiles(backend, spec):
 
 @ACTIVATIONS
 @pytest.mark.parametrize("m", [1, 13, 70])
-@pytest.mark.parametrize("scheme", TUNED)
+@pytest.mark.parametrize("scheme", [*TUNED, replace(nf.fp8_group, scale="float16"), COMPOSED[-1]], ids=str)
 def test_tuned_weights(fast, scheme, m, dtype):
     check_linear(
         fast, normal(m, 288, dtype=dtype), weight(scheme, 136, 288), normal(136, dtype=dtype), out_dtype="float32"

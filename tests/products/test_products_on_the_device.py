@@ -41,10 +41,11 @@ def test_every_size_class(scheme, dtype):
         assert kernel.startswith("CUDA" if has_wgmma or (m <= 32 and (dtype == np.float16 or has(80))) else "Triton")
 
 
-@pytest.mark.parametrize("m", [1, 16])
+@pytest.mark.parametrize("m", [1, 16, 50, 300])
 @pytest.mark.parametrize("scheme", TUNED)
 def test_many_weight_rows(scheme, m):
-    check_linear(GPU, normal(m, 128, dtype=BF16), weight(scheme, 20001, 128), out_dtype="float32")
+    for n in (8000, 20001):
+        check_linear(GPU, normal(m, 160, dtype=BF16), weight(scheme, n, 160), out_dtype="float32")
 
 
 @pytest.mark.parametrize("dtype", [BF16, np.float32], ids=["bfloat16", "float32"])

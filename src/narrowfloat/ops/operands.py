@@ -122,4 +122,5 @@ def _describe(value: Quantized | Array, way: Route) -> tuple[Operand, bool]:
     )
     # An Array's scale of 1 is not kept either: under graph capture it would never have been written.
     copied = isinstance(value, Array) or not all(part is None or buffers.is_contiguous(part) for part in stored)
-    return Operand(parts, plan, transposed), copied
+    moved = frameworks.on_gpu(q.elements.data) and not way.uses_torch
+    return Operand(parts, plan, transposed), copied or moved

@@ -1,4 +1,4 @@
-"""The CUDA kernels, for few enough rows of activations that reading and decoding the weights takes the time."""
+"""The CUDA kernels: 16-bit activations times an MXFP4, NVFP4 or FP8 weight."""
 
 from collections.abc import Callable
 from functools import cache, lru_cache
@@ -123,5 +123,5 @@ def _launches(variant: Variant, shape: FewRows | Hopper, m: int, n: int, k: int,
     module = _module(variant, target)
     return [
         nvrtc.Launch(module, function, grid, threads, target.capability, shared_bytes)
-        for function, grid, threads, shared_bytes in shape.grids(m, n, k)
+        for function, grid, threads, shared_bytes in shape.grids(m, n, k, variant.bits)
     ]

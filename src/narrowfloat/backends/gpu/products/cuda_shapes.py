@@ -7,6 +7,8 @@ from narrowfloat.backends.gpu.launch import Target
 from narrowfloat.backends.interface import Plan
 
 CHUNK = 128
+_MOST_SCRATCH = 120_000_000
+_SHARED_BYTES = 228 << 10  # of a multiprocessor of sm_90
 Grid = tuple[str, tuple[int, int, int], int, int]  # a function, its grid, its threads and its bytes of shared memory
 
 
@@ -15,7 +17,6 @@ class FewRows(NamedTuple):
     token_tiles: int
     warps: int
     depth: int = 1
-    early: int = 0
     grouped: bool = False
 
     @property
@@ -35,7 +36,7 @@ class FewRows(NamedTuple):
     def scratch_bytes(self, m: int, k: int) -> int:
         return 0
 
-    def grids(self, m: int, n: int, k: int) -> list[Grid]:
+    def grids(self, m: int, n: int, k: int, bits: int) -> list[Grid]:
         token_tiles = m if self.grouped else -(-m // (8 * self.token_tiles))
         return [("few_rows", (-(-n // (16 * self.tiles)), token_tiles, 1), 32 * self.warps, 0)]
 
@@ -74,23 +75,50 @@ class Hopper(NamedTuple):
     def scratch_bytes(self, m: int, k: int) -> int:
         return 2 * (m + -m % self.tokens) * (k + -k % CHUNK)
 
-    def grids(self, m: int, n: int, k: int) -> list[Grid]:
+    def grids(self, m: int, n: int, k: int, bits: int) -> list[Grid]:
         token_tiles, chunks = -(-m // self.tokens), -(-k // CHUNK)
         grid = -(-n // 128), token_tiles, min(self.parts, chunks)
         arrange = "arrange", (chunks, token_tiles, 1), 4 * self.tokens, 0
-        return [arrange, ("hopper", grid, 256, self.stages * self.tokens * CHUNK * 2)]
+        rings = self.stages * self.tokens * CHUNK * 2 + self.depth * 512 * (4 * bits + 4)
+        # Asking for too much for one more thread block to fit spreads them evenly over the multiprocessors.
+        shared_bytes = max(rings, self.tokens * 132 * 4, _SHARED_BYTES // (self.resident + 1))
+        return [arrange, ("hopper", grid, 256, shared_bytes)]
 
 
 @lru_cache(maxsize=4096)
 def choose_shape(plan: Plan, m: int, half: bool, grouped: bool, target: Target) -> FewRows | Hopper | None:
     """None where another kind of kernel is faster."""
-    n = plan.shape[1]
     if grouped:
         return FewRows(1, 1, 8, grouped=True) if m <= 128 else None
-    scales_vary = not plan.scheme.scale.is_narrow and plan.n_blocks[2] > 1
-    if target.capability == 90 and 16 < m < 640 and not (half and not plan.scheme.scale.signed):
-        tokens = 64 if m <= 64 else 128 if m <= 128 or scales_vary else 256
-        return Hopper(tokens, 3, 2, 1, 2, scales_vary)
+    is_mx, is_fp8 = not plan.scheme.scale.signed, plan.scheme.element.bits == 8
+    rows_each = plan.shape[1] / target.processors
+    if target.capability == 90 and not (half and is_mx) and m > (8 if rows_each > 128 and not is_mx else 16):
+        return _hopper(plan, m, target)
     if m > 32:
         return None
-    return FewRows(2, 1 if m <= 8 else 2, 16 if n <= 32 * target.processors else 8)
+    # About 16 warps on each multiprocessor at once, or else many small thread blocks.
+    if m > 8:
+        return FewRows(2, 2, 16 if rows_each <= 32 else 8 if rows_each <= 128 else 4)
+    if is_fp8:
+        return FewRows(2, 1, 16) if rows_each <= 32 else FewRows(1, 1, 4, 2) if rows_each <= 64 else FewRows(1, 1, 8)
+    return FewRows(1, 1, 16) if rows_each <= 32 else FewRows(2, 1, 8 if rows_each <= 128 else 4)
+
+
+def _hopper(plan: Plan, m: int, target: Target) -> Hopper | None:
+    _, n, k = plan.shape
+    scales_vary = not plan.scheme.scale.is_narrow and plan.n_blocks[2] > 1
+    row_tiles = -(-n // 128)
+    most_tokens = 128 if scales_vary or 4 * row_tiles * -(-m // 256) <= target.processors else 256
+    tokens = next(size for size in (16, 64, 128, 256) if m <= size or size == most_tokens)
+    tiles = row_tiles * -(-m // tokens)
+    if tokens <= 64 and not target.processors // 3 < tiles <= target.processors:
+        stages, depth = (3, 3) if plan.scheme.element.bits == 8 else (4, 4)
+        resident = 2
+    else:
+        stages, depth, resident = (3, 1, 1) if tokens == 256 else (4, 4 if tokens <= 64 else 2, 1)
+    parts = resident * target.processors // tiles
+    if parts > 2:  # larger clusters do not reach every multiprocessor
+        parts = max(min(resident * target.processors * 4 // 5 // tiles, 8), 2)
+    shape = Hopper(tokens, stages, depth, resident, max(parts, 1), scales_vary)
+    too_many = shape.scratch_bytes(m, k) > _MOST_SCRATCH or (scales_vary and m > 512) or m > 65535
+    return None if too_many else shape

@@ -9,18 +9,60 @@ constexpr int ROWS = 2 * TILES, TOKENS = 8 * TOKEN_TILES;  // weight rows of a t
 __device__ __forceinline__ void mma(float* d, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
 #define SUMS "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
 #if __CUDA_ARCH__ >= 800
-#define MMA(TYPE)                                                                                                  \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : SUMS : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
+#define MMA(TYPE)                                                  \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE       \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : SUMS                                                       \
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
   if constexpr (HALF) MMA("f16");
   else MMA("bf16");
 #else
-#define MMA(UPPER, LOWER, B)                                                                           \
+#define MMA(UPPER, LOWER, B)                                                                          \
   asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};" \
-      : SUMS : "r"(UPPER), "r"(LOWER), "r"(B))
+      : SUMS                                                                                          \
+      : "r"(UPPER), "r"(LOWER), "r"(B))
   MMA(a0, a1, b0);
   MMA(a2, a3, b1);
 #endif
+}
+
+__device__ __forceinline__ uint4 load_once(const u8* from) {
+  uint4 v;
+  asm volatile(
+#if __CUDA_ARCH__ >= 800
+      "ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+#else
+      "ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
+#endif
+      : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+      : "l"(from));
+  return v;
+}
+
+__device__ __forceinline__ Piece fetch(const u8* codes, const u8* scales, u32 scale_shift, u32 K, u32 k, int member) {
+  Piece piece = {};
+  if constexpr (SCALES_RUNS) {
+#pragma unroll
+    for (int j = 0; j < RUNS; j++) {
+      const u32 start = within_row(k + run_start(member, j), K);
+      piece.words[j] = __ldg(reinterpret_cast<const u32*>(codes + start / 2));
+      piece.scales |= __ldg(scales + start / 32) << 8 * j;
+    }
+    return piece;
+  }
+#pragma unroll
+  for (int h = 0; h < BITS / 4; h++) {
+    const u32 start = within_row(k + run_start(member, 2 * h), K);
+    set_words(piece, h, load_once(codes + start / (8 / BITS)));
+    if (SCALE_TYPE == E8M0) piece.scales = __ldg(scales + start / 32);
+    if (SCALE_TYPE == E4M3) piece.scales = __ldg(reinterpret_cast<const u16*>(scales) + start / 32);
+  }
+  if (SCALES_CHUNKS) piece.scales = __float_as_uint(load_float(scales, k >> scale_shift, SCALE_TYPE));
+  return piece;
+}
+
+__device__ __forceinline__ float power_of_two(u32 e8m0) {
+  return __uint_as_float(e8m0 == 255 ? 0x7FC00000 : max(e8m0 << 23, 1u << 22));
 }
 
 struct Sums {
@@ -69,7 +111,8 @@ __device__ __forceinline__ void add_chunk(const Piece* pieces, const uint4* cons
 // The group that has row `row` of x, with its first and past-the-end rows; or -1.
 __device__ __forceinline__ int find_group(const Arguments& a, int row, int& start, int& stop) {
   const auto edge = [&](int g) {
-    const i64 value = a.offsets_type == INT64 ? static_cast<const i64*>(a.offsets)[g] : static_cast<const int*>(a.offsets)[g];
+    const i64 value =
+        a.offsets_type == INT64 ? static_cast<const i64*>(a.offsets)[g] : static_cast<const int*>(a.offsets)[g];
     return int(min(max(value, 0ll), a.M));
   };
   for (int first = 0; first < a.groups; first += 32) {
@@ -84,12 +127,12 @@ __device__ __forceinline__ int find_group(const Arguments& a, int row, int& star
   return -1;
 }
 
-// The grid is (weight tiles, token tiles); if GROUPED, (weight tiles, M), and a group's every TOKENS-th row does the work.
+// The grid is (weight tiles, token tiles); if GROUPED, (weight tiles, M), and a group's every TOKENS-th row does the
+// work.
 extern "C" __global__ void __launch_bounds__(WARPS * 32) few_rows(const Arguments a) {
   const int warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
   const int N = a.N, K = a.K, first_row = blockIdx.x * 16 * TILES;
   int expert = 0, first_token = blockIdx.y * (GROUPED ? 1 : TOKENS), start = 0, stop = a.M;
-  if (EARLY) let_next_kernel_start();
   wait_for_previous_kernel();
   if (GROUPED) {
     expert = find_group(a, first_token, start, stop);
@@ -102,7 +145,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) few_rows(const Argument
   // Tokens beyond the last repeat it, and their sums are not stored.
   const uint4* tokens[TOKEN_TILES];
 #pragma unroll
-  for (int t = 0; t < TOKEN_TILES; t++) tokens[t] = pinned(a.x + i64(first_token + min(8 * t + group, n_tokens - 1)) * (K / 8));
+  for (int t = 0; t < TOKEN_TILES; t++)
+    tokens[t] = pinned(a.x + i64(first_token + min(8 * t + group, n_tokens - 1)) * (K / 8));
   Row rows[ROWS];
 #pragma unroll
   for (int r = 0; r < ROWS; r++) rows[r] = find_row(a, expert, first_row + 8 * r + group);
@@ -133,7 +177,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) few_rows(const Argument
         note_nans(pieces[r], nans[r]);
       }
       if (k + DEPTH * WARPS * CHUNK < K) fetch_rows(ahead[d], k + DEPTH * WARPS * CHUNK);
-      if (SCALE_TYPE == E8M0 && SCALES_WEIGHTS && __any_sync(~0u, largest > 128)) add_chunk<true>(pieces, tokens, K, k, sums);
+      if (SCALE_TYPE == E8M0 && SCALES_WEIGHTS && __any_sync(~0u, largest > 128))
+        add_chunk<true>(pieces, tokens, K, k, sums);
       else add_chunk<false>(pieces, tokens, K, k, sums);
     }
   }

@@ -1,4 +1,4 @@
-// out[M, N] = x[M, K] * w[N, K]^T on sm_90, for up to a few hundred rows of x. It follows weights.cuh.
+// out[M, N] = x[M, K] * w[N, K]^T on sm_90, for more than a few rows of x. It follows weights.cuh.
 //
 // wgmma takes the weights from registers, where they are decoded, and the tokens from shared memory. `arrange` first
 // writes x as that image, so that one bulk copy brings a chunk. The thread blocks of a cluster split K, and add their
@@ -8,11 +8,11 @@
 // flight), RESIDENT (thread blocks on a multiprocessor), SCALES_VARY (if float scales change along K), and the parts of
 // the wgmma instruction that depend on TOKENS.
 
-constexpr int ROWS = 128, WARPS = 8;           // two warpgroups of 64 weight rows
-constexpr int SLOTS = 4 * RUNS;                // a chunk of x is [SLOTS][TOKENS] of 16 bytes: one pair from each member
+constexpr int ROWS = 128, WARPS = 8;  // two warpgroups of 64 weight rows
+constexpr int SLOTS = 4 * RUNS;       // a chunk of x is [SLOTS][TOKENS] of 16 bytes: one pair from each member
 constexpr int STAGE_BYTES = SLOTS * TOKENS * 16;
 constexpr int SUMS = TOKENS / 2, PITCH = ROWS + 4;  // the pitch spreads a warp's sums over all banks
-static_assert(!SCALES_RUNS && STAGES * STAGE_BYTES >= TOKENS * PITCH * 4);
+static_assert(!SCALES_RUNS);
 
 // The grid is (chunks, token tiles). Tokens beyond M and values beyond K are zero.
 extern "C" __global__ void arrange(const Arguments a) {
@@ -34,7 +34,8 @@ __device__ __forceinline__ u32 shared_address(const void* pointer) { return __cv
 
 __device__ __forceinline__ void wait_for_phase(u32 barrier, u32 parity) {
   asm volatile(
-      "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }" ::"r"(barrier),
+      "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }" ::"r"(
+          barrier),
       "r"(parity)
       : "memory");
 }
@@ -55,10 +56,10 @@ __device__ __forceinline__ void pin(T* values) {
 
 // 16 of K: pairs i and i + 1 of the two rows' runs, times two slots of x. It only starts the product.
 __device__ __forceinline__ void wgmma(float* d, const u32 (*w)[4], int i, unsigned long long descriptor, bool adds) {
-#define WGMMA(TYPE)                                                                                            \
+#define WGMMA(TYPE)                                                                                              \
   asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " ADDS_NAME ", 0; wgmma.mma_async.sync.aligned." SHAPE_NAME \
                ".f32." TYPE "." TYPE " " SUM_NAMES ", " INPUT_NAMES ", adds, 1, 1, 0; }"                         \
-               : SUM_OPERANDS                                                                                  \
+               : SUM_OPERANDS                                                                                    \
                : "r"(w[0][i]), "r"(w[1][i]), "r"(w[0][i + 1]), "r"(w[1][i + 1]), "l"(descriptor), "r"(int(adds)))
   if constexpr (HALF) WGMMA("f16");
   else WGMMA("bf16");
@@ -90,7 +91,8 @@ struct Pipeline {
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%2], %3;"
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %3, [%2];"
         :
-        : "r"(stages + stage * STAGE_BYTES), "l"(source + i64(chunk) * SLOTS * TOKENS), "r"(full + 8 * stage), "n"(STAGE_BYTES)
+        : "r"(stages + stage * STAGE_BYTES), "l"(source + i64(chunk) * SLOTS * TOKENS), "r"(full + 8 * stage),
+          "n"(STAGE_BYTES)
         : "memory");
   }
 
@@ -101,50 +103,89 @@ struct Pipeline {
   }
 };
 
-// Sums chunks from `first` on of this thread's two weight rows. Sum i is of row i / 2 % 2.
-__device__ __forceinline__ void multiply(const Arguments& a, const Pipeline& pipeline, int row, int first, float* sums) {
-  const int member = threadIdx.x % 4, n_chunks = pipeline.n_chunks;
-  const Row rows[2] = {find_row(a, 0, row), find_row(a, 0, row + 8)};
-  Piece ahead[DEPTH][2];
-  const auto fetch_rows = [&](Piece* pieces, int c) {
-    const u32 k = (first + min(c, n_chunks - 1)) * CHUNK;
-#pragma unroll
-    for (int h = 0; h < 2; h++) pieces[h] = fetch(rows[h].codes, rows[h].scales, a.scale_k_shift, a.K, k, member);
+// The ring of weights in flight. Each thread has slots of its own, so it needs no barrier. Plain loads would not do:
+// waiting for the oldest also waits for the newest.
+struct Weights {
+  static constexpr int VECTORS = BITS / 4, SCALE_BYTES = SCALE_TYPE == FLOAT32 ? 4 : SCALE_TYPE == E8M0 ? 1 : 2;
+  struct Slots {
+    uint4 codes[DEPTH][2][VECTORS][32 * WARPS];
+    u32 scales[DEPTH][2][32 * WARPS];  // the aligned word around each
   };
+  Slots& slots;
+  Row rows[2];
+  u32 K, scale_shift;
+
+  __device__ const u8* scale_of(int h, u32 k) const {
+    const u32 index = SCALES_CHUNKS ? k >> scale_shift : within_row(k + run_start(threadIdx.x % 4, 0), K) / 32;
+    return rows[h].scales + index * SCALE_BYTES;
+  }
+
+  __device__ void request(int slot, u32 k, bool exists) const {
 #pragma unroll
-  for (int d = 0; d < DEPTH; d++) fetch_rows(ahead[d], d);
+    for (int h = 0; h < 2 && exists; h++) {
+#pragma unroll
+      for (int v = 0; v < VECTORS; v++) {
+        const u8* from = rows[h].codes + within_row(k + run_start(threadIdx.x % 4, 2 * v), K) / (8 / BITS);
+        const u32 to = shared_address(&slots.codes[slot][h][v][threadIdx.x]);
+        asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+      }
+      const u32 to = shared_address(&slots.scales[slot][h][threadIdx.x]);
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(i64(scale_of(h, k)) & ~3ll) : "memory");
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  }
+
+  __device__ void take(int slot, u32 k, Piece* pieces) const {
+    asm volatile("cp.async.wait_group %0;" ::"n"(DEPTH - 1) : "memory");
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+#pragma unroll
+      for (int v = 0; v < VECTORS; v++) set_words(pieces[h], v, slots.codes[slot][h][v][threadIdx.x]);
+      const u32 word = slots.scales[slot][h][threadIdx.x];
+      const u32 bits =
+          SCALE_BYTES == 4 ? word : word >> 8 * (u32(i64(scale_of(h, k))) & 3) & (SCALE_BYTES == 1 ? 0xFF : 0xFFFF);
+      pieces[h].scales = SCALE_TYPE == BFLOAT16  ? bits << 16
+                         : SCALE_TYPE == FLOAT16 ? __float_as_uint(half_to_float(bits))
+                                                 : bits;
+    }
+  }
+};
+
+// Sums chunks from `first` on of this thread's two weight rows. Sum i is of row i / 2 % 2.
+__device__ __forceinline__ void multiply(const Pipeline& pipeline, const Weights& weights, int first, float* sums) {
+#pragma unroll
+  for (int d = 0; d < DEPTH; d++) weights.request(d, (first + d) * CHUNK, d < pipeline.n_chunks);
   __syncthreads();  // the pipeline is set up
 
   float chunk_sums[SCALES_VARY ? SUMS : 1] = {}, scales[2] = {};
-  u32 nans[2] = {}, stage = 0, parity = 0;
+  u32 nans[2] = {}, stage = 0, parity = 0, slot = 0;
 #pragma unroll 1
-  for (int base = 0; base < n_chunks; base += DEPTH) {
+  for (int c = 0; c < pipeline.n_chunks; c++) {
+    // One warpgroup decodes while another multiplies. Overlapping the two within one makes ptxas serialise them all.
+    Piece pieces[2];
+    u32 w[RUNS][2][4];
+    weights.take(slot, (first + c) * CHUNK, pieces);
 #pragma unroll
-    for (int d = 0; d < DEPTH; d++) {
-      const int c = base + d;
-      if (c >= n_chunks) break;
-      // One warpgroup decodes while the other multiplies. Overlapping them within one makes ptxas serialise all.
-      const Piece* pieces = ahead[d];
-      u32 w[RUNS][2][4];
+    for (int i = 0; i < 2 * RUNS; i++) decode(pieces[i % 2], i / 2, w[i / 2][i % 2]);
+    if (SCALE_TYPE == E8M0 && __any_sync(~0u, max(pieces[0].scales, pieces[1].scales) > 128)) {
 #pragma unroll
-      for (int i = 0; i < 2 * RUNS; i++) decode(pieces[i % 2], i / 2, w[i / 2][i % 2]);
-      if (SCALE_TYPE == E8M0 && __any_sync(~0u, max(pieces[0].scales, pieces[1].scales) > 128)) {
-#pragma unroll
-        for (int i = 0; i < 2 * RUNS; i++) apply_large_scale(pieces[i % 2], w[i / 2][i % 2]);
-      }
-#pragma unroll
-      for (int h = 0; h < 2; h++) note_nans(pieces[h], nans[h]), scales[h] = __uint_as_float(pieces[h].scales);
-      fetch_rows(ahead[d], c + DEPTH);
-      wait_for_phase(pipeline.full + 8 * stage, parity);
-      multiply_chunk(SCALES_VARY ? chunk_sums : sums, w, pipeline.stages + stage * STAGE_BYTES);
-      pipeline.release(c, stage);
-#pragma unroll
-      for (int i = 0; i < (SCALES_VARY ? SUMS : 0); i++) sums[i] += chunk_sums[i] * scales[i / 2 % 2];
-      if (++stage == STAGES) stage = 0, parity ^= 1;
+      for (int i = 0; i < 2 * RUNS; i++) apply_large_scale(pieces[i % 2], w[i / 2][i % 2]);
     }
+#pragma unroll
+    for (int h = 0; h < 2; h++) note_nans(pieces[h], nans[h]), scales[h] = __uint_as_float(pieces[h].scales);
+    weights.request(slot, (first + c + DEPTH) * CHUNK, c + DEPTH < pipeline.n_chunks);
+
+    wait_for_phase(pipeline.full + 8 * stage, parity);
+    multiply_chunk(SCALES_VARY ? chunk_sums : sums, w, pipeline.stages + stage * STAGE_BYTES);
+    pipeline.release(c, stage);
+#pragma unroll
+    for (int i = 0; i < (SCALES_VARY ? SUMS : 0); i++) sums[i] += chunk_sums[i] * scales[i / 2 % 2];
+    if (++stage == STAGES) stage = 0, parity ^= 1;
+    if (++slot == DEPTH) slot = 0;
   }
   if constexpr (SCALES_CHUNKS) {
-    const float factors[2] = {unless_nans(nans[0], SCALES_VARY ? 1 : scales[0]), unless_nans(nans[1], SCALES_VARY ? 1 : scales[1])};
+    const float factors[2] = {unless_nans(nans[0], SCALES_VARY ? 1 : scales[0]),
+                              unless_nans(nans[1], SCALES_VARY ? 1 : scales[1])};
 #pragma unroll
     for (int i = 0; i < SUMS; i++) sums[i] *= factors[i / 2 % 2];
   }
@@ -163,9 +204,11 @@ __device__ __forceinline__ void store_sums(const Arguments& a, u32 sums, int fir
     float total[4] = {};
     for (u32 peer = 0; peer < gridDim.z; peer++) {
       float4 v;
-      asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %4, %5; ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [there]; }"
-                   : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
-                   : "r"(sums + 4 * (token * PITCH + row - first_row)), "r"(peer));
+      asm volatile(
+          "{ .reg .b32 there; mapa.shared::cluster.u32 there, %4, %5; ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, "
+          "[there]; }"
+          : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+          : "r"(sums + 4 * (token * PITCH + row - first_row)), "r"(peer));
       total[0] += v.x, total[1] += v.y, total[2] += v.z, total[3] += v.w;
     }
 #pragma unroll
@@ -187,7 +230,7 @@ __device__ __forceinline__ void store_sums(const Arguments& a, u32 sums, int fir
 
 // The grid is (weight tiles, token tiles, parts of K). Each part has at least one chunk.
 extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) hopper(const Arguments a) {
-  extern __shared__ __align__(128) float memory[];
+  extern __shared__ __align__(128) float memory[];  // x's stages and the weights' slots, and later the sums
   __shared__ unsigned long long barriers[STAGES];
   __shared__ u32 users[STAGES];
   const int chunks = (a.K + CHUNK - 1) / CHUNK, first = chunks * blockIdx.z / gridDim.z;
@@ -198,18 +241,24 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) hopper(const 
   if (threadIdx.x == 0) {
     for (int stage = 0; stage < STAGES; stage++) {
       users[stage] = 0;
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.proxy.async;" ::"r"(pipeline.full + 8 * stage) : "memory");
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.proxy.async;" ::"r"(pipeline.full + 8 * stage)
+                   : "memory");
       pipeline.copy(stage, stage);
     }
   }
 
   const int row = 16 * (threadIdx.x / 32) + threadIdx.x % 32 / 4;
   float sums[SUMS] = {};
-  multiply(a, pipeline, blockIdx.x * ROWS + row, first, sums);
+  const Weights weights = {*reinterpret_cast<Weights::Slots*>(memory + STAGES * STAGE_BYTES / 4),
+                           {find_row(a, 0, blockIdx.x * ROWS + row), find_row(a, 0, blockIdx.x * ROWS + row + 8)},
+                           u32(a.K),
+                           u32(a.scale_k_shift)};
+  multiply(pipeline, weights, first, sums);
   let_next_kernel_start();
   __syncthreads();  // the sums take the place of x
 #pragma unroll
-  for (int i = 0; i < SUMS; i++) memory[(i / 4 * 8 + 2 * (threadIdx.x % 4) + i % 2) * PITCH + row + 8 * (i / 2 % 2)] = sums[i];
+  for (int i = 0; i < SUMS; i++)
+    memory[(i / 4 * 8 + 2 * (threadIdx.x % 4) + i % 2) * PITCH + row + 8 * (i / 2 % 2)] = sums[i];
   synchronize_cluster();
   store_sums(a, pipeline.stages, blockIdx.y * TOKENS, blockIdx.x * ROWS);
   synchronize_cluster();  // shared memory must outlive its last reader

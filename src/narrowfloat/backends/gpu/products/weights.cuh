@@ -15,7 +15,7 @@ enum Type { FLOAT32, FLOAT16, BFLOAT16, E8M0, E4M3, INT32, INT64 };
 
 struct Arguments {  // all of 64 bits, so that the host fills them as one array
   const uint4* x;
-  uint4* arranged;  // x as the Hopper kernel reads it
+  uint4* arranged;   // x as the Hopper kernel reads it
   const void* bias;  // or null
   void* out;
   const u8* codes;
@@ -61,19 +61,6 @@ __device__ __forceinline__ void store_float(void* to, i64 index, int type, float
   static_cast<u16*>(to)[index] = bits;
 }
 
-__device__ __forceinline__ uint4 load_once(const u8* from) {
-  uint4 v;
-  asm volatile(
-#if __CUDA_ARCH__ >= 800
-      "ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-#else
-      "ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
-#endif
-      : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-      : "l"(from));
-  return v;
-}
-
 // Keeps a pointer in registers. The compiler would work it out again for every chunk.
 template <typename T>
 __device__ __forceinline__ T* pinned(T* pointer) {
@@ -102,30 +89,14 @@ struct Piece {
   u32 scales;  // bytes, the first lowest; or the bits of a float
 };
 
-// Beyond the row's end it repeats the last block, which then meets zeros.
-__device__ __forceinline__ u32 within_row(u32 start, u32 K) { return RAGGED && start >= K ? K - 32 + start % 32 : start; }
+__device__ __forceinline__ void set_words(Piece& piece, int vector, uint4 v) {
+  u32* words = piece.words + 4 * vector;
+  words[0] = v.x, words[1] = v.y, words[2] = v.z, words[3] = v.w;
+}
 
-__device__ __forceinline__ Piece fetch(const u8* codes, const u8* scales, u32 scale_shift, u32 K, u32 k, int member) {
-  Piece piece = {};
-  if constexpr (SCALES_RUNS) {
-#pragma unroll
-    for (int j = 0; j < RUNS; j++) {
-      const u32 start = within_row(k + run_start(member, j), K);
-      piece.words[j] = __ldg(reinterpret_cast<const u32*>(codes + start / 2));
-      piece.scales |= __ldg(scales + start / 32) << 8 * j;
-    }
-    return piece;
-  }
-#pragma unroll
-  for (int h = 0; h < BITS / 4; h++) {
-    const u32 start = within_row(k + run_start(member, 2 * h), K);
-    const uint4 v = load_once(codes + start / (8 / BITS));
-    piece.words[4 * h] = v.x, piece.words[4 * h + 1] = v.y, piece.words[4 * h + 2] = v.z, piece.words[4 * h + 3] = v.w;
-    if (SCALE_TYPE == E8M0) piece.scales = __ldg(scales + start / 32);
-    if (SCALE_TYPE == E4M3) piece.scales = __ldg(reinterpret_cast<const u16*>(scales) + start / 32);
-  }
-  if (SCALES_CHUNKS) piece.scales = __float_as_uint(load_float(scales, k >> scale_shift, SCALE_TYPE));
-  return piece;
+// Beyond the row's end it repeats the last block, which then meets zeros.
+__device__ __forceinline__ u32 within_row(u32 start, u32 K) {
+  return RAGGED && start >= K ? K - 32 + start % 32 : start;
 }
 
 // Run j as four pairs of the tokens' type, each field moved to where that type has it. The bias is not corrected.
@@ -156,20 +127,18 @@ __device__ __forceinline__ void permute(uint4 v, u32* pairs) {
 __device__ __forceinline__ u32 factor(const Piece& piece, int j) {
   if (SCALE_TYPE == E8M0) return (min(piece.scales, 128u) + 126) * 0x00800080;
   if (SCALE_TYPE != E4M3) return 0x7B807B80;  // 2^120, for E4M3FN weights
-  u32 both;  // the two scales as float16
+  u32 both;                                   // the two scales as float16
 #if __CUDA_ARCH__ >= 890
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(both) : "h"(u16(piece.scales)));
 #else
   const u32 high = __byte_perm(piece.scales, 0, 0x1404);
   const u32 nan = (((high & 0x7F007F00) + 0x01000100) >> 15 & 0x00010001) * 0x7E00;
-  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(both) : "r"((high & 0x80008000) | (high >> 1 & 0x3F803F80) | nan), "r"(0x5C005C00));
+  asm("mul.rn.f16x2 %0, %1, %2;"
+      : "=r"(both)
+      : "r"((high & 0x80008000) | (high >> 1 & 0x3F803F80) | nan), "r"(0x5C005C00));
 #endif
   if (HALF) return __byte_perm(times(both, 0x58005800), 0, j < 2 ? 0x1010 : 0x3232);
   return __byte_perm(__float_as_uint(half_to_float(j < 2 ? both : both >> 16) * 0x1p119f), 0, 0x3232);
-}
-
-__device__ __forceinline__ float power_of_two(u32 e8m0) {
-  return __uint_as_float(e8m0 == 255 ? 0x7FC00000 : max(e8m0 << 23, 1u << 22));
 }
 
 // Run j as the tensor cores take it.
@@ -208,7 +177,9 @@ __device__ __forceinline__ Row find_row(const Arguments& a, int expert, int row)
   row = min(row, int(a.N) - 1);
   const i64 first_scale = expert * a.scale_group_stride + (row >> a.scale_row_shift) * a.scale_row_stride;
   return {pinned(a.codes + (expert * a.N + row) * (a.K * BITS >> 3)),
-          pinned(a.scales + first_scale * (SCALE_TYPE == FLOAT32 ? 4 : SCALES_CHUNKS ? 2 : 1))};
+          pinned(a.scales + first_scale * (SCALE_TYPE == FLOAT32 ? 4
+                                           : SCALES_CHUNKS       ? 2
+                                                                 : 1))};
 }
 
 // From sm_90 a kernel may start while the one before it ends. It touches no memory until it has waited for that one.
