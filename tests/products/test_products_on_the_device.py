@@ -89,8 +89,8 @@ def test_mxfp4_with_fp8_activations(slab_bytes, monkeypatch):
 
 @pytest.mark.parametrize(("left", "right"), [("mxfp8", "mxfp4"), ("mxfp4", "mxfp4"), ("mxfp8_e5m2", "mxfp8")])
 def test_the_block_scaled_path_under_tritons_emulation(left, right, monkeypatch):
-    if not has(80):
-        pytest.skip("Triton emulates it with bfloat16")
+    if not has(89):
+        pytest.skip("Triton's emulation needs FP8 hardware")
     monkeypatch.setattr(tiled, "_choose_method", lambda *arguments: "block-scaled")
     tiled._recipe.cache_clear()
     assert "block-scaled" in check_linear(GPU, weight(left, 130, 352), weight(right, 140, 352, layout="cublas"))[1]
