@@ -1,3 +1,4 @@
+import itertools
 import tracemalloc
 
 import jax
@@ -46,6 +47,68 @@ def test_gradients_reach_the_activations_and_the_bias():
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-3)
 
 
+def test_a_weight_on_the_left_also_gives_its_transform():
+    np.testing.assert_array_equal(
+        nf.matmul(TURNED, X.T, activations="mxfp8").T, nf.linear(X, TURNED, activations="mxfp8")
+    )
+
+
+@pytest.mark.parametrize("learner", [0, 1])
+@pytest.mark.parametrize("shapes", list(itertools.product([(4,), (4, 4), (4, 4, 4)], repeat=2)), ids=str)
+@pytest.mark.parametrize("is_narrow", [False, True])
+def test_gradients_of_vectors_and_batches(shapes, learner, is_narrow):
+    """Every length is the same, so that a wrong axis gives wrong values rather than an error."""
+    theirs = [torch.tensor(normal(*shape, seed=i), requires_grad=i == learner) for i, shape in enumerate(shapes)]
+    ours, other = list(theirs), 1 - learner
+    if is_narrow and (other, shapes[other]) != (1, (4,)):
+        ours[other] = nf.quantize(theirs[other].numpy(), "mxfp8")
+        theirs[other] = torch.from_numpy(nf.dequantize(ours[other]))
+    found, expected = (
+        torch.autograd.grad(y.square().sum(), theirs[learner]) for y in (nf.matmul(*ours), torch.matmul(*theirs))
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-3)
+
+
+def test_a_result_with_a_gradient_can_be_changed_in_place():
+    x = torch.tensor(normal(2, 3, 64), requires_grad=True)
+    found, expected = (torch.autograd.grad(relu(nf.linear(x, W)).sum(), x) for relu in (torch.relu_, torch.relu))
+    torch.testing.assert_close(found, expected)
+
+
+def test_out_dtype_does_not_decide_the_dtype_of_the_gradient():
+    x, w = torch.tensor(X, requires_grad=True), torch.from_numpy(nf.dequantize(W))
+    gradient = torch.full((3, 8), 60000.0)
+    nf.linear(x, W, out_dtype="float16").backward(gradient.half())
+    torch.testing.assert_close(x.grad, gradient @ w)
+
+    x = torch.tensor(X).bfloat16().requires_grad_()
+    nf.linear(x, w.bfloat16(), out_dtype="float32").sum().backward()
+    torch.testing.assert_close(x.grad, w.sum(0).expand(3, 64).bfloat16())
+
+
+@pytest.mark.parametrize("container", [list, np.array, torch.tensor])
+def test_gradients_use_the_offsets_of_the_forward_pass_and_ignore_rows_in_no_group(container):
+    x, bias, offsets = torch.tensor(X, requires_grad=True), torch.zeros(2, 8, requires_grad=True), container([0, 1, 2])
+    y = nf.grouped_linear(x, EXPERTS, offsets, bias)
+    offsets[1] = 0
+    y.backward(torch.tensor([[1.0], [1.0], [torch.nan]]).expand(3, 8))
+    torch.testing.assert_close(bias.grad, torch.ones(2, 8))
+    torch.testing.assert_close(x.grad[:2], torch.from_numpy(nf.dequantize(EXPERTS)).sum(1))
+    assert not x.grad[2].any()
+
+
+@pytest.mark.parametrize("view", [lambda w: w, lambda w: w.T, lambda w: w[::2], lambda w: w[:, 32:]])
+@pytest.mark.parametrize("scheme", ["nvfp4", "fp8_row"])
+def test_a_weight_that_is_overwritten_is_read_afresh(scheme, view):
+    whole = nf.quantize(torch.tensor(normal(8, 64)), scheme)
+    w = view(whole)
+    x = normal(3, w.shape[1])
+    nf.linear(x, w)
+    whole.elements.data.bitwise_xor_(0x80)
+    (whole.scales if whole.tensor_scale is None else whole.tensor_scale).mul_(3)
+    np.testing.assert_allclose(nf.linear(x, w), x @ nf.dequantize(w).numpy().T, atol=1e-4)
+
+
 def test_the_weight_is_never_expanded():
     w = nf.Quantized(
         nf.Array.from_bytes(bytes(1 << 23), "e2m1", (4096, 4096)), nf.cast(np.ones((4096, 128)), "e8m0"), "mxfp4"
@@ -76,6 +139,12 @@ def test_the_weight_is_never_expanded():
         (lambda: nf.grouped_linear(X, EXPERTS, [0, 2, 1]), "must ascend"),
         (lambda: nf.grouped_linear(X, EXPERTS, [0, 2, 4]), "must ascend within its rows"),
         (lambda: nf.linear(X, torch.ones(2, 64, requires_grad=True)), "a weight gets no gradient"),
+        (
+            lambda: nf.linear(torch.tensor(X, requires_grad=True), TURNED, activations="mxfp8").sum().backward(),
+            "linear: the weight is nvfp4.*does not cancel in the backward direction",
+        ),
+        (lambda: nf.grouped_linear(X, EXPERTS, [0, [1], 3]), "offsets are not integers"),
+        (lambda: nf.which_kernel("linear", X, W), "first argument is a str"),
     ],
 )
 def test_refusals_name_both_sides(call, message):

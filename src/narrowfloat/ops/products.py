@@ -20,6 +20,7 @@ from narrowfloat.formats.schemes import Scheme, parse_scheme
 from narrowfloat.formats.spellings import DTypeLike, parse_dtype
 from narrowfloat.ops import shortcuts
 from narrowfloat.ops.cast import cast
+from narrowfloat.ops.dequantize import dequantize
 from narrowfloat.ops.gradients import needs_gradient, with_gradient
 from narrowfloat.ops.operands import Side, check_pair, is_kept, take_side, to_operand
 from narrowfloat.ops.quantize import quantize
@@ -82,10 +83,10 @@ def matmul(
     `matmul(grad, w)` is the backward direction of `linear(x, w)`, from the same bytes.
     """
     keywords: dict[str, Any] = {"activations": activations, "accumulate": accumulate, "out_dtype": out_dtype}
-    if needs_gradient(a, b) and needs_gradient(a):
-        return with_gradient("matmul", lambda a, _: matmul(a, b, **keywords), lambda g: matmul(g, _turned(b)), a, b)
+    if needs_gradient(a):
+        return with_gradient("matmul", lambda a, _: matmul(a, b, **keywords), partial(_gradient_of_a, a, b), a, b)
     if needs_gradient(b):
-        return with_gradient("matmul", lambda b, _: matmul(a, b, **keywords), lambda g: matmul(_turned(a), g), b, a)
+        return with_gradient("matmul", lambda b, _: matmul(a, b, **keywords), partial(_gradient_of_b, a, b), b, a)
     left, right = take_side("matmul", "a", a), take_side("matmul", "b", b)
     options = _Options("matmul", activations, accumulate, out_dtype)
     if not (left.value.ndim and right.value.ndim):
@@ -95,7 +96,8 @@ def matmul(
             raise InvalidValueError(f"matmul: b is {right}; quantize it as a row, x[None], and use linear")
         return matmul(a, frameworks.give(right.value[:, None], right.framework), **keywords)[..., 0]
     if left.dtype.is_narrow and left.value.ndim > 1 and not right.dtype.is_narrow:  # the weight is on the left
-        check_pair("matmul", ("a", "b"), left, right, -2)
+        if activations is None or left.shape[-1] != right.shape[-2]:  # quantizing b may yet give it a's transform
+            check_pair("matmul", ("a", "b"), left, right, -2)
         return _turned(_multiply(options, ("b.T", "a"), right.turned(), left, -1))
     return _multiply(options, ("a", "b"), left, right, -2)
 
@@ -119,6 +121,7 @@ def grouped_linear(
     """
     if needs_gradient(x, w, bias):
         keywords: dict[str, Any] = {"activations": activations, "accumulate": accumulate, "out_dtype": out_dtype}
+        offsets = buffers.copy(_take_offsets(offsets))  # the caller may reuse its own before the backward pass
         forward = lambda x, bias: grouped_linear(x, w, offsets, bias, **keywords)  # noqa: E731
         return with_gradient(
             "grouped_linear", forward, lambda g: grouped_linear(g, _turned(w), offsets), x, w, bias, offsets
@@ -132,6 +135,10 @@ def grouped_linear(
 
 def which_kernel(product: Callable[..., Any], *arguments: Any, **keywords: Any) -> str:
     """What `product(*arguments, **keywords)` would run, such as `which_kernel(linear, x, w)`. It multiplies nothing."""
+    if not callable(product):
+        raise InvalidTypeError(
+            f"which_kernel: the first argument is a {type(product).__name__}; pass linear, matmul or grouped_linear"
+        )
     names: list[str] = []
     token = _ASKED.set(names)
     try:
@@ -143,6 +150,24 @@ def which_kernel(product: Callable[..., Any], *arguments: Any, **keywords: Any) 
 
 def _turned(x: Any) -> Any:
     return x.swapaxes(-1, -2) if hasattr(x, "swapaxes") else x.T
+
+
+def _gradient_of_a(a: Any, b: Any, gradient: Any) -> Any:
+    """With the batch's leading axes. A vector counts as a matrix of one row (a) or one column (b)."""
+    if b.ndim == 1:
+        b, gradient = b[:, None], gradient[..., None]
+    return matmul(gradient[..., None, :] if a.ndim == 1 else gradient, _turned(b))
+
+
+def _gradient_of_b(a: Any, b: Any, gradient: Any) -> Any:
+    if b.ndim == 1:
+        gradient = gradient[..., None]
+    if a.ndim == 1:
+        if take_side("matmul", "a", a).dtype.is_narrow:  # it has no view as a matrix
+            a, gradient = dequantize(a), gradient.float()
+        a, gradient = frameworks.beside(frameworks.take("matmul", a)[0], gradient)[None], gradient[..., None, :]
+    result = matmul(_turned(a), gradient)
+    return result[..., 0] if b.ndim == 1 else result
 
 
 def _multiply(
@@ -260,8 +285,17 @@ def _check_bias(operation: str, bias: Any, w: Side) -> Buffer:
     return side.buffer
 
 
+def _take_offsets(offsets: Any) -> Buffer:
+    if isinstance(offsets, list | tuple):
+        try:
+            offsets = np.asarray(offsets)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InvalidTypeError(f"grouped_linear: offsets are not integers ({error}); pass one array") from error
+    return frameworks.take("grouped_linear", offsets)[0]
+
+
 def _check_offsets(offsets: Any, x: Side, w: Side) -> Buffer:
-    buffer = frameworks.take("grouped_linear", np.asarray(offsets) if isinstance(offsets, list | tuple) else offsets)[0]
+    buffer = _take_offsets(offsets)
     if frameworks.dtype_name(buffer) not in ("int32", "int64") or buffer.shape != (w.shape[0] + 1,):
         raise InvalidValueError(
             f"grouped_linear: offsets are {buffer.dtype} {tuple(buffer.shape)} and w is {w}; "
