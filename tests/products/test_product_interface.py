@@ -150,3 +150,10 @@ def test_the_weight_is_never_expanded():
 def test_refusals_name_both_sides(call, message):
     with pytest.raises(nf.Error, match=message):
         call()
+
+
+def test_a_batch_of_activations_is_quantized_and_multiplied_as_rows():
+    x = normal(2, 3, 64)
+    rows = nf.linear(nf.quantize(x.reshape(6, 64), "fp8_block"), W)  # its block spans both matrices
+    np.testing.assert_array_equal(nf.linear(x, W, activations="fp8_block"), rows.reshape(2, 3, 8))
+    assert nf.linear(x[:0], W, activations="fp8_row").shape == (0, 3, 8)

@@ -182,13 +182,19 @@ def _multiply(
             raise InvalidValueError(f"{operation}: out_dtype is {out}, but sums are float32; convert the result")
     if accumulate is not None:
         check_choice(operation, "accumulate", accumulate, ("float32",))
+    leading = None
     if activations is not None:
+        if not x.dtype.is_narrow and x.value.ndim > 2 and w.value.ndim == 2:  # once narrow, it could not be reshaped
+            leading = x.shape[:-1]
+            x = x._replace(value=x.value.reshape(math.prod(leading), x.shape[-1]))
         x = _round_activations(operation, activations, x, w, w_axis)
     check_pair(operation, names, x, w, w_axis)
     if bias is not None:
         bias = _check_bias(operation, bias, w)
 
     values = _run(options, x, w, w_axis, float32 if out.is_narrow else out, bias, offsets)
+    if leading is not None:
+        values = values.reshape(*leading, values.shape[-1])
     result = frameworks.give(frameworks.beside(values, ordinary.buffer), ordinary.framework)
     return cast(result, out_dtype) if out.is_narrow else result
 
