@@ -1,6 +1,5 @@
 """`dequantize`: narrow elements, scaled or not, back to ordinary floats."""
 
-import math
 from typing import Any
 
 from narrowfloat.arrays import dispatch, frameworks
@@ -54,7 +53,7 @@ def _scaled_values(q: Quantized, out: DType) -> Buffer:
     packed = elements.packed and not elements.transposed and geometry.stack_can_pack(q.scheme, q.shape, q.axis)
     data = plain_rows(elements) if packed else logical_codes(elements)
     scales = scales_buffer(q)
-    per_matrix = q.axis >= -2 and math.prod(scales.shape[:-2]) > 1
+    per_matrix = geometry.scales_are_per_matrix(scales.shape, q.axis)
     plan = geometry.make_plan(q.scheme, q.shape, q.axis, None, q.transform, packed=packed, per_matrix=per_matrix)
     if split:
         scales = geometry.spread_split_scales(scales, q.scheme, q.shape)

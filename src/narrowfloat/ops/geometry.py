@@ -29,6 +29,11 @@ def spread_split_scales(scales: Buffer, scheme: Scheme, shape: tuple[int, ...]) 
     return buffers.repeat(scales, min(scheme.block[0] or shape[-1], shape[-1]), -1)[..., : shape[-1]]
 
 
+def scales_are_per_matrix(scales_shape: tuple[int, ...], axis: int) -> bool:
+    """The `per_matrix` of `make_plan`, for scales that exist already."""
+    return axis >= -2 and math.prod(scales_shape[:-2]) > 1
+
+
 @lru_cache(maxsize=1024)
 def make_plan(
     scheme: Scheme,

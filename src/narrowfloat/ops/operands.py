@@ -1,6 +1,5 @@
 """The sides of a product: what they may be, and how they reach a back end without being copied."""
 
-import math
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -112,7 +111,7 @@ def _describe(value: Quantized | Array, way: Route) -> tuple[Operand, bool]:
         scheme = Scheme(element=q.dtype, block=(None, None), scale=float32)
         q = Quantized(q, buffers.full(q.data, (1,) * q.ndim, 1, float32), scheme)
     layout = parse_layout("matmul", q.layout, q.scheme, q.ndim, q.axis)
-    per_matrix = math.prod(q.scales.shape[:-2]) > 1
+    per_matrix = geometry.scales_are_per_matrix(q.scales.shape, q.axis)
     plan = geometry.make_plan(q.scheme, q.shape, q.axis, packed=q.elements.packed, layout=layout, per_matrix=per_matrix)
     t = None if q.tensor_scale is None else frameworks.take("matmul", q.tensor_scale)[0]
     stored = q.elements.data, q.scales.data if layout.scales else scales_buffer(q), t

@@ -164,7 +164,7 @@ def _check(
         packed=geometry.stack_can_pack(scheme, shape, axis),
         transposed=transposed or (axis == -2 and tilings.elements is not None),
         layout=tilings,
-        per_matrix=scales is not None and axis >= -2 and math.prod(scales.shape[:-2]) > 1,
+        per_matrix=scales is not None and geometry.scales_are_per_matrix(scales.shape, axis),
     )
     return _Request(axis, plan, check_rounding(operation, rounding, seed, stream=-axis), scales, tensor_scale)
 
