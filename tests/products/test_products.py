@@ -88,6 +88,20 @@ def test_narrow_times_narrow(fast, left, right, accumulate):
     assert host(found).dtype == np.float32 and not (accumulate and "FP8" in kernel)
 
 
+@pytest.mark.parametrize("fast", [pytest.param("gpu", marks=pytest.mark.triton)], indirect=True)
+@pytest.mark.parametrize("scheme", [*TUNED, "mxfp6", "fp8_tensor"])
+def test_slabs_of_rows_and_of_columns(fast, scheme, monkeypatch):
+    from narrowfloat.backends.gpu import launch, products
+
+    monkeypatch.setattr(products.cublas, "_SLAB_BYTES", 256 * 48 * 4)
+    monkeypatch.setattr(
+        products, "_choose", lambda product: (products.cublas, "cuBLAS", launch.target_of(product.x.parts.elements))
+    )
+    for axis in (0, 1):
+        check_linear(fast, normal(3, 48), weight(scheme, 601, 48, axis=axis), normal(601))
+        check_matmul(fast, normal(3, 48), weight(scheme, 48, 601, axis=axis))
+
+
 def test_the_weight_gradient_from_both_column_copies(fast):
     with_transform = {"transform": nf.Hadamard(2)}
     for scheme, options in (("mxfp8", {}), ("nvfp4", with_transform)):

@@ -14,7 +14,7 @@ from narrowfloat.backends.gpu.blocking import (
     transform_tile,
 )
 from narrowfloat.backends.gpu.launch import as_units, empty, launch_tiles, signs_argument
-from narrowfloat.backends.gpu.memory import load_codes, locate, store_values, turned_if
+from narrowfloat.backends.gpu.memory import Place, load_codes, locate, store_values, turned_if
 from narrowfloat.backends.interface import Buffer, Parts, Plan
 from narrowfloat.formats.dtypes import DType
 from narrowfloat.triton.blocks import as_blocks, multipliers
@@ -24,10 +24,12 @@ from narrowfloat.triton.scales import from_stored
 from narrowfloat.triton.tensors import convert, transposed_if
 
 
-def dequantize(parts: Parts, plan: Plan, out: DType) -> Buffer:
-    tile, blocking = _prepare(plan)
+def dequantize(parts: Parts, plan: Plan, out: DType, columns: slice | None = None) -> Buffer:
+    """All of it, or only `columns`, which start at a multiple of 256 and of the block."""
     bits, t = plan.scheme.element.bits if plan.packed else 8, parts.tensor_scale
-    result = empty(parts.elements, plan.shape, out)
+    shape = plan.shape if columns is None else (*plan.shape[:2], columns.stop - columns.start)
+    tile, blocking = _prepare(plan, shape[2])
+    result = empty(parts.elements, shape, out)
     arguments = (
         *as_units(parts.elements, plan.shape[2], bits),
         parts.scales,
@@ -35,16 +37,17 @@ def dequantize(parts: Parts, plan: Plan, out: DType) -> Buffer:
         int(t is not None and len(t) > 1),
         signs_argument(plan.transform, result),
         result,
+        None if columns is None else (columns.start, plan.shape[2]),
         bits,
         blocking,
     )
-    launch_tiles(_dequantize_kernel, plan.shape, tile, *arguments)
+    launch_tiles(_dequantize_kernel, shape, tile, *arguments)
     return result
 
 
 @lru_cache(maxsize=1024)
-def _prepare(plan: Plan) -> tuple[tiles.Tile, Constants]:
-    tile = tiles.for_dequantize(plan)
+def _prepare(plan: Plan, columns: int) -> tuple[tiles.Tile, Constants]:
+    tile = tiles.for_dequantize(plan, columns)
     return tile, blocking_constants(plan, tile)[0]
 
 
@@ -57,6 +60,7 @@ def _dequantize_kernel(
     tensor_scale_stride: tl.tensor,
     sign_bits: tl.tensor,
     out: tl.tensor,
+    window: tl.tuple,  # the first of the stored columns that `out` takes, and the count of them all; or None
     bits: tl.constexpr,
     blocking: tl.constexpr,
     batches: tl.tensor,
@@ -65,9 +69,12 @@ def _dequantize_kernel(
     tile: tl.constexpr,
 ) -> None:
     scheme: tl.constexpr = blocking.scheme
-    source = locate(rows, columns, tile)
-    if tile.overshoots and source.batch >= batches:
+    target = locate(rows, columns, tile)
+    if tile.overshoots and target.batch >= batches:
         return
+    source = target
+    if window is not None:
+        source = Place(target.batch, target.row, target.column + window[0], target.rows, tl.cast(window[1], tl.int64))
     at = turned_if(source, blocking.turned)
     elements = transposed_if(
         values_of(load_codes(data, source, row_units, bits, tile), scheme.element), blocking.turned
@@ -81,4 +88,4 @@ def _dequantize_kernel(
     values = values.reshape(elements.shape)
     if sign_bits is not None:
         values = transform_tile(values, sign_bits, at, tile.whole, True)
-    store_values(out, convert(transposed_if(values, blocking.turned), out.dtype.element_ty), source, tile)
+    store_values(out, convert(transposed_if(values, blocking.turned), out.dtype.element_ty), target, tile)

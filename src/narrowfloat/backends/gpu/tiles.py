@@ -43,8 +43,8 @@ def for_cast(columns: int) -> Tile:
     return _wide(columns, 2048, 4)
 
 
-def for_dequantize(plan: Plan) -> Tile:
-    return Tile(32, 128, 4) if plan.transform and plan.axis == -2 else for_cast(plan.shape[2])
+def for_dequantize(plan: Plan, columns: int) -> Tile:
+    return Tile(32, 128, 4) if plan.transform and plan.axis == -2 else for_cast(columns)
 
 
 def for_quantize(plans: list[Plan], light: bool) -> Tile:

@@ -1,6 +1,5 @@
 """Products that cuBLAS does best: FP8 by FP8, and many rows by a weight that is expanded a slab at a time."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +19,7 @@ from narrowfloat.triton.elements import values_of
 from narrowfloat.triton.packing import encode_words
 
 _FP8 = dtypes.float8_e4m3fn
-_SLAB_BYTES = 80 << 20  # with a copy of its packed form, under 128 MB
+_SLAB_BYTES = 80 << 20  # with a quarter more for a result, under 128 MB
 _SLAB_STEP = 256
 _MANY_ROWS = 640  # from here on, expanding the weight costs less than cuBLAS saves
 
@@ -68,17 +67,18 @@ def multiply(product: Product, target: Target) -> Buffer:
         return _scaled_mm(x, w.parts.elements[0], w.parts.scales[0], bias, getattr(torch, product.out.name))
 
     out = empty(values, (len(values), w.shape[1]), product.out)
-    for columns, parts, plan in _slabs(w, 1 if x.plan else values.itemsize):
-        own_bias = None if bias is None else bias[columns]
+    for columns in _slabs(w, 1 if x.plan else values.itemsize):
+        own_bias, own_out = None if bias is None else bias[columns], out[:, columns]
         if x.plan:
-            _scaled_mm(x, *_as_fp8_rows(parts, plan), own_bias, out.dtype, out[:, columns])
+            _scaled_mm(x, *_as_fp8_rows(*_rows(w, columns)), own_bias, out.dtype, own_out)
+        elif w.sums_rows:
+            _mm(values, dequantize(w.parts, w.plan, product.out, columns)[0], own_bias, own_out)
         else:
-            _mm(values, dequantize(parts, plan, product.out)[0], w.sums_rows, own_bias, out[:, columns])
+            _mm(values, dequantize(*_rows(w, columns), product.out)[0].T, own_bias, own_out)
     return out
 
 
-def _mm(x: Buffer, slab: Buffer, sums_rows: bool, bias: Buffer | None, out: Buffer) -> None:
-    slab = slab if sums_rows else slab.T
+def _mm(x: Buffer, slab: Buffer, bias: Buffer | None, out: Buffer) -> None:
     if bias is None:
         torch.mm(x, slab, out=out)
     else:
@@ -116,21 +116,20 @@ def _scaled_mm(x: Operand, w: Buffer, w_scales: Buffer, bias: Buffer | None, dty
     return out
 
 
-def _slabs(w: Operand, item_bytes: int) -> Iterator[tuple[slice, Parts, Plan]]:
+def _slabs(w: Operand, item_bytes: int) -> list[slice]:
     """Equal ranges of N, in multiples that fill cuBLAS's tiles."""
-    assert w.plan is not None
-    plan, (elements, scales, t), (_, n, k) = w.plan, w.parts, w.shape
+    _, n, k = w.shape
     most = _SLAB_BYTES // (k * item_bytes)
     step = 4 * _SLAB_STEP if most >= 4 * _SLAB_STEP else _SLAB_STEP
     count = -(-n // (most // step * step))
-    width, axis = -(-n // (count * step)) * step, 2 if w.sums_rows else 1
-    for start in range(0, n, width):
-        size = min(width, n - start)
-        slab = replace(plan, shape=(1, k, size) if w.sums_rows else (1, size, k))
-        first = plan.scheme.element.row_bytes(start, plan.packed) if w.sums_rows else start
-        own_elements = elements.narrow(axis, first, slab.stored_elements_shape[axis])
-        own_scales = scales.narrow(axis, start // plan.block[axis], slab.n_blocks[axis])
-        yield slice(start, start + size), Parts(own_elements.contiguous(), own_scales.contiguous(), t), slab
+    width = -(-n // (count * step)) * step
+    return [slice(start, min(start + width, n)) for start in range(0, n, width)]
+
+
+def _rows(w: Operand, rows: slice) -> tuple[Parts, Plan]:
+    assert w.plan is not None
+    (elements, scales, t), plan = w.parts, replace(w.plan, shape=(1, rows.stop - rows.start, w.plan.shape[2]))
+    return Parts(elements[:, rows], scales.narrow(1, rows.start // w.plan.block[1], plan.n_blocks[1]), t), plan
 
 
 def _as_fp8_rows(parts: Parts, plan: Plan) -> tuple[Buffer, Buffer]:
