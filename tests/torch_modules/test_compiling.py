@@ -221,3 +221,14 @@ def test_exported_programs_load_in_a_fresh_process(tmp_path):
 
 def test_tracing_registers_the_operators_itself():
     subprocess.run([sys.executable, "-c", FRESH], check=True)
+
+
+def test_tracing_never_reads_sys_modules():
+    """Dynamo walks through each dictionary that it meets, and fails if another thread imports something meanwhile."""
+    model = Model()
+
+    def function(x, bias, tokens):
+        return round_trips(x.detach()), products(x, bias), model(tokens), nf.tensor_scale([x.detach()], "nvfp4")
+
+    guards = torch._dynamo.explain(function)(normal(5, 64), normal(24).requires_grad_(), torch.arange(5)).out_guards
+    assert guards and not {guard.name for guard in guards if "sys.modules" in guard.name.replace("']", "")}

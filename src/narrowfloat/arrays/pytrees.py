@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from narrowfloat.arrays import frameworks
+from narrowfloat.arrays import frameworks, imported
 from narrowfloat.errors import InvalidValueError
 from narrowfloat.formats.dtypes import ALL_DTYPES, DType
 from narrowfloat.formats.layouts import Tiling
@@ -86,8 +86,7 @@ class Node:
 
 def fill(record: Any, fields: dict[str, Any]) -> None:
     """Sets the fields of a new frozen record: all at once, or one by one, which is what `torch.compile` can trace."""
-    torch = sys.modules.get("torch")
-    if torch is not None and torch.compiler.is_dynamo_compiling():
+    if imported.has_torch() and imported.torch.compiler.is_dynamo_compiling():
         for name, value in fields.items():
             object.__setattr__(record, name, value)
     else:

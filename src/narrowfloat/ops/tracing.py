@@ -1,8 +1,8 @@
 """Whether a call is being traced by torch, and so must go through a registered operator. It imports no framework."""
 
-import sys
 from typing import Any
 
+from narrowfloat.arrays import imported
 from narrowfloat.arrays.array import Array
 from narrowfloat.arrays.quantized import Quantized
 
@@ -12,9 +12,9 @@ def is_traced(x: Any, w: Any = None) -> bool:
 
     `torch.compiler.is_compiling` would not do: it is true in every thread, and inside an operator that a tracer runs.
     """
-    torch = sys.modules.get("torch")
-    if torch is None:
+    if not imported.has_torch():
         return False
+    torch = imported.torch
     if torch.compiler.is_dynamo_compiling():
         return True
     return torch._C._len_torch_dispatch_stack() > 0 and _is_torch(x) and (w is None or _is_torch(w))
@@ -22,10 +22,11 @@ def is_traced(x: Any, w: Any = None) -> bool:
 
 def is_tracing() -> bool:
     """Whether `is_traced` could be true, for a caller that would rather not look at its operands yet."""
-    torch = sys.modules.get("torch")
-    return torch is not None and (torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() > 0)
+    if not imported.has_torch():
+        return False
+    return bool(imported.torch.compiler.is_dynamo_compiling() or imported.torch._C._len_torch_dispatch_stack())
 
 
 def _is_torch(x: Any) -> bool:
     x = x.elements if isinstance(x, Quantized) else x
-    return x.framework == "torch" if isinstance(x, Array) else isinstance(x, sys.modules["torch"].Tensor)
+    return x.framework == "torch" if isinstance(x, Array) else isinstance(x, imported.torch.Tensor)
