@@ -25,7 +25,7 @@ HUMMING = {
     "fp8_block": {"dtype": "float8e4m3", "group_size": 128, "group_size_n": 128},
 }
 GOALS = {1: 1.1, 8: 1.1, 16: 0.95, 64: 0.85, 256: 0.85, 4096: 0.95}  # against humming, by M
-ROTATED_BYTES = 200e6
+ROTATED_BYTES = 1e9  # our kernel's cache hints would keep a useful share of a smaller set in L2
 
 
 def random(*shape: int) -> torch.Tensor:
@@ -59,7 +59,7 @@ def row(job: str, case: str, ours: float, peer: str, theirs: float, goal: float)
 
 def weight_only_row(scheme: str, name: str, m: int, ours: float, theirs: float, least: float) -> Row:
     """`least` is the time to move the bytes once. Within 85% of that, there is no more to ask of FP8."""
-    goals = {CEILING: 0.85} if least >= 0.85 * ours else {BEST: GOALS[m]}
+    goals = {CEILING: 0.85} if m <= 64 and least >= 0.85 * ours else {BEST: GOALS[m]}
     goals = {BEST: 1.25, CEILING: 0.9} if m <= 16 and "fp4" in scheme else goals
     job = "products, M to 16" if m <= 16 else "products, M from 64"
     return Row(job, f"{name}, M = {m}", "µs", ours, {"humming": theirs}, goals, least if m <= 64 else None)

@@ -12,9 +12,11 @@ import offline
 import rmsnorm_mxfp4
 import torch
 import user_kernels
+from cuda_cases import weight_like
 
 import narrowfloat as nf
-from narrowfloat.backends.gpu.products import cuda, cuda_shapes, nvrtc
+from narrowfloat.backends.gpu.products import cuda, nvrtc
+from narrowfloat.backends.gpu.products.cuda_shapes import FewRows, Hopper, Staged
 
 
 def stand_in(scheme, *leading):
@@ -28,15 +30,12 @@ def stand_in(scheme, *leading):
 
 
 def build_cuda_kernels(capability):
-    for scheme, dtype in ((nf.mxfp4, torch.bfloat16), (nf.nvfp4, torch.float16), (nf.fp8_row, torch.bfloat16)):
-        shapes = [cuda_shapes.FewRows(2, 1, 8, grouped=True)] + [cuda_shapes.Hopper(64, 4, 4, 1, 1)] * (
-            capability == 90
-        )
+    shapes = [FewRows(2, 1, 8, grouped=True)] + [Hopper(64, 4, 4, 1), Staged(2, 2, 2, 4, 1, 2)] * (capability == 90)
+    for scheme, dtype in ((nf.mxfp4, torch.bfloat16), (nf.nvfp4, torch.float16), (nf.fp8_block, torch.bfloat16)):
         for shape in shapes:
-            variant = cuda.Variant(
-                scheme.element.bits, scheme.scale.name, dtype if capability >= 80 else torch.float16, True, shape
-            )
-            assert nvrtc.build(variant.source(), variant.macros(), capability)
+            w = weight_like(scheme, 256, 4096 if isinstance(shape, Staged) else 4128)
+            macros = cuda.macros(shape, w, dtype if capability >= 80 else torch.float16)
+            assert nvrtc.build(cuda.source(shape.files), macros, capability)
 
 
 def main(target, is_whole):

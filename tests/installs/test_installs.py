@@ -79,7 +79,8 @@ def test_the_wheel_holds_the_package_and_nothing_else(dist):
         "narrowfloat/arrays/_dlpack.so",
         "narrowfloat/backends/cpu/_native.so",
     }
-    needed = {"hopper.cu", "few_rows.cu", "weights.cuh", "tiled_kernel.py", "py.typed", "_native.pyi", "_dlpack.pyi"}
+    cuda_sources = {path.name for path in (ROOT / "src").rglob("*.cu*") if path.suffix in (".cu", ".cuh")}
+    needed = {*cuda_sources, "hopper.cu", "tiled_kernel.py", "py.typed", "_native.pyi", "_dlpack.pyi"}
     assert needed <= {PurePosixPath(name).name for name in names}
 
 

@@ -39,6 +39,7 @@ def test_every_size_class(scheme, dtype):
         _, kernel = check_linear(GPU, normal(m, 1152, dtype=dtype), w, normal(1024), out_dtype="float32")
         has_wgmma = has(90) and (scheme, dtype) != ("mxfp4", np.float16)
         assert kernel.startswith("CUDA" if has_wgmma or (m <= 32 and (dtype == np.float16 or has(80))) else "Triton")
+        assert ("staged" in kernel) == (has(90) and scheme == "fp8_row" and m <= 64)  # the others' rows are uneven
 
 
 @pytest.mark.parametrize("m", [1, 16, 50, 300])
@@ -58,6 +59,12 @@ def test_many_rows_go_through_slabs(scheme, dtype, monkeypatch):
         check_matmul(GPU, normal(700, 1024, dtype=dtype), w[:1024]),
     )
     assert all("slabs" in kernel for kernel in kernels) == (dtype == np.float32 or has(80))
+
+
+def test_slabs_take_over_from_wgmma():
+    w = weight("nvfp4", 1024, 64)
+    kernels = [check_linear(GPU, normal(m, 64, dtype=BF16), w)[1] for m in (1024, 3072)]
+    assert ("wgmma" in kernels[0]) == has(90) and ("slabs" in kernels[1]) == has(80)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,8 @@ from narrowfloat.backends.gpu.products import cublas, cuda, tiled
 from narrowfloat.backends.interface import Buffer, Product
 from narrowfloat.errors import check_choice
 
+_CUBLAS_FIRST_ROWS = 3072  # from here on it beats wgmma, even though the weight is expanded for it
+
 
 def multiply(product: Product) -> Buffer:
     way, _, target = _choose(product)
@@ -35,7 +37,8 @@ def _choose(product: Product) -> tuple[Any, str, Target]:
     target = target_of(product.x.parts.elements)
     if only := os.environ.get("NARROWFLOAT_GPU_KERNEL"):
         check_choice("NARROWFLOAT_GPU_KERNEL", "kernel", only, ("triton",))
-    for way in () if only else (cuda, cublas):
+    ways = (cuda, cublas) if product.x.shape[1] < _CUBLAS_FIRST_ROWS else (cublas, cuda)
+    for way in () if only else ways:
         if name := way.name(product, target):
             return way, name, target
     return tiled, tiled.name(product, target), target

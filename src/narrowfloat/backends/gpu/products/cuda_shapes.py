@@ -1,70 +1,127 @@
-"""What a thread block of each CUDA kernel takes, from measurements on an H100. The sources explain the fields."""
+"""What a thread block of each CUDA kernel takes, and the macros and launches that follow. The sources explain both."""
 
-from functools import lru_cache
-from typing import NamedTuple
+from dataclasses import asdict, dataclass
+from typing import ClassVar, NamedTuple
 
-from narrowfloat.backends.gpu.launch import Target
-from narrowfloat.backends.interface import Plan
+from narrowfloat.backends.gpu.products import tensor_maps
+from narrowfloat.backends.gpu.products.cuda_weights import CHUNK, WHOLE_AXIS, Weight
+from narrowfloat.backends.gpu.products.tensor_maps import LINE, Box, Map
 
-CHUNK = 128
-_MOST_SCRATCH = 120_000_000
 _SHARED_BYTES = 228 << 10  # of a multiprocessor of sm_90
-Grid = tuple[str, tuple[int, int, int], int, int]  # a function, its grid, its threads and its bytes of shared memory
+_STATIC_BYTES = 3 << 10  # of each thread block, at most, with what the driver reserves
 
 
-class FewRows(NamedTuple):
+class Grid(NamedTuple):
+    function: str
+    blocks: tuple[int, int, int]
+    threads: int
+    shared_bytes: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    files: ClassVar[tuple[str, ...]]
+    label: ClassVar[str]
+    parts: int = 1  # of K; alone of the fields, it is chosen at launch
+
+    def macros(self, w: Weight) -> dict[str, object]:
+        fields = {field.upper(): int(value) for field, value in asdict(self).items() if field != "parts"}
+        return {**fields, "SCALES_VARY": int(w.scales_vary)}
+
+    def grids(self, m: int, w: Weight) -> list[Grid]:
+        raise NotImplementedError
+
+    def scratch_bytes(self, m: int, w: Weight) -> int:
+        return 0
+
+
+@dataclass(frozen=True)
+class FewRows(Shape):
+    files, label = ("mma.cuh", "few_rows.cu"), "mma for a few rows"
     tiles: int
     token_tiles: int
     warps: int
     depth: int = 1
     grouped: bool = False
 
-    @property
-    def file(self) -> str:
-        return "few_rows.cu"
+    def macros(self, w: Weight) -> dict[str, object]:
+        return super().macros(w) | {"SCALES_VARY": int(w.bits == 8)}  # it has no other way to apply a float scale
 
-    @property
-    def label(self) -> str:
-        return "mma for a few rows"
-
-    def compiled(self) -> "FewRows":
-        return self
-
-    def macros(self) -> dict[str, object]:
-        return {field.upper(): int(value) for field, value in self._asdict().items()}
-
-    def scratch_bytes(self, m: int, k: int) -> int:
-        return 0
-
-    def grids(self, m: int, n: int, k: int, bits: int) -> list[Grid]:
+    def grids(self, m: int, w: Weight) -> list[Grid]:
         token_tiles = m if self.grouped else -(-m // (8 * self.token_tiles))
-        return [("few_rows", (-(-n // (16 * self.tiles)), token_tiles, 1), 32 * self.warps, 0)]
+        return [Grid("few_rows", (-(-w.n // (16 * self.tiles)), token_tiles, 1), 32 * self.warps)]
 
 
-class Hopper(NamedTuple):
+@dataclass(frozen=True)
+class Staged(Shape):
+    files, label = ("mma.cuh", "clusters.cuh", "staged.cu"), "mma on staged copies"
+    tiles: int
+    token_tiles: int
+    row_warps: int
+    k_warps: int
+    steps: int
+    resident: int
+
+    @staticmethod
+    def takes(w: Weight) -> bool:
+        """Whether the copy engine can address the weight's rows."""
+        has_scales = w.bits == 4 or w.scales_vary
+        scales_fit = not has_scales or (w.chunk_scale_bytes > 0 and w.scales_shape[1] % 16 == 0)
+        return w.k * w.bits // 8 % LINE == 0 and scales_fit
+
+    def macros(self, w: Weight) -> dict[str, object]:
+        row_shift = w.scale_row_shift if w.chunk_scale_bytes else WHOLE_AXIS
+        return super().macros(w) | {"STAGES": self._stages(w), "SCALE_ROW_SHIFT": row_shift}
+
+    def grids(self, m: int, w: Weight) -> list[Grid]:
+        blocks = -(-w.n // self._rows), -(-m // (8 * self.token_tiles)), min(self.parts, -(-w.k // self._span))
+        threads = 32 * (self.row_warps * self.k_warps + 1)
+        return [Grid("staged", blocks, threads, self._stages(w) * self._stage_bytes(w))]
+
+    def weight_maps(self, codes: int, scales: int, w: Weight) -> Map:
+        of_codes, of_scales, _ = self._boxes(w)
+        first = tensor_maps.describe(codes, w.n, w.k * w.bits // 8, of_codes)
+        return first + (
+            tensor_maps.describe(scales, *w.scales_shape, of_scales) if w.chunk_scale_bytes else tensor_maps.UNUSED
+        )
+
+    def x_box(self, m: int) -> Box:
+        return Box(min(m, 8 * self.token_tiles), 2 * self._span, in_panels=True)
+
+    @property
+    def _rows(self) -> int:
+        return 16 * self.tiles * self.row_warps
+
+    @property
+    def _span(self) -> int:
+        return CHUNK * self.k_warps * self.steps
+
+    def _boxes(self, w: Weight) -> tuple[Box, Box, Box]:
+        scale_rows = (self._rows - 1 >> w.scale_row_shift) + 1 if w.chunk_scale_bytes else 1
+        scales = Box(scale_rows, max(self._span // CHUNK * w.chunk_scale_bytes, 16))
+        return Box(self._rows, self._span * w.bits // 8, in_panels=True), scales, self.x_box(8 * self.token_tiles)
+
+    def _stage_bytes(self, w: Weight) -> int:
+        size = sum(box.rows * box.width for box in self._boxes(w))
+        return size + -size % 1024
+
+    def _stages(self, w: Weight) -> int:
+        return min((_SHARED_BYTES // self.resident - _STATIC_BYTES) // self._stage_bytes(w), 8)
+
+
+@dataclass(frozen=True)
+class Hopper(Shape):
+    files, label = ("clusters.cuh", "hopper.cu"), "wgmma"
     tokens: int
     stages: int
     depth: int
     resident: int
-    parts: int
-    scales_vary: bool = False
+    warps: int = 8
 
-    @property
-    def file(self) -> str:
-        return "hopper.cu"
-
-    @property
-    def label(self) -> str:
-        return "wgmma"
-
-    def compiled(self) -> "Hopper":
-        """Without what is chosen at launch."""
-        return self._replace(parts=0)
-
-    def macros(self) -> dict[str, object]:
+    def macros(self, w: Weight) -> dict[str, object]:
         sums = range(self.tokens // 2)
         names = [f"%{i}" for i in range(len(sums) + 6)]
-        return {field.upper(): int(value) for field, value in self._asdict().items()} | {
+        return super().macros(w) | {
             "SHAPE_NAME": f'"m64n{self.tokens}k16"',
             "SUM_OPERANDS": ", ".join(f'"+f"(d[{i}])' for i in sums),
             "SUM_NAMES": f'"{{{", ".join(names[:-6])}}}"',
@@ -72,54 +129,15 @@ class Hopper(NamedTuple):
             "ADDS_NAME": f'"{names[-1]}"',
         }
 
-    def scratch_bytes(self, m: int, k: int) -> int:
-        return 2 * (m + -m % self.tokens) * (k + -k % CHUNK)
+    def scratch_bytes(self, m: int, w: Weight) -> int:
+        return 2 * (m + -m % self.tokens) * (w.k + -w.k % CHUNK)
 
-    def grids(self, m: int, n: int, k: int, bits: int) -> list[Grid]:
-        token_tiles, chunks = -(-m // self.tokens), -(-k // CHUNK)
-        grid = -(-n // 128), token_tiles, min(self.parts, chunks)
-        arrange = "arrange", (chunks, token_tiles, 1), 4 * self.tokens, 0
-        rings = self.stages * self.tokens * CHUNK * 2 + self.depth * 512 * (4 * bits + 4)
+    def grids(self, m: int, w: Weight) -> list[Grid]:
+        rows, token_tiles, chunks = 16 * self.warps, -(-m // self.tokens), -(-w.k // CHUNK)
+        rings = (self.stages * self.tokens * 16 + self.depth * rows * w.bits) * CHUNK // 8
         # Asking for too much for one more thread block to fit spreads them evenly over the multiprocessors.
-        shared_bytes = max(rings, self.tokens * 132 * 4, _SHARED_BYTES // (self.resident + 1))
-        return [arrange, ("hopper", grid, 256, shared_bytes)]
-
-
-@lru_cache(maxsize=4096)
-def choose_shape(plan: Plan, m: int, half: bool, grouped: bool, target: Target) -> FewRows | Hopper | None:
-    """None where another kind of kernel is faster."""
-    if grouped:
-        return FewRows(1, 1, 8, grouped=True) if m <= 128 else None
-    is_mx, is_fp8 = not plan.scheme.scale.signed, plan.scheme.element.bits == 8
-    rows_each = plan.shape[1] / target.processors
-    if target.capability == 90 and not (half and is_mx) and m > (8 if rows_each > 128 and not is_mx else 16):
-        return _hopper(plan, m, target)
-    if m > 32:
-        return None
-    # About 16 warps on each multiprocessor at once, or else many small thread blocks.
-    warps = 16 if rows_each <= 32 else 8 if rows_each <= (128 if is_fp8 else 96) else 4
-    if m > 8:
-        return FewRows(2, 2, warps)
-    if is_fp8:
-        return FewRows(2, 1, 16) if rows_each <= 32 else FewRows(1, 1, 4, 2) if rows_each <= 64 else FewRows(1, 1, 8)
-    return FewRows(1 if rows_each <= 32 else 2, 1, warps)
-
-
-def _hopper(plan: Plan, m: int, target: Target) -> Hopper | None:
-    _, n, k = plan.shape
-    scales_vary = not plan.scheme.scale.is_narrow and plan.n_blocks[2] > 1
-    row_tiles = -(-n // 128)
-    most_tokens = 128 if scales_vary or 4 * row_tiles * -(-m // 256) <= target.processors else 256
-    tokens = next(size for size in (16, 64, 128, 256) if m <= size or size == most_tokens)
-    tiles = row_tiles * -(-m // tokens)
-    if tokens <= 64 and not target.processors // 3 < tiles <= target.processors:
-        stages, depth = (3, 3) if plan.scheme.element.bits == 8 else (4, 4)
-        resident = 2
-    else:
-        stages, depth, resident = (3, 1, 1) if tokens == 256 else (4, 4 if tokens <= 64 else 2, 1)
-    parts = resident * target.processors // tiles
-    if parts > 2:  # larger clusters do not reach every multiprocessor
-        parts = max(min(resident * target.processors * 4 // 5 // tiles, 8), 2)
-    shape = Hopper(tokens, stages, depth, resident, max(parts, 1), scales_vary)
-    too_many = shape.scratch_bytes(m, k) > _MOST_SCRATCH or (scales_vary and m > 512) or m > 65535
-    return None if too_many else shape
+        shared_bytes = max(rings, self.tokens * (rows + 4) * 4, _SHARED_BYTES // (self.resident + 1))
+        return [
+            Grid("arrange", (chunks, token_tiles, 1), 4 * self.tokens),
+            Grid("hopper", (-(-w.n // rows), token_tiles, min(self.parts, chunks)), 32 * self.warps, shared_bytes),
+        ]

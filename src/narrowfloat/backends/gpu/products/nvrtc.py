@@ -64,6 +64,15 @@ def load(source: str, macros: dict[str, object], capability: int) -> Any:
     return _checked(driver.cuModuleLoadData(image))
 
 
+def call(function: Any, *arguments: object) -> Any:
+    """The result of a function of the driver that needs a context."""
+    results = function(*arguments)
+    if results[0]:
+        _use_primary_context()
+        results = function(*arguments)
+    return _checked(results)
+
+
 def _use_primary_context() -> None:
     """A thread that has made no CUDA call yet has no context."""
     from cuda.bindings import driver
@@ -75,7 +84,7 @@ class Launch:
     """A function whose one parameter is a structure of 64-bit fields, with its grid."""
 
     def __init__(
-        self, module: Any, name: str, grid: tuple[int, int, int], threads: int, capability: int, shared_bytes: int = 0
+        self, module: Any, capability: int, name: str, grid: tuple[int, int, int], threads: int, shared_bytes: int
     ) -> None:
         """From sm_90, the grid's third dimension is a cluster, and the launch may overlap the previous kernel's end."""
         from cuda.bindings import driver
@@ -98,9 +107,7 @@ class Launch:
         parameters = array("Q", (0, *fields))  # a list of one pointer, followed by what it points to
         address = parameters.buffer_info()[0]
         parameters[0] = address + parameters.itemsize
-        if self._driver.cuLaunchKernelEx(configuration, self._function, address, 0)[0]:
-            _use_primary_context()
-            _checked(self._driver.cuLaunchKernelEx(configuration, self._function, address, 0))
+        call(self._driver.cuLaunchKernelEx, configuration, self._function, address, 0)
 
     def _configure(self, stream: int) -> Any:
         configuration = self._driver.CUlaunchConfig()

@@ -3,8 +3,8 @@
 // K is taken in chunks of 128. A sum may take K in any order, so a thread loads whole words of a weight row, and the
 // tokens (the rows of x) are permuted to match.
 //
-// The host defines BITS (4 for E2M1, 8 for E4M3FN), X_TYPE and SCALE_TYPE (each a Type), and RAGGED (if K is not a
-// whole number of chunks; it is a multiple of 32).
+// The host defines BITS (4 for E2M1, 8 for E4M3FN), X_TYPE and SCALE_TYPE (each a Type), SCALES_VARY (if float scales
+// are applied chunk by chunk) and RAGGED (if K is not a whole number of chunks; it is a multiple of 32).
 
 using u8 = unsigned char;
 using u16 = unsigned short;
@@ -99,6 +99,13 @@ __device__ __forceinline__ u32 within_row(u32 start, u32 K) {
   return RAGGED && start >= K ? K - 32 + start % 32 : start;
 }
 
+// `a` where the mask is set, and else `b`, in one instruction.
+__device__ __forceinline__ u32 select_bits(u32 mask, u32 a, u32 b) {
+  u32 bits;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE2;" : "=r"(bits) : "r"(a), "r"(mask), "r"(b));
+  return bits;
+}
+
 // Run j as four pairs of the tokens' type, each field moved to where that type has it. The bias is not corrected.
 __device__ __forceinline__ void spread(const Piece& piece, int j, u32* pairs) {
 #pragma unroll
@@ -106,12 +113,12 @@ __device__ __forceinline__ void spread(const Piece& piece, int j, u32* pairs) {
     if constexpr (BITS == 8) {  // bytes 0 and 2 of a word, then 1 and 3
       const u32 high = piece.words[2 * j + i / 2] << (i % 2 ? 0 : 8);
       pairs[i] = (high & 0x80008000) | (HALF ? high >> 1 & 0x3F803F80 : high >> 4 & 0x07F007F0);
-    } else if constexpr (HALF) {  // nibbles i and i + 4
-      const u32 high = piece.words[j] << (12 - 4 * i);
-      pairs[i] = (high & 0x80008000) | (high >> 3 & 0x0E000E00);
-    } else {  // one product copies a nibble to two places; the mask takes the sign from one and the rest from the other
-      const u32 word = piece.words[j] >> (i / 2 * 8);
-      pairs[i] = (i % 2 ? (word & 0x00F000F0) * 0x104 : (word & 0x000F000F) * 0x1040) & 0x81C081C0;
+    } else {  // nibbles i and i + 4. Two such pairs at once take their signs from one shift and the rest from another.
+      constexpr int GAP = HALF ? 3 : 6;
+      const int near = HALF ? 4 - i % 2 * 4 : 8 - i / 2 * 8, far = 12 - 4 * i - near;
+      const u32 word = piece.words[j], rest = near ? word << (near - GAP) : word >> GAP;
+      const u32 both = select_bits(HALF ? 0x80808080 : 0x88008800, word << near, rest);
+      pairs[i] = both << far & (HALF ? 0x8E008E00 : 0x81C081C0);
     }
   }
 }
@@ -123,9 +130,18 @@ __device__ __forceinline__ void permute(uint4 v, u32* pairs) {
   pairs[2] = __byte_perm(third, v.w, 0x5410), pairs[3] = __byte_perm(third, v.w, 0x7632);
 }
 
+// A pair of one half of `word`. A product takes it at no cost.
+__device__ __forceinline__ u32 twice(u32 word, bool upper) {
+  u32 pair;
+  if (upper) asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {b, b}; }" : "=r"(pair) : "r"(word));
+  else asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {a, a}; }" : "=r"(pair) : "r"(word));
+  return pair;
+}
+
 // The pair that multiplies `spread`'s run j: the scale, and as much of the bias correction as fits.
+template <bool LARGE>
 __device__ __forceinline__ u32 factor(const Piece& piece, int j) {
-  if (SCALE_TYPE == E8M0) return (min(piece.scales, 128u) + 126) * 0x00800080;
+  if (SCALE_TYPE == E8M0) return ((LARGE ? min(piece.scales, 128u) : piece.scales) + 126) * 0x00800080;
   if (SCALE_TYPE != E4M3) return 0x7B807B80;  // 2^120, for E4M3FN weights
   u32 both;                                   // the two scales as float16
 #if __CUDA_ARCH__ >= 890
@@ -137,23 +153,29 @@ __device__ __forceinline__ u32 factor(const Piece& piece, int j) {
       : "=r"(both)
       : "r"((high & 0x80008000) | (high >> 1 & 0x3F803F80) | nan), "r"(0x5C005C00));
 #endif
-  if (HALF) return __byte_perm(times(both, 0x58005800), 0, j < 2 ? 0x1010 : 0x3232);
-  return __byte_perm(__float_as_uint(half_to_float(j < 2 ? both : both >> 16) * 0x1p119f), 0, 0x3232);
+  if (HALF) return twice(times(both, 0x58005800), j >= 2);
+  return twice(__float_as_uint(half_to_float(j < 2 ? both : both >> 16) * 0x1p119f), true);
 }
 
-// Run j as the tensor cores take it.
+// Whether the warp has an e8m0 scale of 2 or more. Real weights have none, so callers branch around what it takes.
+template <int N>
+__device__ __forceinline__ bool has_large_scale(const Piece* pieces) {
+  u32 bits = 0;
+#pragma unroll
+  for (int i = 0; i < N; i++) bits |= pieces[i].scales;
+  return SCALE_TYPE == E8M0 && SCALES_WEIGHTS && __any_sync(~0u, bits >= 128);
+}
+
+// Run j as the tensor cores take it. If LARGE, a second product applies what `factor` cannot hold.
+template <bool LARGE>
 __device__ __forceinline__ void decode(const Piece& piece, int j, u32* pairs) {
+  const u32 rest = piece.scales == 255 ? 0x7FC07FC0 : (max(piece.scales, 128u) - 1) * 0x00800080;
   spread(piece, j, pairs);
 #pragma unroll
-  for (int i = 0; i < 4; i++)
-    if (SCALES_WEIGHTS || !HALF) pairs[i] = times(pairs[i], factor(piece, j));
-}
-
-// The rest of an e8m0 scale above 2, which `factor` cannot hold. Real weights have none, so callers branch around it.
-__device__ __forceinline__ void apply_large_scale(const Piece& piece, u32* pairs) {
-  const u32 rest = piece.scales == 255 ? 0x7FC07FC0 : (max(piece.scales, 128u) - 1) * 0x00800080;
-#pragma unroll
-  for (int i = 0; i < 4; i++) pairs[i] = times(pairs[i], rest);
+  for (int i = 0; i < 4; i++) {
+    if (SCALES_WEIGHTS || !HALF) pairs[i] = times(pairs[i], factor<LARGE>(piece, j));
+    if (LARGE) pairs[i] = times(pairs[i], rest);
+  }
 }
 
 // Sets bit 7 of a byte if a weight is NaN, which `spread` takes for 480.
@@ -172,17 +194,31 @@ struct Row {
   const u8 *codes, *scales;
 };
 
+constexpr int SCALE_SIZE = SCALE_TYPE == FLOAT32 ? 4 : SCALES_CHUNKS ? 2 : 1;
+constexpr int BLOCK = SCALE_TYPE == E4M3 ? 16 : 32;  // of FP4
+
+// The first scale of the values from k on, k being a multiple of 32.
+__device__ __forceinline__ const u8* scale_of(const Row& row, u32 k, u32 float_scale_shift) {
+  return row.scales + (SCALES_CHUNKS ? (k >> float_scale_shift) * SCALE_SIZE : k / BLOCK);
+}
+
 // A row beyond the last repeats it, and its sums are not stored.
 __device__ __forceinline__ Row find_row(const Arguments& a, int expert, int row) {
   row = min(row, int(a.N) - 1);
   const i64 first_scale = expert * a.scale_group_stride + (row >> a.scale_row_shift) * a.scale_row_stride;
   return {pinned(a.codes + (expert * a.N + row) * (a.K * BITS >> 3)),
-          pinned(a.scales + first_scale * (SCALE_TYPE == FLOAT32 ? 4
-                                           : SCALES_CHUNKS       ? 2
-                                                                 : 1))};
+          pinned(a.scales + first_scale * SCALE_SIZE)};
 }
 
-// From sm_90 a kernel may start while the one before it ends. It touches no memory until it has waited for that one.
+// The scales of a thread's piece of the chunk at k.
+__device__ __forceinline__ u32 load_scales(const Row& row, u32 k, u32 K, u32 float_scale_shift) {
+  if (SCALES_VARY) return __float_as_uint(load_float(scale_of(row, k, float_scale_shift), 0, SCALE_TYPE));
+  if (SCALES_CHUNKS) return 0;
+  const u8* from = scale_of(row, within_row(k + run_start(threadIdx.x % 4, 0), K), 0);
+  return SCALE_TYPE == E8M0 ? __ldg(from) : __ldg(reinterpret_cast<const u16*>(from));
+}
+
+// From sm_90 a kernel may start while the one before it ends. It may only prefetch until it has waited for that one.
 __device__ __forceinline__ void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
