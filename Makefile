@@ -4,11 +4,15 @@ BIN := $(VENV)/bin
 SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 PEERS := .venv-peers
 GPU_TESTS := -m "gpu or triton" -n auto --dist worksteal
+# Each tensor gets an allocation of its own, so that its ends are seen. Graphs cannot be captured that way.
+SANITIZER := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no
+CUDA_TESTS := tests/products/test_staged_products.py tests/products/test_products_on_the_device.py
 
 # Packages are installed without bytecode. If Python could not keep it, each test's subprocess would compile its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test suite test-all test-peers test-installs test-builds lint test-gpu exhaustive bench bench-gpu cross-tools
+.PHONY: demo test suite test-all test-peers test-installs test-builds lint exhaustive bench cross-tools
+.PHONY: test-gpu test-gpu-sanitized bench-gpu
 
 demo: $(VENV)/.base
 	rm -rf out/demo
@@ -39,12 +43,20 @@ test-installs: $(VENV)/.test
 test-builds: $(VENV)/.test cross-tools
 	NARROWFLOAT_TEST_BUILDS=1 $(BIN)/pytest -v tests/cpu/test_cpu_builds.py tests/installs/test_sanitized_extensions.py
 
-# These two use the environment that is active, because torch must be the build for your GPU.
+# These three use the environment that is active, because torch must be the build for your GPU.
 test-gpu:
 	$(PYTHON) -m pytest -q $(GPU_TESTS)
 	TRITON_OVERRIDE_ARCH=sm80 $(PYTHON) -m pytest -q $(GPU_TESTS)
 	TRITON_OVERRIDE_ARCH=sm75 $(PYTHON) -m pytest -q $(GPU_TESTS) tests/products
 	$(PYTHON) tests/numerics/exhaustive_float32.py --gpu
+
+test-gpu-sanitized:
+	$(SANITIZER) --padding 64 $(PYTHON) -m pytest -q $(GPU_TESTS) $(CUDA_TESTS) tests/stress/test_random_calls.py \
+		-k "not (graph or chain or afresh or scratch or compile_little)"
+	for tool in racecheck synccheck; do \
+		$(SANITIZER) --tool $$tool --kernel-name regex='staged|hopper|few_rows' $(PYTHON) -m pytest -q $(GPU_TESTS) \
+			$(CUDA_TESTS) -k "(every_shape or size_class) and bfloat16" || exit; \
+	done
 
 bench-gpu:
 	$(PYTHON) benchmarks/scoreboard.py gpu
