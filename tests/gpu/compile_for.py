@@ -31,11 +31,11 @@ def stand_in(scheme, *leading):
 
 def build_cuda_kernels(capability):
     shapes = [FewRows(2, 1, 8, grouped=True)] + [Hopper(64, 4, 4, 1), Staged(2, 2, 2, 4, 1, 2)] * (capability == 90)
-    for scheme, dtype in ((nf.mxfp4, torch.bfloat16), (nf.nvfp4, torch.float16), (nf.fp8_block, torch.bfloat16)):
+    for scheme in (nf.mxfp4, nf.nvfp4, nf.fp8_row, nf.fp8_block):
+        dtype = torch.float16 if scheme == nf.nvfp4 or capability < 80 else torch.bfloat16
         for shape in shapes:
             w = weight_like(scheme, 256, 4096 if isinstance(shape, Staged) else 4128)
-            macros = cuda.macros(shape, w, dtype if capability >= 80 else torch.float16)
-            assert nvrtc.build(cuda.source(shape.files), macros, capability)
+            assert nvrtc.build(cuda.source(shape.files), cuda.macros(shape, w, dtype), capability)
 
 
 def main(target, is_whole):
