@@ -59,10 +59,11 @@ def row(job: str, case: str, ours: float, peer: str, theirs: float, goal: float)
 
 def weight_only_row(scheme: str, name: str, m: int, ours: float, theirs: float, least: float) -> Row:
     """`least` is the time to move the bytes once. Within 85% of that, there is no more to ask of FP8."""
-    goals = {CEILING: 0.85} if m <= 64 and least >= 0.85 * ours else {BEST: GOALS[m]}
+    ceiling = least if m <= 64 else None
+    goals = {CEILING: 0.85} if ceiling and ceiling >= 0.85 * ours else {BEST: GOALS[m]}
     goals = {BEST: 1.25, CEILING: 0.9} if m <= 16 and "fp4" in scheme else goals
     job = "products, M to 16" if m <= 16 else "products, M from 64"
-    return Row(job, f"{name}, M = {m}", "µs", ours, {"humming": theirs}, goals, least if m <= 64 else None)
+    return Row(job, f"{name}, M = {m}", "µs", ours, {"humming": theirs}, goals, ceiling)
 
 
 def humming_layer(scheme: str, w: torch.Tensor) -> Any:
