@@ -50,9 +50,13 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def check_choice(operation: str, what: str, value: object, choices: Collection[str]) -> str:
-    """Returns `value` if it is one of `choices`, and otherwise raises an error that suggests one."""
-    if isinstance(value, str) and value in choices:
-        return value
+    """Returns the choice that `value` spells, in any letter case and with - or _. Otherwise the error suggests one."""
+    if isinstance(value, str):
+        if value in choices:
+            return value
+        for choice in choices:
+            if choice.lower().replace("-", "_") == value.lower().replace("-", "_"):
+                return choice
     raise InvalidValueError(f"{operation}: unknown {what} {value!r}; {suggest(str(value), choices)}")
 
 

@@ -54,15 +54,6 @@ def test_a_whole_file_wins_over_a_stale_index_and_finds_its_config(sharded, tmp_
     assert_whole(open_source(whole / "model.safetensors"))
 
 
-def test_companions_are_what_the_model_needs(sharded):
-    needed = ["tokenizer.json", "tokenizer.model", "chat_template.jinja", "preprocessor_config.json", "LICENSE"]
-    needed += ["modeling_x.py", "additional_chat_templates/tools.jinja"]
-    (sharded / "additional_chat_templates").mkdir()
-    for name in [*needed, "pytorch_model.bin", "consolidated.safetensors", "trainer_state.json", "._tokenizer.json"]:
-        (sharded / name).touch()
-    assert set(open_source(sharded).companions) == set(needed)
-
-
 @pytest.mark.parametrize("file", ["../x.safetensors", "/x.safetensors", "a/../../x", "..\\x", "C:\\x", "a\0"])
 def test_an_index_cannot_point_outside_its_folder(sharded, file):
     point_index(sharded, Q, file)
@@ -93,7 +84,7 @@ def test_what_is_not_a_whole_safetensors_model_is_refused(sharded, tmp_path):
     (tmp_path / "pytorch_model.bin").touch()
     for source, message in [
         (sharded / FIRST, "one shard of several"),
-        (sharded / INDEX, "the model's folder"),
+        (sharded / "config.json", "the model's folder"),
         (tmp_path, "is a pickle"),
         (tmp_path / "nothing", "does not exist"),
         ("models/nothing.safetensors", "does not exist"),

@@ -1,18 +1,18 @@
 """The JSON objects in a checkpoint: configs, indexes and headers."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from narrowfloat.errors import CheckpointError
 
 MAX_BYTES = 100_000_000  # safetensors' own limit on a header; room for about a million tensors
-MAX_DEPTH = 64  # a header nests 3 deep, and a config about 8
 LFS_POINTER = b"version https://git-lfs"
-_NOT_MARKS = bytes(set(range(256)) - set(b'"[]{}'))
+RESTORE = (
+    "replace the damaged files: copy or write them again or, if they came from the hub, "
+    "run `hf download OWNER/NAME --force-download` (with --local-dir for a folder of your own)"
+)
+"""The remedy for a damaged checkpoint. Without force, the hub's client keeps a file that it already has."""
 
 
 def read_object(path: Path) -> dict[str, Any]:
@@ -35,26 +35,16 @@ def parse_object(text: bytes, what: str, may_repeat: bool = True) -> dict[str, A
         return result
 
     try:
-        decoded = text.decode(json.detect_encoding(text))
-        if _depth(decoded) > MAX_DEPTH:
-            raise CheckpointError(f"{what} is nested more than {MAX_DEPTH} deep, which is the limit")
-        value = json.loads(decoded, object_pairs_hook=unambiguous)
+        value = json.loads(text.decode(json.detect_encoding(text)), object_pairs_hook=unambiguous)
     except CheckpointError:
         raise
+    except RecursionError:
+        raise CheckpointError(f"{what} is nested too deeply to be read; {RESTORE}") from None
     except ValueError as error:
         raise CheckpointError(f"{what} {impostor(text) or f'is not valid JSON: {error}'}") from None
     if not isinstance(value, dict):
         raise CheckpointError(f"{what} should hold a JSON object, but holds a {type(value).__name__}")
     return value
-
-
-def _depth(text: str) -> int:
-    """How deep the brackets outside strings nest."""
-    marks = np.frombuffer(re.sub(rb"\\.", b"", text.encode()).translate(None, _NOT_MARKS), np.uint8)
-    outside = ~np.logical_xor.accumulate(marks == ord('"'))
-    brackets = marks[outside & (marks != ord('"'))]
-    steps = np.where((brackets == ord("[")) | (brackets == ord("{")), np.int8(1), np.int8(-1))
-    return int(steps.cumsum(dtype=np.int32).max(initial=0))
 
 
 def write_object(path: Path, value: dict[str, Any]) -> None:
@@ -64,11 +54,11 @@ def write_object(path: Path, value: dict[str, Any]) -> None:
 def impostor(start: bytes) -> str | None:
     """What a file is, with the remedy, if it begins like something that often stands in for a checkpoint's."""
     if not start:
-        return "is empty; download it again"
+        return f"is empty; {RESTORE}"
     if start.startswith(LFS_POINTER):
         return "is a Git LFS pointer, not the file itself; run `git lfs pull`"
     if start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
-        return "is a web page, probably an error from a server; download it again"
+        return f"is a web page, probably an error from a server; {RESTORE}"
     if start.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
         return "is a pickle or a zip of one, which could run code and is never opened; convert it to safetensors"
     return None

@@ -4,26 +4,27 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from narrowfloat.checkpoints import containers, hub, jsonfile, manifest, replacing
+from narrowfloat.checkpoints import containers, filenames, hub, jsonfile, leftovers, manifest, replacing
 from narrowfloat.checkpoints.containers import gguf, mapping
 from narrowfloat.checkpoints.containers.interface import FLOATS, File, Tensor
-from narrowfloat.checkpoints.manifest import CONFIG, WEIGHTS
+from narrowfloat.checkpoints.jsonfile import RESTORE as RESTORE
+from narrowfloat.checkpoints.leftovers import QUANTIZED_KEYS as QUANTIZED_KEYS
+from narrowfloat.checkpoints.manifest import CONFIG
 from narrowfloat.errors import CheckpointError
 
-QUANTIZED_KEYS = ("quantization_config", "compression_config", "quantization")
 QUANTIZED_NAME = re.compile(
     r"(^|\.)(weight_packed|\w*weight_(global_)?scale\w*|scale_(weight|input)|\w+_zero_point|(weight_)?g_idx|qweight|qzeros"
     r"|pre_quant_scale|quant_state\b.*|comfy_quant|scaled_fp8|\w+_proj_(blocks|scales?(_inv)?)|\w+_weight\.(blocks|scales))$"
 )
 """The names of tensors that have no meaning on their own."""
-AS_STORED = "pass dialect='plain' (--from plain) for the tensors as they are stored"
+AS_STORED = "look at the tensors as they are stored, with nf.load(..., dialect='plain') or `inspect --from plain`"
 """The remedy for a checkpoint that is not understood."""
-NAME_DIALECT = "name the dialect with dialect= (on the command line, --from)"
+NAME_DIALECT = "name the dialect, with nf.load(..., dialect=NAME) or `convert --from NAME`"
 """The remedy for one that could be read in several ways."""
 _NEVER_CODES = frozenset({"F64", "F32", "F16", "BF16", "C64", "I64", "BOOL"})
 _SUFFIXES = (".safetensors", ".ptd", ".pte", ".gguf")
@@ -38,7 +39,10 @@ class Source:
         path: the folder, or the lone file.
         tensors: those of all the `files`.
         documents: the contents of those of `manifest.DOCUMENTS` that it has.
-        companions: the other files that a copy of the model needs, by their names in it.
+        companions: the other files that a copy of the model needs, by their relative names in it.
+        left_out: the reason for each file that a copy does without, by its relative name.
+        weights_stem: what the files of weights are called in a copy.
+        adapter: the config of a PEFT adapter that lies beside the model, unless the weights were named themselves.
     """
 
     path: Path
@@ -46,6 +50,10 @@ class Source:
     tensors: dict[str, Tensor]
     documents: dict[str, dict[str, Any]]
     companions: dict[str, Path]
+    left_out: dict[str, str] = field(default_factory=dict)
+    weights_stem: str = "model"
+    adapter: Path | None = None
+    _adapter_remedy: str = field(default="", repr=False)
 
     @property
     def config(self) -> dict[str, Any] | None:
@@ -62,6 +70,11 @@ class Source:
         firsts = (next(iter(file.tensors.values())) for file in self.files.values() if file.tensors)
         companions = (mapping.Origin.of(path) for path in self.companions.values() if path.exists())
         return [*(mapping.origin(tensor.file) for tensor in firsts), *companions]
+
+    def check_no_adapter(self, operation: str) -> None:
+        """Refuses a model that transformers would load with an adapter, since the stored weights are not all of it."""
+        if self.adapter:
+            raise CheckpointError(f"{operation}: {self._adapter_remedy}")
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
@@ -90,14 +103,15 @@ def open_source(source: str | os.PathLike[str], *, headers_only: bool = False) -
         path = hub.fetch(source)
     if path.is_dir():
         return _open_folder(path)
-    if not path.is_file() or path.suffix == ".json":
+    if not path.is_file() or (path.suffix.lower() == ".json" and not manifest.is_index(path.name)):
         raise CheckpointError(f"{path} is not a file of tensors; pass one, or the model's folder")
-    if manifest.SHARD.search(path.name) and not headers_only:
+    file = filenames.weight_file(path.name)
+    is_shard = file is not None and file.suffix == "safetensors" and file.is_one_of_several
+    if is_shard and not headers_only:
         raise CheckpointError(f"{path} is one shard of several; pass the folder that holds them all")
-    if path.name == WEIGHTS and any((path.parent / name).exists() for name in manifest.DOCUMENTS):
-        return replace(_open_folder(path.parent), path=path)
-    if gguf.SPLIT.sub(".gguf", path.name) == manifest.GGUF and (path.parent / manifest.CALIBRATION).exists():
-        return replace(_open_folder(path.parent, path), path=path)
+    beside = [each.name for each in path.parent.glob("*")]
+    if not is_shard and manifest.belongs_to_folder(path.name, beside, path.parent.joinpath):
+        return replace(_open_folder(path.parent, path.name), path=path)
     is_lone = headers_only and not all(path.with_name(name).exists() for name in gguf.split_names(path.name))
     files = {path: containers.read(path)} if is_lone else _read_files(path)
     return Source(path, files, {name: each for file in files.values() for name, each in file.tensors.items()}, {}, {})
@@ -137,22 +151,62 @@ def _scaled_by(name: str) -> set[str]:
     return owners - {name}
 
 
-def _open_folder(folder: Path, entry: Path | None = None) -> Source:
+def _open_folder(folder: Path, named: str | None = None) -> Source:
     replacing.check_finished(folder)
-    names = [path.relative_to(folder).as_posix() for pattern in ("*", "*/*.jinja") for path in folder.glob(pattern)]
-    entry = entry or folder / manifest.entry_point(str(folder), names)
-    is_sharded = entry.suffix == ".json" or manifest.SHARD.search(entry.name)
-    files = _read_shards(entry, names) if is_sharded else _read_files(entry)
+    return _open(folder, manifest.survey(str(folder), manifest.list_files(folder), folder.joinpath, named), str(folder))
+
+
+def _open(folder: Path, found: manifest.Manifest, where: str) -> Source:
+    """Opens the files that were `found` in `folder`, which the user calls `where`."""
+    is_sharded = found.weight_map or (len(found.weights) > 1 and not found.entry.lower().endswith(".gguf"))
+    files = _read_shards(folder, found) if is_sharded else _read_files(folder / found.entry)
     tensors = {name: tensor for file in files.values() for name, tensor in file.tensors.items()}
-    # A GGUF file has its own config. One that lies beside it is that of the model that it was made from.
-    wanted = (manifest.CALIBRATION,) if isinstance(files.get(entry), gguf.File) else manifest.DOCUMENTS
-    documents = {name: jsonfile.read_object(folder / name) for name in wanted if name in names}
-    companions = {name: folder / name for name in manifest.companions(names) if not (folder / name).is_dir()}
-    for path in companions.values():
+    # A GGUF file has its own config, whatever the file is called.
+    wanted = (manifest.CALIBRATION,) if isinstance(files.get(folder / found.entry), gguf.File) else manifest.DOCUMENTS
+    documents = {key: jsonfile.read_object(folder / name) for key, name in found.documents.items() if key in wanted}
+    companions, left_out = {}, dict(found.left_out)
+    for name, stored in found.companions.items():
+        path = folder / stored
+        if _is_needed(name):
+            _check_present(path)
+        if not (os.access(path, os.R_OK) and path.is_file()):
+            left_out[stored] = "not a file that can be read"
+        elif "/" not in name and name.lower().endswith(".safetensors") and _is_copy(path, tensors):
+            left_out[stored] = leftovers.COPY
+        else:
+            companions[name] = path
+    source = Source(folder, files, tensors, documents, companions, left_out, found.stem)
+    if not found.adapter:
+        return source
+    remedy = (
+        f"{where} holds a PEFT adapter beside its model, and the result would lack the adapter. For the base model "
+        f"alone pass {where}/{found.entry}, and then narrowfloat.torch.add_lora(model, {where!r}) adds the adapter; "
+        "or merge the two with PEFT's merge_and_unload first, and save that model to a new folder"
+    )
+    return replace(source, adapter=folder / found.adapter, _adapter_remedy=remedy)
+
+
+def _is_needed(name: str) -> bool:
+    """Whether loaders read this companion, unlike a picture in a README."""
+    is_model_part = "/" not in name and (name == "modules.json" or name.lower().endswith((".py", ".model")))
+    return is_model_part or bool(manifest.companions([name]))
+
+
+def _check_present(path: Path) -> None:
+    if not path.exists():
+        raise CheckpointError(f"{path} is a link to a file that is missing; {RESTORE}")
+    if path.is_file():
         with path.open("rb") as file:
             if (start := file.read(64)).startswith(jsonfile.LFS_POINTER):
                 raise CheckpointError(f"{path} {jsonfile.impostor(start)}")
-    return Source(folder, files, tensors, documents, companions)
+
+
+def _is_copy(path: Path, tensors: dict[str, Tensor]) -> bool:
+    """Whether a second file of weights has the model's own tensors, which vLLM would load over the new ones."""
+    with suppress(CheckpointError):  # a file that we cannot read is carried as it is
+        others = containers.read(path).tensors
+        return bool(tensors) and all(name in others for name in tensors)
+    return False
 
 
 def _read_files(path: Path) -> dict[Path, File]:
@@ -160,22 +214,20 @@ def _read_files(path: Path) -> dict[Path, File]:
     return {**gguf.read_split(path)} if containers.identify(path) == "gguf" else {path: containers.read(path)}
 
 
-def _read_shards(index: Path, beside: list[str]) -> dict[Path, File]:
-    """`index` is the first shard, if there is none."""
-    weight_map = manifest.read_index(index) if index.suffix == ".json" else {}
-    shards = manifest.shards(index.name, weight_map, beside)
-    files, names = {}, set[str]()
-    for shard in sorted({index.parent / name for name in shards}):
+def _read_shards(folder: Path, found: manifest.Manifest) -> dict[Path, File]:
+    index, files, names = folder / found.entry, {}, set[str]()
+    for shard in map(folder.joinpath, found.weights):
         if not shard.is_file():
-            raise CheckpointError(f"{shard} is missing, though {index.name} lists it; download it again")
+            raise CheckpointError(f"{shard} is missing, though {index.name} lists it; {RESTORE}")
         files[shard] = containers.read(shard)
         if twice := names.intersection(files[shard].tensors):
-            raise CheckpointError(f"tensor {min(twice)!r} is in {shard} and also in another shard; download both again")
+            raise CheckpointError(f"tensor {min(twice)!r} is in {shard} and also in another shard; {RESTORE}")
         names.update(files[shard].tensors)
-    is_replaced = set(shards).isdisjoint(weight_map.values())
-    if not is_replaced and (missing := weight_map.keys() - names):
+    listed = {Path(name).name.lower() for name in set(found.weight_map.values())}
+    is_replaced = listed.isdisjoint(shard.name.lower() for shard in files)
+    if not is_replaced and (missing := found.weight_map.keys() - names):
         raise CheckpointError(
             f"{index} lists tensor {min(missing)!r}, which no shard holds; "
-            "download the model again, or remove the index if it is an older model's"
+            f"remove the index if it is an older model's, or else {RESTORE}"
         )
     return files
