@@ -1,8 +1,10 @@
 """`generate_text`, and the tokenizer that goes with a checkpoint."""
 
+import copy
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -57,7 +59,10 @@ def generate_text(
     chat: bool = True,
     on_text: Callable[[str], object] | None = None,
 ) -> str:
-    """The model's answer to `prompt`. It ends with the model's stop token, `max_tokens` or the end of its context.
+    """The model's answer to `prompt`. It ends with an end token, `max_tokens` or the end of the model's context.
+
+    The end tokens are those of the tokenizer, the config and the generation config. Nothing else in the generation
+    config applies, and the model runs in evaluation mode.
 
     Args:
         temperature: 0 takes the likeliest token. Otherwise `top_p` and `top_k` (0 for all) limit the sampling.
@@ -77,38 +82,98 @@ def generate_text(
         raise InvalidValueError(f"generate_text: the prompt has {tokens.shape[1]} tokens; {remedy}")
     check_tokens("generate_text", model, tokens)
 
-    pieces = []
-
-    def receive(text: str, stream_end: bool = False) -> None:
-        pieces.append(text)
-        if on_text and text:
-            on_text(text)
-
-    # Cleaning up spaces would change text that has already been handed over.
-    streamer = transformers.TextStreamer(
-        tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False
+    end_tokens = _end_tokens(model, tokenizer)
+    settings = transformers.GenerationConfig(
+        max_new_tokens=min(max_tokens, room),
+        eos_token_id=end_tokens or None,
+        pad_token_id=end_tokens[0] if end_tokens else None,  # one sequence is never padded, but transformers asks
+        **sampling,
     )
-    streamer.on_finalized_text = receive
+    streamer = _Streamer(tokenizer, on_text)
     tokens = tokens.to(model.device)
-    with torch.random.fork_rng([tokens.device] if tokens.is_cuda else [], enabled=seed is not None):
+    with _evaluating(model), torch.random.fork_rng([tokens.device] if tokens.is_cuda else [], enabled=seed is not None):
         if seed is not None:
             generator = (
                 torch.cuda.default_generators[tokens.get_device()] if tokens.is_cuda else torch.default_generator
             )
             generator.manual_seed(seed)
-        model.generate(
-            input_ids=tokens,
-            attention_mask=torch.ones_like(tokens),
-            max_new_tokens=min(max_tokens, room),
-            num_beams=1,
-            streamer=streamer,
-            **sampling,
+        _with_generation_config(model, transformers.GenerationConfig()).generate(
+            input_ids=tokens, attention_mask=torch.ones_like(tokens), generation_config=settings, streamer=streamer
         )
-    return "".join(pieces)
+    return streamer.text
+
+
+def _end_tokens(model: Any, tokenizer: Any) -> list[int]:
+    """Chat models often name the token that ends a turn in only one of these places."""
+    found: set[int] = set()
+    for source in (tokenizer, model.generation_config, model.config, model.config.get_text_config()):
+        if (tokens := getattr(source, "eos_token_id", None)) is not None:
+            found.update(torch.as_tensor(tokens).reshape(-1).tolist())
+    return sorted(token for token in found if token >= 0)
+
+
+def _with_generation_config(module: Any, config: Any) -> Any:
+    """Returns a shallow copy of the model that has `config` as its generation config, inside any wrappers too.
+
+    transformers fills every setting that a call leaves unset from the model's own generation config. The copy shares
+    the model's layers, and leaves that config in place for other threads.
+    """
+    if module is None or not any("generation_config" in vars(each) for each in module.modules()):
+        return module
+    clone = copy.copy(module)
+    vars(clone)["_modules"] = {name: _with_generation_config(child, config) for name, child in module._modules.items()}
+    if "generation_config" in vars(clone):
+        vars(clone)["generation_config"] = config
+    return clone
+
+
+@contextmanager
+def _evaluating(model: Any) -> Iterator[None]:
+    """Turns dropout off, and afterwards gives each module the mode that it had."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+class _Streamer:
+    """Receives the prompt and then each new token from `model.generate`, and passes the new text on.
+
+    It decodes the answer as a whole. transformers' `TextStreamer` starts afresh on every line, where a SentencePiece
+    tokenizer drops the first space.
+    """
+
+    def __init__(self, tokenizer: Any, on_text: Callable[[str], object] | None) -> None:
+        self.tokenizer, self.on_text = tokenizer, on_text
+        self.tokens: list[int] | None = None
+        self.text = ""
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.tokens = [] if self.tokens is None else self.tokens + tokens.reshape(-1).tolist()
+        # A replacement character at the end may be the first bytes of a character that the next token completes.
+        if self.on_text and not (text := self._decode()).endswith("\ufffd"):
+            self._extend_to(text)
+
+    def end(self) -> None:
+        self._extend_to(self._decode())
+
+    def _decode(self) -> str:
+        # Cleaning up spaces would change text that has already been handed over.
+        return str(self.tokenizer.decode(self.tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def _extend_to(self, text: str) -> None:
+        piece = text[len(self.text) :]
+        self.text += piece
+        if self.on_text and piece:
+            self.on_text(piece)
 
 
 def _sampling(temperature: float, top_p: float, top_k: int, seed: int | None) -> dict[str, Any]:
-    """The keywords of `model.generate`. All are given, so that the checkpoint's own defaults do not apply."""
+    """Checks the sampling arguments, and returns them as settings of a `GenerationConfig`."""
     for name, value, is_valid, remedy in (
         ("temperature", temperature, temperature == 0 or 1e-5 <= temperature < math.inf, "0, or a number from 1e-5 up"),
         ("top_p", top_p, 0 < top_p <= 1, "a number above 0 and up to 1"),
