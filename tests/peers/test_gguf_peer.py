@@ -15,14 +15,15 @@ import tiny_models
 import torch
 from huggingface_hub import snapshot_download
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 from transformers.tokenization_utils_base import generate_merges
 
 import narrowfloat as nf
 from narrowfloat.checkpoints import compare_checkpoints, convert_checkpoint, quantize_checkpoint
-from narrowfloat.checkpoints.dialects import gguf_tokenizer
+from narrowfloat.checkpoints.containers import gguf as container
+from narrowfloat.checkpoints.dialects import gguf_tokenizer, gguf_tokenizer_files
 from narrowfloat.checkpoints.dialects.gguf import Encoder
 
 PROSE = (Path(__file__).parents[2] / "LICENSE").read_text()
@@ -136,6 +137,7 @@ def test_llama_cpp_scales_the_biases_of_an_mlp_which_is_why_nvfp4_is_refused_the
 
 def sentence_pieces(folder, is_legacy):
     options = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity", "minloglevel": 2}
+    options["remove_extra_whitespaces"] = False
     lines = iter(PROSE.splitlines())
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=lines, model_prefix=folder / "sp", vocab_size=700, **options
@@ -173,6 +175,39 @@ def test_the_tokens_are_the_same(tmp_path, kind):
     assert not quantize_checkpoint(source, "mxfp4", tmp_path / "gguf", dialect="gguf").notes
     text = AWKWARD + PROSE + "</s>" + ("" if kind == "Metaspace" else "more")
     assert their_tokens(tmp_path / "gguf", text) == tokenizer.encode(text).ids
+
+
+@pytest.mark.parametrize("name", ["GPT2Tokenizer", "LlamaTokenizer", "PreTrainedTokenizerFast"])
+def test_older_tokenizer_files_give_the_tokens_of_transformers(tmp_path, name):
+    source = tiny_llama(tmp_path / "in", tokenizer := byte_level(use_regex=True))
+    (source / "tokenizer.json").unlink()
+    if name == "GPT2Tokenizer":
+        tokenizer.model.save(str(source))
+    else:
+        sentence_pieces(tmp_path, True)
+        shutil.copy(tmp_path / "sp.model", source / "tokenizer.model")
+    settings = {"tokenizer_class": name, "bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
+    (source / "tokenizer_config.json").write_text(json.dumps(settings))
+    (source / "added_tokens.json").write_text(json.dumps({"<tool>": 700}))
+    quantize_checkpoint(source, "mxfp4", tmp_path / "gguf", dialect="gguf")
+    text = AWKWARD + PROSE + "<tool></s>"
+    assert their_tokens(tmp_path / "gguf", text) == AutoTokenizer.from_pretrained(source).encode(text)
+
+
+@pytest.mark.parametrize("kind", [*TOKENIZERS, *gguf_tokenizer_files.ALIASES])
+def test_the_files_that_we_make_from_its_fields_give_its_tokens(tmp_path, kind):
+    source = tiny_llama(tmp_path / "in", TOKENIZERS[gguf_tokenizer_files.ALIASES.get(kind, kind)](tmp_path))
+    config = json.loads((source / "config.json").read_text())
+    fields = gguf_tokenizer.fields({"tokenizer.json": source / "tokenizer.json"}, config)
+    del fields[gguf_tokenizer.ORIGINAL], fields["tokenizer.ggml.add_bos_token"]  # so that its defaults apply
+    if kind in gguf_tokenizer_files.ALIASES:
+        fields["tokenizer.ggml.pre"] = kind
+    with container.Writer(path := tmp_path / "model.gguf", {}, {"general.architecture": "llama", **fields}):
+        pass
+    for name, data in gguf_tokenizer_files.files(path, container.read(path).fields).items():
+        (source / name).write_bytes(data)
+    text = f" {AWKWARD}{PROSE}</s>more<s> and more"
+    assert their_tokens(tmp_path, text) == AutoTokenizer.from_pretrained(source).encode(text)
 
 
 def test_a_model_without_a_tokenizer_and_one_with_input_scales_load(tmp_path):

@@ -20,6 +20,7 @@ from narrowfloat.checkpoints.containers import interface
 from narrowfloat.checkpoints.containers.interface import MAX_DIMENSIONS, Spec, Tensor
 from narrowfloat.checkpoints.containers.mapping import map_file
 from narrowfloat.checkpoints.containers.placing import PlacedWriter
+from narrowfloat.checkpoints.jsonfile import RESTORE
 from narrowfloat.errors import CheckpointError, require
 
 MAGIC = b"GGUF"
@@ -68,10 +69,26 @@ class Blocks(Spec):
 
 @dataclass(frozen=True)
 class Encoded:
-    """An array in a header, which is not decoded. `data` begins with the type of its items."""
+    """An array in a header, which is decoded only on request. `data` begins with the type of its items."""
 
     length: int
     data: bytes = field(repr=False)
+
+    @property
+    def holds_strings(self) -> bool:
+        return self.data.startswith(struct.pack("<I", _STRING))
+
+    def tolist(self, errors: str = "strict") -> list[Any]:
+        """The items. `errors` says what becomes of a string that is not UTF-8, as in `bytes.decode`."""
+        (kind, _), end = struct.unpack_from("<IQ", self.data), struct.calcsize("<IQ")
+        if kind != _STRING:
+            return list(np.frombuffer(self.data, f"<{_SCALARS[kind]}", self.length, end).tolist())
+        strings = []
+        for _ in range(self.length):
+            start = end + _LENGTH.size
+            end = start + _LENGTH.unpack_from(self.data, end)[0]
+            strings.append(self.data[start:end].decode(errors=errors))
+        return strings
 
 
 Value = str | np.generic | NDArray[Any] | Sequence[str] | Encoded
@@ -117,13 +134,13 @@ class _Header:
 
     def _limit(self, count: int, limit: int, what: str) -> None:
         if count > limit:
-            raise self._error(f"claims {count:,} {what}, and the limit is {limit:,}; download it again")
+            raise self._error(f"claims {count:,} {what}, and the limit is {limit:,}; {RESTORE}")
 
     def _skip(self, n_bytes: int) -> int:
         start, self.end = self.end, self.end + n_bytes
         if self.end > len(self._data):
             self._limit(self.end, MAX_HEADER_BYTES, "bytes of header")
-            raise _Truncated(f"{self.path} is truncated: it ends inside its header; download it again")
+            raise _Truncated(f"{self.path} is truncated: it ends inside its header; {RESTORE}")
         return start
 
     def _unpack(self, layout: str) -> tuple[Any, ...]:
@@ -137,7 +154,7 @@ class _Header:
         try:
             name = self._string().decode()
         except UnicodeDecodeError:
-            raise self._error(f"has {what} with names that are not UTF-8; download it again") from None
+            raise self._error(f"has {what} with names that are not UTF-8; {RESTORE}") from None
         if name in taken:
             raise self._error(f"has two {what} named {name!r}")
         return name
@@ -181,7 +198,10 @@ class _Header:
         if number in _PLAIN_TYPES:
             return offset, Spec(_PLAIN_TYPES[number], shape)
         if (kind := _block_type(self.path, number)) is None:
-            raise self._error(f"has the tensor {name!r} of the unknown ggml type {number}; a newer gguf may know it")
+            raise self._error(
+                f"has the tensor {name!r} of the unknown ggml type {number}; start from the original model, "
+                "or upgrade the gguf package if you only want the tensors listed"
+            )
         if not shape or shape[-1] % kind.size:
             raise self._error(f"has the {kind.name} tensor {name!r} of shape {shape}, not in blocks of {kind.size}")
         return offset, Blocks.of(kind, shape)
@@ -212,12 +232,12 @@ def read(path: Path) -> File:
             raise CheckpointError(f"{path}: tensor {name!r} {fault}: it starts at byte {offset:,}, not {position:,}")
         if (end := data_start + offset + spec.nbytes) > len(mapped):
             raise CheckpointError(
-                f"{path} is truncated: it has {len(mapped):,} bytes, and {name!r} ends at {end:,}; download it again"
+                f"{path} is truncated: it has {len(mapped):,} bytes, and {name!r} ends at {end:,}; {RESTORE}"
             )
         tensors[name] = Tensor(spec, mapped, data_start + offset)
         position = _aligned(offset + spec.nbytes, int(alignment))
     if len(mapped) > data_start + position:
-        raise CheckpointError(f"{path} has data after its last tensor; download it again")
+        raise CheckpointError(f"{path} has data after its last tensor; {RESTORE}")
     metadata = {key: str(value) for key, value in header.fields.items() if not isinstance(value, Encoded)}
     return File(tensors, metadata, fields=header.fields)
 
@@ -257,7 +277,9 @@ def read_split(path: Path) -> dict[Path, File]:
     files, names = {}, set[str]()
     for part in map(path.with_name, split_names(path.name)):
         if not part.is_file():
-            raise CheckpointError(f"{part} is missing, though {path.name} is a part of the same model; download it")
+            raise CheckpointError(
+                f"{part} is missing, though {path.name} is a part of the same model; put all the parts in one folder"
+            )
         files[part] = first if part == path else read(part)
         if twice := names.intersection(files[part].tensors):
             raise CheckpointError(f"tensor {min(twice)!r} is in {part} and also in another shard")
@@ -275,7 +297,7 @@ def read_split(path: Path) -> dict[Path, File]:
 class Writer(PlacedWriter):
     def __init__(self, path: Path, specs: Mapping[str, Spec], metadata: Mapping[str, Value]) -> None:
         header = [struct.pack("<4sIQQ", MAGIC, 3, len(specs), len(metadata))]
-        header += [_text(key) + _encode(value) for key, value in metadata.items()]
+        header += [_text(key) + encode(value) for key, value in metadata.items()]
         places, position = {}, 0
         for name, spec in specs.items():
             if isinstance(spec, Blocks):
@@ -303,7 +325,8 @@ def _text(text: str) -> bytes:
     return _LENGTH.pack(len(data)) + data
 
 
-def _encode(value: Value) -> bytes:
+def encode(value: Value) -> bytes:
+    """A field's type and value, as a header stores them."""
     if isinstance(value, str):
         return struct.pack("<I", _STRING) + _text(value)
     if isinstance(value, np.generic):

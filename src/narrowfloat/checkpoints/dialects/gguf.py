@@ -8,6 +8,7 @@ A Llama has llama.cpp's names, fields and tokenizer. Any other model is stored, 
 """
 
 import math
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -21,9 +22,9 @@ from narrowfloat.arrays.array import Array
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints import jsonfile
 from narrowfloat.checkpoints.containers import gguf as container
-from narrowfloat.checkpoints.containers.gguf import NVFP4, Blocks, Value
+from narrowfloat.checkpoints.containers.gguf import NVFP4, Blocks, Encoded, Value
 from narrowfloat.checkpoints.containers.interface import Tensor
-from narrowfloat.checkpoints.dialects import gguf_blocks, gguf_llama, parts
+from narrowfloat.checkpoints.dialects import gguf_blocks, gguf_llama, gguf_tokenizer_files, parts
 from narrowfloat.checkpoints.dialects.gguf_blocks import LARGEST_SCALE, TYPES
 from narrowfloat.checkpoints.dialects.gguf_llama import EMBEDDING, ROPE_FACTORS, Heads, Llama, Unsupported
 from narrowfloat.checkpoints.dialects.gguf_writing import CONFIG
@@ -35,6 +36,14 @@ from narrowfloat.errors import CheckpointError
 from narrowfloat.formats.schemes import Scheme, nvfp4
 
 _SCHEMES = {kind: scheme for scheme, kind in TYPES.items()}
+# Fields in these namespaces, and in the architecture's own, do not change what a stored tensor stands for.
+_KNOWN_NAMESPACES = ("general", "tokenizer", "split", "quantize", "narrowfloat")
+_TRANSFORM = re.compile(r"hadamard|rotation|permutation", re.IGNORECASE)
+_NOT_MODELS = {
+    "adapter": "a LoRA adapter, not a model; merge it into its base model with llama-export-lora",
+    "controlvector": "a control vector, not a model; pass the model that it steers",
+    "imatrix": "an importance matrix, not a model; pass the model that it was measured on",
+}
 
 
 def recognizes(source: Source) -> bool:
@@ -49,6 +58,9 @@ def read(source: Source) -> Reading:
     first = next(iter(source.files.values()))
     if not isinstance(first, container.File):
         raise CheckpointError(f"{source.path} is not a GGUF file; name another dialect, or none")
+    for file in source.files.values():
+        if isinstance(file, container.File):
+            _check_fields(source, file.fields)
     heads = gguf_llama.heads_in(first.fields)
     entries: dict[str, Entry] = {}
     for stored, tensor in source.tensors.items():
@@ -81,7 +93,34 @@ def read(source: Source) -> Reading:
     elif config is None and (architecture := first.metadata.get("general.architecture", "unknown")) != "unknown":
         caveats = [f"The tensors keep the names and the arrangement of llama.cpp's {architecture!r}, without a config."]
     markers = [ROPE_FACTORS] if heads and config and entries.pop(ROPE_FACTORS, None) else []
-    return Reading(entries, markers, config=config, caveats=partial(tuple, caveats))
+    embedded_files = partial(gguf_tokenizer_files.files, source.path, first.fields)
+    return Reading(entries, markers, config=config, caveats=partial(tuple, caveats), embedded_files=embedded_files)
+
+
+def _check_fields(source: Source, fields: Mapping[str, Value]) -> None:
+    """Refuses a file whose fields say that its tensors are not simply a model's weights."""
+    architecture = str(fields.get("general.architecture"))
+    kind = "adapter" if "adapter.type" in fields else str(fields.get("general.type"))
+    if what := _NOT_MODELS.get(kind) or _NOT_MODELS.get(architecture):
+        raise CheckpointError(f"{source.path} is {what}, or {AS_STORED}")
+    remedy = f"start from the original model, or {AS_STORED}"
+    weights = {name for name in source.tensors if name.endswith(".weight")}
+    for key, value in fields.items():
+        if key.partition(".")[0] in (*_KNOWN_NAMESPACES, architecture):
+            continue
+        if _TRANSFORM.search(key):
+            raise CheckpointError(
+                f"{source.path} has the field {key}, so its weights are right only after a transform that we do not "
+                f"apply; {remedy}"
+            )
+        # A field that singles out a weight, as comfy.gguf.orig_shape.<name> does, is there to say how to read it.
+        mentioned = value.tolist("replace") if isinstance(value, Encoded) and value.holds_strings else []
+        mentioned += [key[dot.end() :] for dot in re.finditer(r"\.", key[:256])]
+        if named := weights.intersection(mentioned):
+            raise CheckpointError(
+                f"{source.path} has the field {key}, which is not understood and may change what {min(named)!r} "
+                f"stands for; {remedy}"
+            )
 
 
 def _weight_entry(source: Source, stored: str, name: str, spec: Blocks, heads: Heads | None) -> Entry:

@@ -134,7 +134,7 @@ class Llama:
         scaling = values.pop(_SCALING, "linear")
         is_unscaled = scaling == "none" or (scaling == "linear" and not rope["factor"])
         llama = cls.from_config(config | {"rope_scaling": rope | {"rope_type": "default" if is_unscaled else scaling}})
-        neutral = dict.fromkeys(_ALSO_HEAD_DIM, llama.sizes["head_dim"])
+        neutral = dict.fromkeys(_ALSO_HEAD_DIM, llama.sizes["head_dim"]) | {"llama.attention.causal": True}
         if key := next((key for key, value in values.items() if value != neutral.get(key, 0)), None):
             raise Unsupported(f"it has {key} = {values[key]}")
         if factors is None:

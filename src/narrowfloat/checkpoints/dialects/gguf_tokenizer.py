@@ -1,16 +1,32 @@
-"""A tokenizer.json as llama.cpp's fields. llama.cpp has a fixed set of tokenizers, so any other is not written."""
+"""A folder's tokenizer as llama.cpp's fields. llama.cpp has a fixed set of tokenizers, so any other is not written."""
 
+import hashlib
+import json
 import re
 from collections.abc import Iterator, Mapping
-from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from narrowfloat.checkpoints import jsonfile
-from narrowfloat.checkpoints.containers.gguf import Value
+from narrowfloat.checkpoints.containers.gguf import Value, encode
+from narrowfloat.checkpoints.dialects import gguf_tokenizer_sources as sources
 from narrowfloat.checkpoints.dialects.gguf_llama import Unsupported
+from narrowfloat.checkpoints.dialects.gguf_tokenizer_sources import Document, TokenType
+from narrowfloat.errors import CheckpointError
+
+PREFIX, TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
+ORIGINAL = "narrowfloat.tokenizer"
+"""The field with what llama.cpp's fields leave out, such as the tokenizer's class and the generation settings.
+
+It has four strings: the `digest` of those fields, then tokenizer.json without its vocabulary, tokenizer_config.json
+without its chat templates, and generation_config.json.
+"""
+END_TOKENS = frozenset(
+    {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>", "<EOT>"}
+)
+"""llama.cpp stops at tokens with these texts, whatever the fields say."""
 
 _LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
@@ -22,7 +38,7 @@ _TEKKEN = (
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 # (how text is split, whether a word that is in the vocabulary is taken whole): llama.cpp's name
-_PRE_TOKENIZERS = {
+PRE_TOKENIZERS = {
     (("words", "bytes"), False): "gpt-2",
     (("digits", "words", "bytes"), False): "smollm",
     ((_LLAMA3, "bytes"), True): "llama-bpe",
@@ -30,31 +46,49 @@ _PRE_TOKENIZERS = {
     ((_LLAMA3.replace("{1,3}", ""), "bytes"), False): "qwen2",
     ((_TEKKEN, "bytes"), True): "tekken",
 }
-_BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
-
-
-class _Kind(IntEnum):
-    NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 
 
 def fields(companions: Mapping[str, Path], config: Mapping[str, Any]) -> dict[str, Value]:
     """Raises `Unsupported` unless llama.cpp is known to have the same tokenizer."""
-    if "tokenizer.json" not in companions:
-        raise Unsupported("the model has no tokenizer.json")
-    tokenizer, settings, generation = (
-        jsonfile.read_object(companions[name]) if name in companions else {}
-        for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
-    )
     try:
-        ids = tokenizer["model"]["vocab"] if tokenizer["model"].get("type", "BPE") == "BPE" else None
-        if ids is None:
-            raise Unsupported(f"tokenizer.json has a {tokenizer['model']['type']} model, not BPE")
-        ids = ids | {token["content"]: token["id"] for token in tokenizer.get("added_tokens") or ()}
-        found = _vocabulary(tokenizer, ids, config["vocab_size"])
-        found |= _special_tokens(tokenizer, ids, settings, [config, generation])
-        return {f"tokenizer.ggml.{key}": value for key, value in found.items()} | _templates(companions, settings)
+        tokenizer, settings = sources.read(companions, config)
+        path = companions.get("generation_config.json")
+        generation, ids = jsonfile.read_object(path) if path else {}, sources.token_ids(tokenizer)
+        roles = _tokens_by_role(ids, settings, [config, generation])
+        found = _vocabulary(tokenizer, ids, config["vocab_size"]) | _special_tokens(tokenizer, ids, settings, roles)
+        found = {PREFIX + key: value for key, value in found.items()} | _templates(companions, settings)
+    except CheckpointError:
+        raise
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:  # JSON may hold anything
         raise Unsupported(f"the tokenizer's files are not understood ({error!r})") from None
+
+    in_fields = ("vocab", "merges") if f"{PREFIX}merges" in found else ("vocab",)
+    documents = (
+        tokenizer | {"model": {key: value for key, value in tokenizer["model"].items() if key not in in_fields}},
+        {key: value for key, value in settings.items() if key not in ("chat_template", "auto_map")},
+        {f"{role}_token_id": roles[role][0] for role in ("bos", "pad") if roles[role] and not path}
+        | generation
+        | end_setting(roles["eos"]),
+    )
+    return found | {ORIGINAL: [digest(found), *(json.dumps(each, separators=(",", ":")) for each in documents)]}
+
+
+def carried(found: Mapping[str, Value]) -> dict[str, Value]:
+    """Those of a file's fields that make up its tokenizer."""
+    return {key: value for key, value in found.items() if key.startswith("tokenizer.") or key == ORIGINAL}
+
+
+def digest(found: Mapping[str, Value]) -> str:
+    """Changes when a tool edits the vocabulary or the special tokens."""
+    encoded = (key.encode() + encode(found[key]) for key in sorted(found) if key.startswith(PREFIX))
+    return hashlib.sha256(b"".join(encoded)).hexdigest()
+
+
+def end_setting(numbers: list[int]) -> Document:
+    """The part of a generation config that lists its end tokens."""
+    ends = list(dict.fromkeys(numbers))
+    return {"eos_token_id": ends if len(ends) > 1 else ends[0]} if ends else {}
 
 
 def _vocabulary(tokenizer: Mapping[str, Any], ids: Mapping[str, int], size: int) -> dict[str, Value]:
@@ -62,27 +96,28 @@ def _vocabulary(tokenizer: Mapping[str, Any], ids: Mapping[str, int], size: int)
     if option := next(filter(model.get, ("dropout", "continuing_subword_prefix", "end_of_word_suffix")), None):
         raise Unsupported(f"tokenizer.json has {option}, which llama.cpp lacks")
     if not (len(set(ids.values())) == len(ids) and 0 <= min(ids.values()) <= max(ids.values()) < size <= 1 << 21):
-        raise Unsupported(f"the tokens of tokenizer.json do not have distinct ids among the model's {size:,}")
-    tokens, kinds = [f"[PAD{number}]" for number in range(size)], np.full(size, _Kind.UNUSED, np.int32)
+        raise Unsupported(f"the tokenizer's tokens do not have distinct ids among the model's {size:,}")
+    tokens, kinds = [f"[PAD{number}]" for number in range(size)], np.full(size, TokenType.UNUSED, np.int32)
     for token, number in ids.items():
-        tokens[number], kinds[number] = token, _Kind.NORMAL
+        tokens[number], kinds[number] = token, TokenType.NORMAL
     for added in tokenizer.get("added_tokens") or ():
-        kinds[added["id"]] = _Kind.CONTROL if added["special"] else _Kind.USER_DEFINED
+        kinds[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
         if option := next(filter(added.get, ("lstrip", "rstrip", "single_word")), None):
             raise Unsupported(f"the token {added['content']!r} has {option}, which GGUF cannot record")
     merges = [tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in model["merges"]]
+    merges = list(dict.fromkeys(merges[::-1]))[::-1]  # a repeated merge has its last rank, but its first in llama.cpp
     steps = (*_steps(tokenizer.get("normalizer")), *_steps(tokenizer.get("pre_tokenizer")))
     takes_words = bool(model.get("ignore_merges"))
 
     found: dict[str, Value] = {"tokens": tokens, "token_type": kinds}
-    if name := _PRE_TOKENIZERS.get((steps, takes_words)):
+    if name := PRE_TOKENIZERS.get((steps, takes_words)):
         return found | {"model": "gpt2", "pre": name, "merges": [f"{left} {right}" for left, right in merges]}
     if not (steps in (("prefix", "spaces"), ("spaces",)) and model.get("byte_fallback") and not takes_words):
-        raise Unsupported("tokenizer.json normalizes or splits text in a way that llama.cpp is not known to have")
-    kinds[[ids[token] for token in _BYTES]] = _Kind.BYTE
+        raise Unsupported("the tokenizer normalizes or splits text in a way that llama.cpp is not known to have")
+    kinds[[ids[token] for token in BYTES]] = TokenType.BYTE
     if model.get("unk_token"):
-        kinds[ids[model["unk_token"]]] = _Kind.UNKNOWN
-    scores = _scores(merges, {token for token, kind in zip(tokens, kinds, strict=True) if kind == _Kind.NORMAL})
+        kinds[ids[model["unk_token"]]] = TokenType.UNKNOWN
+    scores = _scores(merges, {token for token, kind in zip(tokens, kinds, strict=True) if kind == TokenType.NORMAL})
     found["scores"] = np.array([scores.get(token, -len(merges)) for token in tokens], np.float32)
     return found | {"model": "llama", "pre": "default", "add_space_prefix": np.bool_("prefix" in steps)}
 
@@ -112,25 +147,36 @@ def _steps(stage: Any) -> Iterator[str]:
 
 def _scores(merges: list[tuple[str, ...]], pieces: set[str]) -> dict[str, int]:
     """SentencePiece joins any two pieces that make a third, the best score first. The merges must say the same."""
-    pairs = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece)))
-    if not set(merges).issuperset(pair for pair in pairs if pieces.issuperset(pair)):
-        raise Unsupported("the merges of tokenizer.json are not those of a SentencePiece model")
+    if not set(merges).issuperset(sources.joinable_pairs(pieces)):
+        raise Unsupported("the tokenizer's merges are not those of a SentencePiece model")
     return {left + right: -rank for rank, (left, right) in reversed(list(enumerate(merges)))}
 
 
-def _special_tokens(
-    tokenizer: Mapping[str, Any], ids: Mapping[str, int], settings: Mapping[str, Any], configs: list[Mapping[str, Any]]
-) -> dict[str, Value]:
-    def candidates(role: str) -> list[int]:
-        token = settings.get(f"{role}_token")
-        numbers = [ids.get(token["content"] if isinstance(token, dict) else token or "")]
+def _tokens_by_role(
+    ids: Mapping[str, int], settings: Document, configs: list[Mapping[str, Any]]
+) -> dict[str, list[int]]:
+    """The ids that the tokenizer and then the `configs` give to each role."""
+    known, roles = set(ids.values()), {}
+    for role in ("bos", "eos", "unk", "pad"):
+        numbers = [ids.get(settings.get(f"{role}_token") or "")]
         for config in configs:
             numbers += each if isinstance(each := config.get(f"{role}_token_id"), list) else [each]
-        return [number for number in dict.fromkeys(numbers) if number in known]
+        roles[role] = [number for number in dict.fromkeys(numbers) if number is not None and number in known]
+    return roles
 
-    known = set(ids.values())
-    roles = {"bos": ("bos",), "eos": ("eos", "eot", "eom"), "unk": ("unknown",), "pad": ("padding",)}
-    numbers = {key: each for role, keys in roles.items() for key, each in zip(keys, candidates(role), strict=False)}
+
+def _special_tokens(
+    tokenizer: Document, ids: Mapping[str, int], settings: Document, roles: Mapping[str, list[int]]
+) -> dict[str, Value]:
+    known, ends = set(ids.values()), roles["eos"]
+    keys = {"bos": ("bos",), "eos": ("eos", "eot", "eom"), "unk": ("unknown",), "pad": ("padding",)}
+    if len(ends) > len(keys["eos"]):
+        recognized = {ids.get(token) for token in END_TOKENS}
+        ends = [ends[0], *(number for number in ends[1:] if number not in recognized)]
+        if len(ends) > len(keys["eos"]):
+            raise Unsupported(f"the model has the end tokens {roles['eos']}, and llama.cpp would stop at only three")
+    listed = {**roles, "eos": ends}
+    numbers = {key: number for role in keys for key, number in zip(keys[role], listed[role], strict=False)}
     found: dict[str, Value] = {}
     around = _surrounding(tokenizer.get("post_processor"))
     for side, role in enumerate(("bos", "eos")):
@@ -169,6 +215,6 @@ def _templates(companions: Mapping[str, Path], settings: Mapping[str, Any]) -> d
         if name == "chat_template.jinja" or name.startswith("additional_chat_templates/")
     } or ({"default": listed} if isinstance(listed, str) else {each["name"]: each["template"] for each in listed})
     return {
-        "tokenizer.chat_template" + ("" if name == "default" else "." + re.sub(r"\W", "_", name)): str(template)
+        TEMPLATE + ("" if name == "default" else "." + re.sub(r"\W", "_", name)): str(template)
         for name, template in templates.items()
     }
