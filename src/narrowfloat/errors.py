@@ -45,18 +45,23 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     import difflib
 
     names = list(choices)
-    close = difflib.get_close_matches(word.lower(), names, n=1)
-    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(names)}"
+    by_lower_case = {name.lower(): name for name in names}
+    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return f"did you mean {by_lower_case[close[0]]!r}?" if close else f"choose from {', '.join(names)}"
 
 
 def check_choice(operation: str, what: str, value: object, choices: Collection[str]) -> str:
     """Returns the choice that `value` spells, in any letter case and with - or _. Otherwise the error suggests one."""
-    if isinstance(value, str):
-        if value in choices:
-            return value
-        for choice in choices:
-            if choice.lower().replace("-", "_") == value.lower().replace("-", "_"):
-                return choice
+    if isinstance(value, str) and value not in choices:
+        spelling = value.lower().replace("-", "_")
+        value = next((choice for choice in choices if choice.lower().replace("-", "_") == spelling), value)
+    return check_exact_choice(operation, what, value, choices)
+
+
+def check_exact_choice(operation: str, what: str, value: object, choices: Collection[str]) -> str:
+    """Like `check_choice`, for a name that is stored or compared as it was given, and so has only one spelling."""
+    if isinstance(value, str) and value in choices:
+        return value
     raise InvalidValueError(f"{operation}: unknown {what} {value!r}; {suggest(str(value), choices)}")
 
 

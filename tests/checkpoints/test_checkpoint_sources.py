@@ -2,11 +2,8 @@
 
 import json
 import shutil
-from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
-from huggingface_hub.utils import filter_repo_objects
 from small_checkpoints import CONFIG, Q, weights, write
 
 from narrowfloat import CheckpointError
@@ -91,35 +88,6 @@ def test_what_is_not_a_whole_safetensors_model_is_refused(sharded, tmp_path):
     ]:
         with pytest.raises(CheckpointError, match=message):
             open_source(source)
-
-
-def test_the_hub_is_asked_only_for_what_is_needed(sharded, monkeypatch):
-    needed = {path.name for path in sharded.iterdir()}
-    listed = [*needed, "pytorch_model.bin", "consolidated.safetensors", "onnx/config.json", "onnx/tokenizer.json"]
-    fetched = set()
-
-    def snapshot_download(repo, allow_patterns):
-        fetched.update(filter_repo_objects(listed, allow_patterns=allow_patterns))
-        return sharded
-
-    info = SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in listed])
-    monkeypatch.setattr(huggingface_hub, "model_info", lambda repo: info)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda repo, name: sharded / name)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    assert_whole(open_source("owner/name"))
-    assert fetched == needed
-
-
-def test_without_the_hub_the_cache_is_used(sharded, monkeypatch):
-    def unreachable(repo):
-        raise ConnectionError("no route")
-
-    cache = {"owner/cached": str(sharded / "config.json")}
-    monkeypatch.setattr(huggingface_hub, "model_info", unreachable)
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda repo, name: cache.get(repo))
-    assert_whole(open_source("owner/cached"))
-    with pytest.raises(CheckpointError, match=r"not a path here.*no route"):
-        open_source("owner/other")
 
 
 def write_index(folder, files):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import pickle
+import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -94,7 +95,7 @@ DAMAGED = {
     "pickle": pickle.dumps({"a": 1}),
     "zip": b"PK\x03\x04" + bytes(100),
     "not valid JSON": file_with('{"a": ', 0),
-    "nested more than 64 deep": file_with('{"a":' + "[" * 100_000, 0),
+    "nested too deeply": file_with('{"a":' + "[" * 100_000, 0),
     "'a' twice": file_with(f'{{"a": {json.dumps(entry(0, 1))}, "a": {json.dumps(entry(1, 2))}}}', 2),
     "'same' twice": file_with('{{"same": {0}, "same": {0}}}'.format(json.dumps(entry(0, 1))), 1),
     "the limit is 100,000,000": (10**8 + 1).to_bytes(8, "little") + b"{",
@@ -128,3 +129,15 @@ def test_a_changed_byte_is_refused_or_read_as_the_package_reads_it(tmp_path_fact
     with contextlib.suppress(CheckpointError):
         ours = {name: tensor.data.tobytes() for name, tensor in read(path).tensors.items()}
         assert ours == {name: tensor["data"] for name, tensor in safetensors.deserialize(content)}
+
+
+def test_a_long_header_of_escapes_takes_memory_in_proportion(tmp_path):
+    text = '"' * 3_000_000
+    with Writer(tmp_path / "a", {}, {"text": text}):
+        pass
+    tracemalloc.start()
+    try:
+        found, peak = read(tmp_path / "a").metadata["text"], tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert found == text and peak < 2 * (tmp_path / "a").stat().st_size

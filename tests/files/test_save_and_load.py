@@ -222,7 +222,7 @@ FAULTS = {
     "needs a tensor_scale": lambda d, t: d["tensors"]["q"].pop("tensor_scale"),
     "scales should fill the shape": lambda d, t: t.update({"q.scales": t["q.scales"][1:].clone()}),
     "stored as float8_e5m2": lambda d, t: t.update({"q.scales": t["q.scales"].view(torch.float8_e5m2)}),
-    "unknown scheme": lambda d, t: d["tensors"]["q"].update(scheme="int4"),
+    "unknown scheme": lambda d, t: d["tensors"]["q"].update(scheme="mxfp5"),
     "along axis -2 has scales of shape": lambda d, t: d["tensors"]["q"].update(axis=-2),
     "a part of both": lambda d, t: d["tensors"].update(twin=d["tensors"]["q"]),
     "two tensors named 'q'": lambda d, t: t.update(q=torch.ones(1)),
@@ -286,3 +286,20 @@ def test_from_and_to_a_gpu(path):
         assert isinstance(tensors["x"], kind) and isinstance(nf.dequantize(tensors["q"]), kind)
         assert_same_bits(tensors["q"], q)
         assert_same_values(tensors["x"], X.astype(ml_dtypes.bfloat16).T)
+
+
+@pytest.mark.parametrize("dialect", [None, "plain"])
+def test_saving_what_was_loaded_keeps_the_metadata(tmp_path, dialect):
+    path, weight = tmp_path / "a.safetensors", nf.quantize(np.ones((4, 32), np.float32), "mxfp4")
+    nf.save(path, {"weight": weight}, metadata={"author": "me"})
+    nf.save(path, nf.load(path, dialect=dialect))
+    assert nf.load(path).metadata == {"author": "me"} and nf.load(path)["weight"].scheme == nf.mxfp4
+    nf.save(path, nf.load(path), metadata={})
+    assert nf.load(path).metadata == {}
+
+
+def test_a_path_may_start_at_home_and_be_in_capitals(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    nf.save("~/A.SAFETENSORS", {"x": np.ones(2, np.float32)})
+    assert list(nf.load("~/A.SAFETENSORS")) == list(nf.load("~")) == ["x"]
+    assert (tmp_path / "A.SAFETENSORS").exists()

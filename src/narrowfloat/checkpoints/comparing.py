@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from narrowfloat.arrays.quantized import Quantized
-from narrowfloat.checkpoints import tasks
+from narrowfloat.checkpoints import hub, tasks
 from narrowfloat.checkpoints.dialects.interface import SCALE_NAME
 from narrowfloat.checkpoints.entries import Entry
 from narrowfloat.checkpoints.loading import Checkpoint, load
@@ -97,7 +97,10 @@ def compare_checkpoints(
     in `quantize_checkpoint`.
     """
     tasks.check_executor("compare", executor)
-    first, second = (each if isinstance(each, Checkpoint) else load(each) for each in (a, b))
+    with hub.one_commit():
+        first, second = (each if isinstance(each, Checkpoint) else load(each) for each in (a, b))
+    for side in (first, second):
+        side.source.check_no_adapter("compare")
     left, right = _sides(first), _sides(second)
     unmatched = [name for name in left | right if SCALE_NAME.search(name) and (name in left) != (name in right)]
     skipped = {name for name in unmatched if _is_finite((left.get(name) or right[name]).entry.read())}

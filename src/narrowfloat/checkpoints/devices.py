@@ -7,7 +7,7 @@ from narrowfloat.errors import InvalidValueError, UnavailableError, require
 
 def check_device(operation: str, device: object) -> str:
     """The name of a device that exists. Only a GPU needs torch."""
-    name = f"cuda:{device}" if isinstance(device, int) else str(device)
+    name = f"cuda:{device}" if isinstance(device, int) else str(device).lower()
     if not re.fullmatch(r"cpu|cuda(:[0-9]+)?", name):
         raise InvalidValueError(f"{operation}: unknown device {device!r}; pass 'cpu', 'cuda' or 'cuda:N'")
     if name != "cpu":

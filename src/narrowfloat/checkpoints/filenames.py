@@ -80,3 +80,10 @@ def weight_file(name: str) -> WeightFile | None:
 def is_tokenizer_file(name: str) -> bool:
     """Whether transformers keeps a model's tokenizer, processor or chat template under this relative name."""
     return bool(_TOKENIZER_FILE.fullmatch(name.lower()))
+
+
+def is_vocabulary(name: str) -> bool:
+    """Whether this is one of the files that hold a tokenizer's tokens, rather than its settings."""
+    name = name.lower()
+    is_settings = name.endswith("_config.json") or "chat_template" in name or name.startswith(("special_", "added_"))
+    return is_tokenizer_file(name) and not is_settings

@@ -8,32 +8,36 @@ from typing import Any
 
 from narrowfloat.checkpoints.containers.gguf import Blocks
 from narrowfloat.checkpoints.containers.interface import Spec
-from narrowfloat.checkpoints.dialects import narrowfloat
+from narrowfloat.checkpoints.dialects import DIALECTS, narrowfloat
 from narrowfloat.checkpoints.entries import Entry, dtype_name
 from narrowfloat.checkpoints.loading import interpret
 from narrowfloat.checkpoints.sources import open_source
-from narrowfloat.errors import CheckpointError
+from narrowfloat.errors import CheckpointError, check_choice
 
 
 def inspect_checkpoint(source: str | os.PathLike[str], *, dialect: str | None = None) -> dict[str, Any]:
     """What `narrowfloat inspect --json` prints. Unlike `load`, this downloads no weights, and takes a lone shard."""
+    if dialect is not None:
+        dialect = check_choice("inspect", "dialect", dialect, [*DIALECTS, "plain"])
     opened, notes = replace(open_source(source, headers_only=True), path=Path(source)), []
     try:
-        checkpoint = interpret(opened, dialect)
+        checkpoint, is_understood = interpret(opened, dialect), True
     except CheckpointError as error:
         if dialect or narrowfloat.recognizes(opened):
             raise
-        checkpoint = interpret(opened, "plain")
+        checkpoint, is_understood = interpret(opened, "plain"), False
         notes.append(f"The tensors are listed as they are stored, because {error}")
+    if opened.adapter:
+        notes.append("These are the base model's tensors. A PEFT adapter lies beside them.")
     entries, files = dict(checkpoint.entries), opened.files.values()
     for name, tensor in opened.tensors.items():
         if checkpoint.dialect == "plain" and isinstance(tensor.spec, Blocks):
             entries[name] = replace(entries[name], dtype=tensor.spec.type.name, shape=tensor.spec.values_shape)
     n_values, n_bytes = (sum(getattr(entry, key) for entry in entries.values()) for key in ("size", "nbytes"))
     return {
-        "path": str(opened.path),
+        "path": source if isinstance(source, str) and "://" in source else str(opened.path),
         "files": [path.name for path in opened.files],
-        "dialect": None if notes else checkpoint.dialect,
+        "dialect": checkpoint.dialect if is_understood else None,
         "metadata": checkpoint.metadata,
         "tensors": [_tensor(name, entry) for name, entry in entries.items()],
         "inputs": [row for file in files for row in _declared(file.inputs)],

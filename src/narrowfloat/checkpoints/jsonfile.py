@@ -22,7 +22,7 @@ def read_object(path: Path) -> dict[str, Any]:
     return parse_object(path.read_bytes(), str(path))
 
 
-def parse_object(text: bytes, what: str, may_repeat: bool = True) -> dict[str, Any]:
+def parse_object(text: bytes | memoryview, what: str, may_repeat: bool = True) -> dict[str, Any]:
     """The object in `text`. A key may repeat only with the same value, since readers disagree on which wins."""
 
     def unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -34,14 +34,15 @@ def parse_object(text: bytes, what: str, may_repeat: bool = True) -> dict[str, A
                 seen[key] = value
         return result
 
+    start = bytes(text[:1024])
     try:
-        value = json.loads(text.decode(json.detect_encoding(text)), object_pairs_hook=unambiguous)
+        value = json.loads(str(text, json.detect_encoding(start)), object_pairs_hook=unambiguous)
     except CheckpointError:
         raise
     except RecursionError:
         raise CheckpointError(f"{what} is nested too deeply to be read; {RESTORE}") from None
     except ValueError as error:
-        raise CheckpointError(f"{what} {impostor(text) or f'is not valid JSON: {error}'}") from None
+        raise CheckpointError(f"{what} {impostor(start) or f'is not valid JSON: {error}'}") from None
     if not isinstance(value, dict):
         raise CheckpointError(f"{what} should hold a JSON object, but holds a {type(value).__name__}")
     return value

@@ -22,6 +22,10 @@ INDEX = WEIGHTS + ".index.json"
 CALIBRATION = "narrowfloat_calibration.json"
 DOCUMENTS = (CONFIG, "hf_quant_config.json", CALIBRATION)
 """The files that say what the weights mean."""
+NOT_FOR_TRANSFORMERS = (
+    "transformers would load wrong values from this checkpoint; use narrowfloat.torch.from_pretrained"
+)
+"""A value for the config's `transformers_weights` that names no file, and so stops transformers."""
 SHARD = re.compile(r"-(\d+)-of-(?!0*1\.)(\d+)\.safetensors$", re.IGNORECASE)
 
 _DIFFUSERS_STEM = "diffusion_pytorch_model"
@@ -64,8 +68,8 @@ def survey(where: str, names: Iterable[str], fetch: Fetch, named: str | None = N
     """Sorts the files of the folder `where`. `named` is the file of weights or the index that the user chose."""
     names = sorted(name for name in names if not _NO_PART.search(name))
     documents = {document: name for document in DOCUMENTS if (name := _find(document, names))}
-    is_gguf = bool(named and named.lower().endswith(".gguf"))
-    config = {} if is_gguf else _config(names, fetch)
+    has_safetensors = any(file.suffix == "safetensors" for file in _weight_files([named] if named else names))
+    config = _config(names, fetch) if has_safetensors else {}
     entry = named or entry_point(where, names, config)
     weight_map = read_index(fetch(entry)) if is_index(entry) else {}
     weights, reasons = shards(entry, weight_map, names), {}
@@ -117,22 +121,36 @@ def model_files(folder: Path) -> list[str]:
     return sorted(name for name in {entry, *weights} if weight_file(name) and (folder / name).is_file())
 
 
-def belongs_to_folder(name: str, names: Collection[str], fetch: Fetch) -> bool:
-    """Whether the file `name` holds the weights that its folder describes, rather than standing alone."""
+def of_file(where: str, name: str, names: Collection[str], fetch: Fetch, may_be_shard: bool = False) -> Manifest | None:
+    """The manifest of the file `name` on its own, or None if it opens with its folder, `where`, which holds `names`."""
     file = weight_file(name)
-    if file is None or file.is_adapter:
-        return False
+    if name.lower().endswith(".json") and not is_index(name):
+        raise CheckpointError(f"{where}/{name} is not a file of tensors; pass one, or the model's folder")
+    if file and file.suffix == "safetensors" and file.is_one_of_several:
+        if not may_be_shard:
+            raise CheckpointError(f"{where}/{name} is one shard of several; pass the folder that holds them all")
+    elif file and _belongs_to_folder(file, names, fetch):
+        return None
+    return Manifest(name, {}, gguf.split_names(name), {}, {}, {})
+
+
+def _belongs_to_folder(file: WeightFile, names: Collection[str], fetch: Fetch) -> bool:
+    """Whether `file` holds the weights that its folder describes, and does not just lie beside a model."""
     if file.suffix == "gguf":
         return file.stem == "model" and CALIBRATION in names
+    if file.suffix != "safetensors" or file.is_adapter:
+        return False
     if file.is_index or not any(_find(document, names) for document in DOCUMENTS):
         return file.is_index
     if file.stem in _LOADERS_STEMS:
         return True
+    config_name = _find(CONFIG, names)
+    config_path = fetch(config_name) if config_name else None
     try:
-        config = _config(names, fetch)
+        config = jsonfile.read_object(config_path) if config_path else {}
         is_usual = file.has_model_stem or "transformers_weights" in config or _find(ADAPTER_CONFIG, names)
-        return bool(is_usual) and entry_point("", names, config) == name
-    except CheckpointError:
+        return bool(is_usual) and entry_point("", names, config) == file.name
+    except (CheckpointError, OSError):  # then the folder is no model's
         return False
 
 
@@ -269,7 +287,7 @@ def read_index(index: Path) -> dict[str, str]:
 
 
 def _configured_weights(where: str, config: Mapping[str, Any]) -> str | None:
-    if (name := config.get("transformers_weights")) is None:
+    if (name := config.get("transformers_weights")) in (None, NOT_FOR_TRANSFORMERS):
         return None
     file = weight_file(name) if isinstance(name, str) else None
     if file is None or file.suffix != "safetensors" or file.is_adapter or _leads_outside(name):

@@ -56,10 +56,11 @@ def recognize(source: Source) -> str:
 
 def read(source: Source, dialect: str) -> Reading:
     """With an entry for everything, each stored tensor being a part of exactly one."""
+    dialect = check_choice("load", "dialect", dialect, [*DIALECTS, "plain"])
     if dialect == "plain":
         return Reading({name: plain_entry(name, tensor) for name, tensor in source.tensors.items()})
     try:
-        reading = DIALECTS[check_choice("load", "dialect", dialect, DIALECTS)].read(source)
+        reading = DIALECTS[dialect].read(source)
     except CheckpointError:
         raise
     except (AttributeError, LookupError, TypeError, ValueError) as error:  # a config may hold anything anywhere

@@ -17,6 +17,8 @@ from narrowfloat.checkpoints.dialects.narrowfloat import Stored
 from narrowfloat.checkpoints.loading import Checkpoint
 from narrowfloat.errors import InvalidTypeError, InvalidValueError
 
+_STORAGE_KEYS = ("_quantization_metadata", "quantization_config")  # ComfyUI's and ModelOpt's
+
 
 def save(
     path: str | os.PathLike[str], tensors: Mapping[str, Any], *, metadata: Mapping[str, str] | None = None
@@ -26,11 +28,12 @@ def save(
     Args:
         path: ends in .safetensors, or in .ptd for ExecuTorch. It may be the file that `tensors` were loaded from.
         tensors: names to `Quantized`, `Array` or ordinary arrays, of any framework and device.
-        metadata: strings of your own, which come back as `load(path).metadata`.
+        metadata: strings of your own, which come back as `load(path).metadata`. If `tensors` is what `load` gave, the
+            default is the metadata that it has.
     """
     path = Path(path).expanduser()
     container = containers.for_writing(path)
-    metadata = _check_metadata(metadata or {})
+    strings = _check_metadata(metadata or {})
     if not isinstance(tensors, Mapping):
         raise InvalidTypeError(f"save: tensors is a {type(tensors).__name__}; pass a mapping of names to tensors")
 
@@ -42,9 +45,11 @@ def save(
         specs |= stored.specs
         if stored.description:
             descriptions[name] = stored.description
-    metadata |= narrowfloat.file_metadata(descriptions)
+    strings |= narrowfloat.file_metadata(descriptions)
+    if metadata is None and isinstance(tensors, Checkpoint):
+        strings |= _kept_metadata(tensors, specs)
     unchanged = tensors.source.unchanged() if isinstance(tensors, Checkpoint) else nullcontext()
-    with folders.staged_file(path) as temporary, unchanged, container.Writer(temporary, specs, metadata) as file:
+    with folders.staged_file(path) as temporary, unchanged, container.Writer(temporary, specs, strings) as file:
         for name in tensors:
             for part, buffer in _store(name, tensors, container.DTYPES).buffers.items():
                 file.write(part, frameworks.as_numpy(buffer))
@@ -64,6 +69,14 @@ def _store(name: object, tensors: Mapping[str, Any], dtypes: Container[str]) -> 
                 raise InvalidTypeError(f"{operation} is {value.dtype}, which the file has no name for; convert it")
             return Stored({}, {name: Spec(str(dtype), tuple(value.shape))}, {name: value})
     return narrowfloat.store(name, value, dtypes, tensors)
+
+
+def _kept_metadata(loaded: Checkpoint, specs: Mapping[str, Spec]) -> dict[str, str]:
+    """The keys that say how tensors are stored are kept only if the tensors are written as they were stored."""
+    if loaded.dialect != "plain":
+        return {key: value for key, value in loaded.metadata.items() if key not in _STORAGE_KEYS}
+    stored = {name: tensor.spec for name, tensor in loaded.source.tensors.items()}
+    return loaded.source.metadata if len(loaded.source.files) == 1 and specs == stored else loaded.metadata
 
 
 def _check_metadata(metadata: Mapping[str, str]) -> dict[str, str]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from narrowfloat.checkpoints import containers, filenames, hub, jsonfile, leftovers, manifest, replacing
+from narrowfloat.checkpoints import containers, hub, hub_names, jsonfile, leftovers, manifest, replacing
 from narrowfloat.checkpoints.containers import gguf, mapping
 from narrowfloat.checkpoints.containers.interface import FLOATS, File, Tensor
 from narrowfloat.checkpoints.jsonfile import RESTORE as RESTORE
@@ -27,8 +27,6 @@ AS_STORED = "look at the tensors as they are stored, with nf.load(..., dialect='
 NAME_DIALECT = "name the dialect, with nf.load(..., dialect=NAME) or `convert --from NAME`"
 """The remedy for one that could be read in several ways."""
 _NEVER_CODES = frozenset({"F64", "F32", "F16", "BF16", "C64", "I64", "BOOL"})
-_SUFFIXES = (".safetensors", ".ptd", ".pte", ".gguf")
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -89,32 +87,26 @@ class Source:
 
 
 def open_source(source: str | os.PathLike[str], *, headers_only: bool = False) -> Source:
-    """Opens a file, a model's folder or, if no such path exists, a hub id ("owner/name").
+    """Opens a file, a model's folder or, if no such path exists, a model on the hub.
 
     With `headers_only` no weight is downloaded, and a shard will do.
     """
-    path = Path(source).expanduser()
-    if not path.exists():
-        if not (isinstance(source, str) and _HUB_ID.fullmatch(source)) or source.endswith(_SUFFIXES):
+    path = Path(os.path.expanduser(source))  # noqa: PTH111  (Path's own raises for ~name if there is no such user)
+    if not os.path.exists(path):  # noqa: PTH110  (Path's own raises for a URL that is too long to be a path)
+        if not (name := isinstance(source, str) and hub_names.parse(source)):
             raise CheckpointError(f"{path} does not exist; pass a file, a folder or a hub id (owner/name)")
-        if headers_only:
-            with tempfile.TemporaryDirectory() as scratch:
-                return _open_folder(hub.fetch(source, Path(scratch)))
-        path = hub.fetch(source)
+        if not headers_only:
+            return _open(*hub.fetch(name))
+        with tempfile.TemporaryDirectory() as scratch:
+            return _open(*hub.fetch(name, Path(scratch)), may_be_shard=True)
     if path.is_dir():
         return _open_folder(path)
-    if not path.is_file() or (path.suffix.lower() == ".json" and not manifest.is_index(path.name)):
+    if not path.is_file():
         raise CheckpointError(f"{path} is not a file of tensors; pass one, or the model's folder")
-    file = filenames.weight_file(path.name)
-    is_shard = file is not None and file.suffix == "safetensors" and file.is_one_of_several
-    if is_shard and not headers_only:
-        raise CheckpointError(f"{path} is one shard of several; pass the folder that holds them all")
-    beside = [each.name for each in path.parent.glob("*")]
-    if not is_shard and manifest.belongs_to_folder(path.name, beside, path.parent.joinpath):
-        return replace(_open_folder(path.parent, path.name), path=path)
-    is_lone = headers_only and not all(path.with_name(name).exists() for name in gguf.split_names(path.name))
-    files = {path: containers.read(path)} if is_lone else _read_files(path)
-    return Source(path, files, {name: each for file in files.values() for name, each in file.tensors.items()}, {}, {})
+    folder, beside = path.parent, [each.name for each in path.parent.glob("*")]
+    if lone := manifest.of_file(str(folder), path.name, beside, folder.joinpath, may_be_shard=headers_only):
+        return replace(_open(folder, lone, str(folder), may_be_shard=headers_only), path=path)
+    return replace(_open_folder(folder, path.name), path=path)
 
 
 def quantization_evidence(source: Source) -> str | None:
@@ -156,10 +148,15 @@ def _open_folder(folder: Path, named: str | None = None) -> Source:
     return _open(folder, manifest.survey(str(folder), manifest.list_files(folder), folder.joinpath, named), str(folder))
 
 
-def _open(folder: Path, found: manifest.Manifest, where: str) -> Source:
+def _open(folder: Path, found: manifest.Manifest, where: str, may_be_shard: bool = False) -> Source:
     """Opens the files that were `found` in `folder`, which the user calls `where`."""
     is_sharded = found.weight_map or (len(found.weights) > 1 and not found.entry.lower().endswith(".gguf"))
-    files = _read_shards(folder, found) if is_sharded else _read_files(folder / found.entry)
+    if is_sharded:
+        files = _read_shards(folder, found)
+    elif may_be_shard and not all((folder / name).exists() for name in found.weights):
+        files = {folder / found.entry: containers.read(folder / found.entry)}
+    else:
+        files = _read_files(folder / found.entry)
     tensors = {name: tensor for file in files.values() for name, tensor in file.tensors.items()}
     # A GGUF file has its own config, whatever the file is called.
     wanted = (manifest.CALIBRATION,) if isinstance(files.get(folder / found.entry), gguf.File) else manifest.DOCUMENTS

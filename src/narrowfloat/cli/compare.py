@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from narrowfloat.checkpoints import Comparison, compare_checkpoints, load
+from narrowfloat.checkpoints import Comparison, compare_checkpoints, hub, load
 from narrowfloat.cli import display, models, options, plot
 from narrowfloat.cli.progress import Progress
 from narrowfloat.errors import CheckpointError, InvalidValueError
@@ -18,6 +18,7 @@ _MAX_TOKENS, _WINDOW = 8192, 512
 _CHARACTERS_PER_TOKEN = 64  # far more than any text's average; the rest of a large file is not read
 
 
+@hub.one_commit()
 def compare(
     a: Annotated[str, typer.Argument(metavar="A", help="The reference: a file, a model's folder or a hub id.")],
     b: Annotated[str, typer.Argument(metavar="B", help="The checkpoint to measure against it.")],
@@ -43,6 +44,7 @@ def compare(
         raise typer.BadParameter("--max-tokens, --window, --device and --dtype have no effect without --text")
     if min_sqnr is not None and math.isnan(min_sqnr):
         raise typer.BadParameter("--min-sqnr is not a number")
+    chart, text_file = chart and chart.expanduser(), text_file and text_file.expanduser()
     if chart:
         plot.check(chart)
     on_text = None

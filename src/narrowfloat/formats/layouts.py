@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from narrowfloat.errors import InvalidValueError, check_choice
+from narrowfloat.errors import InvalidValueError, check_exact_choice
 from narrowfloat.formats.schemes import Scheme
 
 ROW, COLUMN = 0, 1
@@ -73,7 +73,7 @@ LAYOUTS = {
 
 def parse_layout(operation: str, name: object, scheme: Scheme, ndim: int, axis: int) -> Layout:
     """The layout for a tensor of this scheme, blocked along the negative `axis`."""
-    layout = LAYOUTS[check_choice(operation, "layout", name, LAYOUTS)]
+    layout = LAYOUTS[check_exact_choice(operation, "layout", name, LAYOUTS)]
     if layout.scales is None:
         return layout
     across, along = scheme.block

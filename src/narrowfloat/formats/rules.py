@@ -5,7 +5,7 @@ import struct
 from dataclasses import dataclass
 from functools import cache
 
-from narrowfloat.errors import InvalidValueError, check_choice, suggest
+from narrowfloat.errors import InvalidValueError, check_exact_choice, suggest
 from narrowfloat.formats.dtypes import float32
 from narrowfloat.formats.schemes import Scheme
 
@@ -49,6 +49,7 @@ class ScaleRule:
 def parse_rule(operation: str, scheme: Scheme, name: str | None) -> ScaleRule:
     if name is None:
         name = scheme.default_rule
+    name = name.lower().replace("-", "_") if isinstance(name, str) else name
     if name not in scheme.rules:
         hint = suggest(str(name), scheme.rules)
         choices = f" (its rules are {', '.join(scheme.rules)})" if "?" in hint else ""
@@ -57,7 +58,7 @@ def parse_rule(operation: str, scheme: Scheme, name: str | None) -> ScaleRule:
 
 
 def parse_rounding(operation: str, rounding: object) -> str:
-    return check_choice(operation, "rounding", rounding, ROUNDINGS)
+    return check_exact_choice(operation, "rounding", rounding, ROUNDINGS)
 
 
 def float32_bits(value: float) -> int:

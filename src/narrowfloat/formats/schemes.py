@@ -12,6 +12,10 @@ from narrowfloat.formats.spellings import DTypeLike, parse_dtype
 
 Block = tuple[int | None, int | None]
 _COMPOSED_NAME = re.compile(r"(\w+)/(\d+|all)x(\d+|all)/(\w+)(/tensor)?(/signed)?")
+_WIDTH = re.compile(r"(?:fp?|float|mx|mxf)([468])")
+_OTHER_FORMAT = re.compile(
+    r"nf4|(mx|u)?int\d+.*|w\d+a\d+.*|[48][_-]?bits?|i?q\d(_\w+)?|tq\d_\d|awq|gptq|hqq|aqlm|exl\d|bnb.*|bitsandbytes"
+)
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -168,8 +172,18 @@ def parse_scheme(operation: str, spec: object) -> Scheme:
             f"{operation}: {spec!r} is not a scheme; pass a name such as 'mxfp4' or a Scheme "
             "(to convert to a dtype without scales, use cast)"
         )
-    if match := _COMPOSED_NAME.fullmatch(spec):
+    if match := _COMPOSED_NAME.fullmatch(name := spec.lower()):
         element, across, along, scale, tensor, signed = match.groups()
         block = (None if across == "all" else int(across), None if along == "all" else int(along))
         return Scheme(element=element, block=block, scale=scale, tensor_scaled=bool(tensor), signed_scales=bool(signed))
-    return SCHEMES[check_choice(operation, "scheme", spec.lower(), SCHEMES)]
+    if name in SCHEMES:
+        return SCHEMES[name]
+    if width := _WIDTH.fullmatch(name):
+        names = ", ".join(each for each, preset in SCHEMES.items() if preset.element.bits == int(width[1]))
+        raise InvalidValueError(f"{operation}: {spec!r} is a width, not a scheme; the FP{width[1]} schemes are {names}")
+    if _OTHER_FORMAT.fullmatch(name):
+        raise InvalidValueError(
+            f"{operation}: {spec.upper()} is another format, which narrowfloat does not write; it has FP8, FP6 and FP4 "
+            "schemes, such as nvfp4 or mxfp4 for 4 bits and fp8_row or mxfp8 for 8"
+        )
+    return SCHEMES[check_choice(operation, "scheme", spec, SCHEMES)]

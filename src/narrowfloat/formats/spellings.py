@@ -35,6 +35,12 @@ _NAMES: dict[str, DType] = {
     "e2m3": dtypes.float6_e2m3fn,
     "e3m2": dtypes.float6_e3m2fn,
     "e2m1": dtypes.float4_e2m1fn,
+    "fp16": dtypes.float16,
+    "half": dtypes.float16,
+    "fp32": dtypes.float32,
+    "float": dtypes.float32,  # as in torch and C. Python's and NumPy's float is float64
+    "fp64": dtypes.float64,
+    "double": dtypes.float64,
     **{name.lower(): value for value, name in SAFETENSORS_NAMES.items()},
 }
 _PREFIX = re.compile(r"^(?:torch|t|narrowfloat)\.")
@@ -45,7 +51,8 @@ _UNPACKED = re.compile(r"(?:custom\[)?float\d_(\w+?)_unpacked(?:\]8)?")
 def dtype(spec: DTypeLike) -> DType:
     """The `DType` for a name, a `DType`, or a NumPy, ml_dtypes, torch or JAX dtype.
 
-    Names are ml_dtypes', with or without the leading width (`e4m3fn`), safetensors' or TileLang's.
+    Names are ml_dtypes', with or without the leading width (`e4m3fn`), safetensors' or TileLang's, in any
+    letter case. `fp16`, `half`, `fp32` and `float` mean what they do in torch.
     """
     return parse_dtype("dtype", spec)[0]
 

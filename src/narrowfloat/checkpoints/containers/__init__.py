@@ -28,8 +28,8 @@ def identify(path: Path) -> str:
 def read(path: Path) -> File:
     """Maps a file of any container, and checks its header. One that has no signature is read as its suffix says."""
     name = identify(path)
-    if name == "safetensors" and path.suffix[1:] in _SIGNATURES:
-        name = path.suffix[1:]
+    if name == "safetensors" and path.suffix[1:].lower() in _SIGNATURES:
+        name = path.suffix[1:].lower()
     return cast(File, importlib.import_module(f"{__name__}.{name}").read(path))
 
 

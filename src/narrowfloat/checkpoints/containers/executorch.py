@@ -13,6 +13,7 @@ from narrowfloat.checkpoints import jsonfile
 from narrowfloat.checkpoints.containers.flatbuffer import FlatBuffer, Table
 from narrowfloat.checkpoints.containers.interface import BITS, MAX_DIMENSIONS, Spec, Tensor
 from narrowfloat.checkpoints.containers.mapping import map_file
+from narrowfloat.checkpoints.jsonfile import RESTORE
 from narrowfloat.errors import CheckpointError
 from narrowfloat.formats.codes import FOREIGN_CODES
 
@@ -66,7 +67,7 @@ class Reader:
     def need(self, n_bytes: int) -> None:
         if len(self.mapped) < n_bytes:
             sizes = f"it has {len(self.mapped):,} bytes, not {n_bytes:,}"
-            raise CheckpointError(f"{self.path} is truncated: {sizes}; download it again")
+            raise CheckpointError(f"{self.path} is truncated: {sizes}; {RESTORE}")
 
     def header(self, magic: bytes, least: int) -> list[int] | None:
         """The first `least` to four uint64 of the header, which follow `magic` and the header's length."""

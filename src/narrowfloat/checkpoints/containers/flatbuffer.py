@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from narrowfloat.checkpoints.jsonfile import RESTORE
 from narrowfloat.errors import CheckpointError, require
 
 MAX_TABLES = 1_000_000  # as in FlatBuffers' C++ verifier
@@ -51,7 +52,7 @@ class FlatBuffer:
             raise self.damaged(f"reuses its own parts to describe over {MAX_REUSE} times what it holds")
 
     def damaged(self, fault: str) -> CheckpointError:
-        return CheckpointError(f"{self.path} is damaged or truncated: its header {fault}; download it again")
+        return CheckpointError(f"{self.path} is damaged or truncated: its header {fault}; {RESTORE}")
 
 
 class Table:

@@ -1,5 +1,6 @@
 """Files that are mapped for reading, and what to do about those that change meanwhile."""
 
+import ctypes
 import mmap
 import os
 import sys
@@ -11,9 +12,22 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
+from narrowfloat.checkpoints.jsonfile import RESTORE
 from narrowfloat.errors import CheckpointError
 
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)  # named from Python 3.13
+_MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
+_MAP_FAILED = ctypes.c_void_p(-1).value
+_system_mmap = ctypes.CFUNCTYPE(
+    ctypes.c_void_p,
+    ctypes.c_void_p,
+    ctypes.c_size_t,
+    ctypes.c_int,
+    ctypes.c_int,
+    ctypes.c_int,
+    ctypes.c_int64,
+    use_errno=True,
+)(("mmap", ctypes.CDLL(None)))
 
 Mapped = NDArray[np.uint8]
 
@@ -42,16 +56,24 @@ def map_file(path: Path) -> Mapped:
     """The bytes of a file, read-only. Pages are read when they are first touched.
 
     Torch has no read-only tensors, so the mapping is copy-on-write: a write changes a private page, and never crashes.
+
+    Before Python 3.13 an `mmap` of a file keeps a descriptor open, and a model may have more shards than a process may
+    have descriptors. So the `mmap` only reserves the addresses and frees them in the end, and the file is mapped there.
     """
     with path.open("rb") as file:
-        if not file.read(1):
-            raise CheckpointError(f"{path} is empty; download it again")
-        try:
-            mapping = _Mapping(file.fileno(), 0, mmap.MAP_PRIVATE | _MAP_NORESERVE)
-        except OSError:  # the system does not overcommit, and has no room for a copy
-            mapping = _Mapping(file.fileno(), 0, access=mmap.ACCESS_READ)
-        mapping.origin = Origin.of(path, os.fstat(file.fileno()))
-    return np.frombuffer(memoryview(mapping).toreadonly(), np.uint8)
+        status = os.fstat(file.fileno())
+        if not status.st_size:
+            raise CheckpointError(f"{path} is empty; {RESTORE}")
+        flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
+        mapping = _Mapping(-1, status.st_size, flags, mmap.PROT_READ)
+        mapping.origin = Origin.of(path, status)
+        mapped = np.frombuffer(memoryview(mapping), np.uint8)
+        # Read-only is for a system that does not overcommit, and has no room for a copy.
+        for access in (mmap.PROT_READ | mmap.PROT_WRITE, mmap.PROT_READ):
+            address = mapped.__array_interface__["data"][0]
+            if _system_mmap(address, len(mapped), access, flags | _MAP_FIXED, file.fileno(), 0) != _MAP_FAILED:
+                return mapped
+    raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
 
 
 def map_again(origin: Origin) -> Mapped:
@@ -74,8 +96,13 @@ def origin(file: Mapped) -> Origin:
 
 def check_whole(file: Mapped) -> None:
     """Touching a page that the file no longer has would end the process, with SIGBUS."""
-    if _mapping(file).size() < len(file):
-        raise _changed(origin(file), "cut short")
+    opened = origin(file)
+    try:
+        now = opened.path.stat()
+    except OSError:  # it was removed, and the mapping keeps its bytes
+        return
+    if now.st_ino == opened.inode and now.st_size < len(file):
+        raise _changed(opened, "cut short")
 
 
 def check_unchanged(origins: Iterable[Origin]) -> None:

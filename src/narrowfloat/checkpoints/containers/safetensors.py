@@ -22,9 +22,7 @@ def read(path: Path) -> File:
     mapped = map_file(path)
     file_bytes = len(mapped)
     data_start = _LENGTH_BYTES + _header_length(path, mapped[:64].tobytes(), file_bytes)
-    header = jsonfile.parse_object(
-        mapped[_LENGTH_BYTES:data_start].tobytes(), f"the header of {path}", may_repeat=False
-    )
+    header = jsonfile.parse_object(mapped[_LENGTH_BYTES:data_start].data, f"the header of {path}", may_repeat=False)
 
     metadata = header.pop(_METADATA, None) or {}
     if not (isinstance(metadata, dict) and all(isinstance(value, str) for value in metadata.values())):
@@ -39,7 +37,7 @@ def read(path: Path) -> File:
         tensors[name], position = Tensor(spec, mapped, data_start + begin), end
     if (expected := data_start + position) != file_bytes:
         fault = "is truncated" if file_bytes < expected else "has data after its last tensor"
-        raise CheckpointError(f"{path} {fault}: it has {file_bytes:,} bytes, not {expected:,}; download it again")
+        raise CheckpointError(f"{path} {fault}: it has {file_bytes:,} bytes, not {expected:,}; {jsonfile.RESTORE}")
     return File(tensors, metadata)
 
 
@@ -51,7 +49,7 @@ def _header_length(path: Path, start: bytes, file_bytes: int) -> int:
         too_long = f"claims a header of {length:,} bytes, and the limit is {jsonfile.MAX_BYTES:,}"
         raise CheckpointError(f"{path} {jsonfile.impostor(start) or too_long}")
     if _LENGTH_BYTES + length > file_bytes:
-        raise CheckpointError(f"{path} is truncated: it ends inside its header; download it again")
+        raise CheckpointError(f"{path} is truncated: it ends inside its header; {jsonfile.RESTORE}")
     return length
 
 
