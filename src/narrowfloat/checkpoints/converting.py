@@ -3,29 +3,33 @@
 import os
 from collections.abc import Sequence
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from narrowfloat.checkpoints import calibration, manifest, planning, recoding
+from narrowfloat.checkpoints import calibration, extras, manifest, planning, recoding
 from narrowfloat.checkpoints.containers.interface import DTYPE_NAMES, Spec
 from narrowfloat.checkpoints.devices import check_device
 from narrowfloat.checkpoints.dialects import DIALECTS
 from narrowfloat.checkpoints.dialects.encoder import Encoder
 from narrowfloat.checkpoints.dialects.interface import Model, Scale, Weight
 from narrowfloat.checkpoints.entries import Entry
-from narrowfloat.checkpoints.jobs import SHARD_BYTES, Job
-from narrowfloat.checkpoints.layers import Layer
-from narrowfloat.checkpoints.loading import Checkpoint, load
+from narrowfloat.checkpoints.jobs import SHARD_BYTES, Job, Work
+from narrowfloat.checkpoints.layers import Layer, fused_name
+from narrowfloat.checkpoints.loaders import LoaderError, Verdict, check, parse_loaders, refusal, targets
+from narrowfloat.checkpoints.loaders.interface import PLAIN, Output
+from narrowfloat.checkpoints.loading import Checkpoint, open_checkpoint
 from narrowfloat.checkpoints.quantizer import Quantizer, choose_rule
 from narrowfloat.checkpoints.recoding import Change
 from narrowfloat.checkpoints.report import Conversion
 from narrowfloat.checkpoints.steps import Convert, Copy, Expand, MoveScale, Quantize, Step, factor_of
 from narrowfloat.checkpoints.tasks import Progress
-from narrowfloat.errors import CheckpointError, InvalidValueError, check_choice
+from narrowfloat.errors import CheckpointError, Error, InvalidValueError, check_choice
 from narrowfloat.formats import dtypes
 from narrowfloat.formats.dtypes import DType
 from narrowfloat.formats.schemes import Scheme, parse_scheme
+from narrowfloat.formats.spellings import parse_dtype
 
 PLAIN_TARGETS = ("bfloat16", "float16", "float32")
 
@@ -40,13 +44,14 @@ def convert_checkpoint(
     requantize: bool = False,
     scale_rule: str | None = None,
     device: str = "cpu",
+    loaders: str | Sequence[str] | None = None,
     max_shard_bytes: int = SHARD_BYTES,
     executor: Executor | None = None,
     progress: Progress | None = None,
 ) -> Conversion:
     """Writes a quantized model in another dialect. Codes and block scales keep their values, or the job is refused.
 
-    `output`, `executor` and `progress` are as in `quantize_checkpoint`, and this too resumes.
+    `output`, `loaders`, `executor` and `progress` are as in `quantize_checkpoint`, and this too resumes.
 
     Args:
         to: a dialect; or "bfloat16", "float16" or "float32" for a checkpoint that is not quantized.
@@ -56,54 +61,101 @@ def convert_checkpoint(
             `scale_rule`, or to be expanded if the dialect cannot hold it quantized at all.
 
     Raises:
-        CheckpointError: if the source is not understood, or precision would be lost and `requantize` is not set.
+        CheckpointError: if the source is not understood, if precision would be lost and `requantize` is not set, or
+            if the loaders would not load the result correctly.
     """
-    check_choice("convert", "target", to, [*DIALECTS, *PLAIN_TARGETS])
+    to = _parse_target(to)
     wish = None if scheme is None else parse_scheme("convert", scheme)
     if to in PLAIN_TARGETS and wish:
         raise InvalidValueError(f"convert: {to} has no scheme, so {wish} has no use; name a dialect, or drop it")
     if scale_rule is not None and not requantize:
         raise InvalidValueError(f"convert: the scale rule {scale_rule!r} is only for requantizing; pass --requantize")
-    request = _Request(to, wish, bool(requantize), scale_rule, check_device("convert", device))
+    device = check_device("convert", device)
+    request = _Request(to, parse_loaders("convert", loaders), wish, bool(requantize), scale_rule, device)
     job = Job(Path(output).expanduser(), max_shard_bytes, executor, progress)
     job.check("convert")
+    checkpoint = open_checkpoint(source, dialect)
+    checkpoint.source.check_no_adapter("convert")
+    try:
+        return _run(checkpoint, request, job)
+    except LoaderError as error:
+        raise refusal("convert", error, request.loaders, _alternatives(checkpoint, request)) from None
 
-    return _run(load(source, dialect=dialect), request, job)
 
-
-def write_checkpoint(checkpoint: Checkpoint, to: str, output: Path, max_shard_bytes: int) -> Conversion:
+def write_checkpoint(
+    checkpoint: Checkpoint, to: str, loaders: tuple[str, ...], output: Path, max_shard_bytes: int
+) -> Conversion:
     """The same, without loss, for entries that are in memory. Only `checkpoint.source.path` tells jobs apart."""
     job = Job(output, max_shard_bytes, None, None)
     job.check("save")
-    return _run(checkpoint, _Request(to, None, False, None, "cpu"), job)
-
-
-def _run(checkpoint: Checkpoint, request: "_Request", job: Job) -> Conversion:
-    to = request.to
-    planning.check_no_scale_is_ignored("convert", checkpoint)
-    plan = _plain(checkpoint, dtypes.ALL_DTYPES[to]) if to in PLAIN_TARGETS else _quantized(checkpoint, request)
-    options = checkpoint.dialect, replace(request, device="cpu")
-    tensors, n_resumed = job.run(checkpoint.source, plan.encoder, plan.model, plan.steps, plan.documents, options)
-    notes = (*(checkpoint.caveats() if to != checkpoint.dialect else ()), *plan.notes)
-    return Conversion(job.output, checkpoint.dialect, to, tensors, notes, n_resumed)
+    return _run(checkpoint, _Request(to, loaders), job)
 
 
 @dataclass(frozen=True)
 class _Request:
     to: str
-    scheme: Scheme | None
-    requantize: bool
-    scale_rule: str | None
-    device: str
+    loaders: tuple[str, ...]
+    scheme: Scheme | None = None
+    requantize: bool = False
+    scale_rule: str | None = None
+    device: str = "cpu"
 
 
 @dataclass(frozen=True)
 class _Plan:
-    encoder: Encoder
-    model: Model
+    verdict: Verdict
     steps: list[Step]
     documents: dict[str, dict[str, Any]]
     notes: list[str]
+
+
+def _parse_target(to: str) -> str:
+    with suppress(Error):
+        to = parse_dtype("convert", to)[0].name
+    return check_choice("convert", "target", to, [*DIALECTS, *PLAIN_TARGETS])
+
+
+def _plan(checkpoint: Checkpoint, request: _Request) -> _Plan:
+    return _plain(checkpoint, request) if request.to in PLAIN_TARGETS else _quantized(checkpoint, request)
+
+
+def _run(checkpoint: Checkpoint, request: _Request, job: Job) -> Conversion:
+    to = request.to
+    planning.check_no_scale_is_ignored("convert", checkpoint)
+    checkpoint, homes = extras.with_quantized_second_weights(checkpoint)
+    plan = _plan(checkpoint, request)
+    encoder, model = plan.verdict.output.encoder, plan.verdict.output.model
+    if homes and (encoder.IS_ONE_FILE or not encoder.IS_INDEXED):
+        raise CheckpointError(
+            f"convert: {to} has no place for the second file of weights {min(homes.values())}; "
+            "move it out of the folder, or choose another dialect"
+        )
+    files: dict[str, list[Step]] = {"": []}
+    for step in plan.steps:
+        files.setdefault(homes.get(next(iter(step.entries[0].parts), ""), ""), []).append(step)
+    embedded = planning.files_from_header("convert", checkpoint, to, request.loaders)
+    work = Work(encoder, model, files.pop(""), plan.documents, embedded, files)
+    tensors, n_resumed = job.run(checkpoint.source, work, (checkpoint.dialect, replace(request, device="cpu")))
+    caveats, left_out = checkpoint.caveats() if to != checkpoint.dialect else (), checkpoint.source.left_out
+    notes = (*caveats, *plan.notes, *plan.verdict.notes, *extras.notes_on_left_out(left_out))
+    return Conversion(job.output, checkpoint.dialect, to, tensors, notes, n_resumed, plan.verdict.loaders, left_out)
+
+
+def _alternatives(checkpoint: Checkpoint, request: _Request) -> list[str]:
+    """The changes to a refused request that would be accepted. Each is tried on the headers."""
+
+    def works(**changes: Any) -> bool:
+        try:
+            return bool(_plan(checkpoint, replace(request, **changes)))
+        except CheckpointError:
+            return False
+
+    found = ["--requantize"] * works(requantize=True)
+    if not request.scheme and works(to="bfloat16"):
+        found.append("--to bfloat16")
+    if request.to in PLAIN_TARGETS:
+        return [*found, "--for narrowfloat" + " instead" * bool(request.loaders)]
+    return [*found, "--to narrowfloat" + " --for narrowfloat instead" * bool(request.loaders)]
 
 
 def _quantized(checkpoint: Checkpoint, request: _Request) -> _Plan:
@@ -132,9 +184,17 @@ def _quantized(checkpoint: Checkpoint, request: _Request) -> _Plan:
             kept.append(expand.layer)
     if not weights:
         raise CheckpointError(_holds_none(checkpoint, request.to, encoder))
-    for group in planning.sharing_a_tensor_scale(weights.values(), lambda each: _kind(entries[each.name], each)):
-        steps.append(_weights_step(request, group, [entries[weight.name] for weight in group]))
-
+    groups = planning.sharing_a_tensor_scale(
+        weights.values(), encoder.architecture, lambda each: _kind(entries[each.name], each)
+    )
+    is_for_server = "vllm" in targets(request.to, request.loaders) and encoder.architecture is not None
+    kept_scales: dict[str, Entry] = {}  # the weights whose tensor scales stay as they are
+    for group in groups:
+        sources = [entries[weight.name] for weight in group]
+        needs_one_scale = request.requantize and is_for_server and _has_unequal_tensor_scales(group, sources)
+        steps.append(step := _weights_step(request, group, sources, needs_one_scale))
+        if isinstance(step, Convert):
+            kept_scales |= {weight.name: entries[weight.name] for weight in group}
     placed, homeless = [], {}
     for layer in scales:
         entry, owner = entries[layer.name], layer.name.removesuffix(".input_scale") + ".weight"
@@ -152,15 +212,32 @@ def _quantized(checkpoint: Checkpoint, request: _Request) -> _Plan:
         placed,
         checkpoint.kv_cache,
     )
-    documents = encoder.documents(model)
+    layout = checkpoint._reading.foreign_layout if request.to != checkpoint.dialect else ""
+    output = Output(request.to, encoder, model, lambda each: _tensor_scale(kept_scales.get(each.name)), layout)
+    verdict = check(output, request.loaders)
+    model, documents = verdict.output.model, planning.documents(checkpoint, verdict)
     if homeless or not encoder.records_calibration(model):
         documents[manifest.CALIBRATION] = calibration.document(homeless, model.weights, model.kv_cache)
         notes.append(
             f"How activations and caches are quantized{f', with {len(homeless)} scales,' if homeless else ''} is in "
             f"{manifest.CALIBRATION}, which only narrowfloat reads: {request.to} has no place for all of it."
         )
-    notes += [f"{objection[:1].upper()}{objection[1:].partition(';')[0]}." for objection in encoder.objections(model)]
-    return _Plan(encoder, model, steps, documents, [*notes, *encoder.notes(model)])
+    return _Plan(verdict, steps, documents, [*notes, *encoder.notes(model)])
+
+
+def _tensor_scale(entry: Entry | None) -> float | None:
+    """That of a matrix, without reading the rest if the dialect allows."""
+    if not (entry and entry.scheme and entry.scheme.tensor_scaled):
+        return None
+    return float((entry.factor().to("multiplier") if entry.factor else entry.read().tensor_scale).item())
+
+
+def _has_unequal_tensor_scales(group: list[Weight], entries: list[Entry]) -> bool:
+    """Whether some that are known to be fused differ in their tensor scales."""
+    if len(group) == 1:
+        return False
+    found = {(fused_name(weight.module), _tensor_scale(entry)) for weight, entry in zip(group, entries, strict=True)}
+    return len(found) > len(dict(found))
 
 
 def _holds_none(checkpoint: Checkpoint, to: str, encoder: Encoder) -> str:
@@ -231,10 +308,11 @@ def _kind(entry: Entry, weight: Weight) -> object:
     return entry.scheme, entry.transform == weight.transform, weight.axis
 
 
-def _weights_step(request: _Request, weights: list[Weight], entries: list[Entry]) -> Step:
+def _weights_step(request: _Request, weights: list[Weight], entries: list[Entry], is_redone: bool) -> Step:
     source, target = entries[0].scheme, weights[0].scheme
     assert source
-    change = recoding.change(source, target) if entries[0].transform == weights[0].transform else Change.REQUANTIZING
+    is_redone = is_redone or entries[0].transform != weights[0].transform
+    change = Change.REQUANTIZING if is_redone else recoding.change(source, target)
     if not request.requantize or change < Change.NARROWER_SCALES:
         return Convert(weights, entries, None)
     quantizer = Quantizer(choose_rule("convert", target, request.scale_rule), request.device)
@@ -243,8 +321,9 @@ def _weights_step(request: _Request, weights: list[Weight], entries: list[Entry]
     return Convert(weights, entries, quantizer)
 
 
-def _plain(checkpoint: Checkpoint, dtype: DType) -> _Plan:
-    """Narrow tensors and those of the model's own dtype become `dtype`. Any kept wider on purpose stay so."""
+def _plain(checkpoint: Checkpoint, request: _Request) -> _Plan:
+    """Narrow tensors and those of the model's own dtype get the new dtype. Any kept wider on purpose stay so."""
+    dtype = dtypes.ALL_DTYPES[request.to]
     old, config = planning.model_dtype(checkpoint), planning.plain_config(checkpoint)
     steps: list[Step] = []
     n_dropped = 0
@@ -256,9 +335,12 @@ def _plain(checkpoint: Checkpoint, dtype: DType) -> _Plan:
             n_dropped += 1
         else:
             steps.append(_expand(checkpoint, layer, dtype) if is_expanded else Copy(entry, layer))
-    documents = {manifest.CONFIG: _with_dtype(config, dtype)} if config else {}
+    encoder = Encoder(_with_dtype(config, dtype, not planning.is_diffusers(config)) if config else {}, dtype, {})
+    encoder.stem = checkpoint.source.weights_stem
+    output = Output(PLAIN, encoder, Model([], []), foreign_layout=checkpoint._reading.foreign_layout)
+    verdict = check(output, request.loaders)
     notes = [f"{n_dropped} scales of activations and caches have no use here, and were left out."] if n_dropped else []
-    return _Plan(Encoder(config, dtype, {}), Model([], []), steps, documents, notes)
+    return _Plan(verdict, steps, planning.documents(checkpoint, verdict), notes)
 
 
 def _expand(checkpoint: Checkpoint, layer: Layer, dtype: DType) -> Expand:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import narrowfloat
-from narrowfloat.checkpoints import claims, folders, jsonfile, manifest, tasks
+from narrowfloat.checkpoints import claims, folders, jsonfile, tasks
 from narrowfloat.checkpoints.containers.interface import Spec
 from narrowfloat.checkpoints.dialects.encoder import Encoder
 from narrowfloat.checkpoints.dialects.interface import Model
@@ -40,6 +40,25 @@ class _Shard:
 
 
 @dataclass(frozen=True)
+class Work:
+    """All that a job writes, other than copies of the source's companions.
+
+    Attributes:
+        documents: config.json and the like, by name.
+        second_files: the steps of each file of weights that keeps its name and is not in the index.
+        verify: is given the finished folder before that takes the output's name, and may refuse it.
+    """
+
+    encoder: Encoder
+    model: Model
+    steps: Sequence[Step]
+    documents: Mapping[str, dict[str, Any]]
+    generated_files: Mapping[str, bytes] = field(default_factory=dict)
+    second_files: Mapping[str, Sequence[Step]] = field(default_factory=dict)
+    verify: Callable[[Path], None] | None = None
+
+
+@dataclass(frozen=True)
 class Job:
     """Where and how a plan is carried out."""
 
@@ -54,27 +73,26 @@ class Job:
             raise InvalidValueError(f"{operation}: max_shard_bytes is {self.max_shard_bytes}; pass a positive number")
         folders.check_unused(self.output)
 
-    def run(
-        self,
-        source: Source,
-        encoder: Encoder,
-        model: Model,
-        steps: Sequence[Step],
-        documents: Mapping[str, dict[str, Any]],
-        options: object,
-    ) -> tuple[tuple[TensorReport, ...], int]:
+    def run(self, source: Source, work: Work, options: object) -> tuple[tuple[TensorReport, ...], int]:
         """The reports in the order of their names, and how many shards an earlier run had finished.
 
         That run's work is used only if it had the same source, plan and `options`.
         """
         folders.check_outside(self.output, source.path)
-        shards = _split(encoder, model, steps, self.max_shard_bytes)
+        encoder, documents = work.encoder, work.documents
+        shards = _split(work, self.max_shard_bytes)
+        listed = [shard for shard in shards if shard.name not in work.second_files]
+        written = {*documents, *(shard.name for shard in shards), f"{encoder.stem}.safetensors.index.json"}
+        if taken := written.intersection(source.companions):
+            raise CheckpointError(
+                f"{source.companions[min(taken)]} is no part of the model, but the output needs its name; rename it"
+            )
         plan = [(shard.name, shard.specs) for shard in shards]
         stamps = [(each.path.name, each.stamp) for each in source.origins]
         origin = str(source.path.resolve()), stamps, source.documents
         identity = narrowfloat.__version__, origin, options, plan, documents
         reports: list[TensorReport] = []
-        done, total = 0, sum(entry.nbytes for step in steps for entry in step.entries)
+        done, total = 0, sum(entry.nbytes for shard in shards for step in shard.steps for entry in step.entries)
 
         def record(*finished: TensorReport) -> None:
             nonlocal done
@@ -92,30 +110,36 @@ class Job:
                     record(*_receipt(scratch, shard))
                 else:
                     pending.append(shard)
-            folders.check_room(self.output, result, sum(shard.nbytes for shard in pending))
+            n_copied = sum(path.stat().st_size for path in source.companions.values() if path.exists())
+            folders.check_room(self.output, result, n_copied + sum(shard.nbytes for shard in pending))
             if self.executor is None:
                 for shard in pending:
                     _write(encoder, shard, result, scratch, record)
             else:
-                work = [(encoder, shard, result, scratch) for shard in pending]
-                with closing(tasks.run(self.executor, _write, work)) as results:  # none may write once this is left
+                calls = [(encoder, shard, result, scratch) for shard in pending]
+                with closing(tasks.run(self.executor, _write, calls)) as results:  # none may write once this is left
                     for _, finished in results:
                         record(*finished)
             for name, path in source.companions.items():
                 if not path.exists():  # which would be taken for a failure to write
                     raise CheckpointError(f"{path} was removed meanwhile; start again once the source is whole")
-                (result / name).parent.mkdir(exist_ok=True)
+                (result / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, result / name)
-            if len(shards) > 1 and encoder.IS_INDEXED:
-                jsonfile.write_object(result / manifest.INDEX, _index(encoder, shards))
+            for name, content in work.generated_files.items():
+                (result / name).parent.mkdir(exist_ok=True)
+                (result / name).write_bytes(content)
+            if len(listed) > 1 and encoder.IS_INDEXED:
+                jsonfile.write_object(result / f"{encoder.stem}.safetensors.index.json", _index(encoder, listed))
             for name, document in documents.items():
                 jsonfile.write_object(result / name, document)
+            if work.verify:
+                work.verify(result)
         return tuple(sorted(reports, key=lambda report: natural_order(report.name))), len(shards) - len(pending)
 
 
-def _split(encoder: Encoder, model: Model, steps: Sequence[Step], max_bytes: int) -> list[_Shard]:
+def _split(work: Work, max_bytes: int) -> list[_Shard]:
     """A step is never split, so a weight stays with its scales even if they exceed the limit."""
-    shards = [_Shard()]
+    encoder, steps, shards = work.encoder, work.steps, [_Shard()]
     names: set[str] = set()
     all_specs = [step.specs(encoder) for step in steps]
     last_step = {encoder.stored_name(name): index for index, specs in enumerate(all_specs) for name in specs}
@@ -131,10 +155,12 @@ def _split(encoder: Encoder, model: Model, steps: Sequence[Step], max_bytes: int
         shards[-1].steps.append(step)
         shards[-1].specs.update(specs)
         shards[-1].nbytes += nbytes
+    file_names = [*encoder.file_names(len(shards)), *work.second_files]
+    for own_steps in work.second_files.values():
+        specs = {name: spec for step in own_steps for name, spec in step.specs(encoder).items()}
+        shards.append(_Shard(list(own_steps), specs, sum(spec.nbytes for spec in specs.values())))
     contents = [(shard.specs, [weight for step in shard.steps for weight in step.weights]) for shard in shards]
-    for shard, name, header in zip(
-        shards, encoder.file_names(len(shards)), encoder.headers(model, contents), strict=True
-    ):
+    for shard, name, header in zip(shards, file_names, encoder.headers(work.model, contents), strict=True):
         shard.name, shard.header = name, header
     return shards
 

@@ -57,21 +57,39 @@ _CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc)$")
 
 # Siblings that read the same input, and that servers therefore join into one matrix.
 _FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
+    (
+        "q_proj",
+        "k_proj",
+        "v_proj",
+        "g_proj",
+        "b_proj",
+        "f_a_proj",
+        "g_a_proj",
+        "output_gate_proj",
+        "index_q_proj",
+        "index_k_proj",
+    ),
     ("query", "key", "value"),
     ("q", "k", "v"),
-    ("wq", "wk", "wv"),
+    ("wq", "wk", "wv", "weights_proj"),
+    ("wq_a", "wkv", "wgate"),
+    ("wq_du", "wk_dv", "wv_dv", "wr_du"),
+    ("key_proj", "value_proj"),
+    ("query_net", "key_net", "value_net"),
+    ("input_mix_weight_down", "block_inject_weight"),
     ("q_lin", "k_lin", "v_lin"),
     ("to_q", "to_k", "to_v"),
     ("q_a_proj", "kv_a_proj_with_mqa"),
     ("in_proj_qkv", "in_proj_z"),
     ("in_proj_b", "in_proj_a"),
-    ("gate_proj", "up_proj"),
+    ("gate_proj", "up_proj", "dense_h_to_4h"),
+    ("fc1", "fc3"),
     ("w1", "w3"),
     ("wi_0", "wi_1"),
     ("c_fc_0", "c_fc_1"),
 )
 _FUSED_WITH = {member: family[0] for family in _FUSED for member in family}
+_FUSED_POSITION = {member: position for family in _FUSED for position, member in enumerate(family)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -205,3 +223,24 @@ def fused_name(module: str) -> str:
     """One name for the projections that servers fuse, and for any other module its own."""
     parent, dot, last = module.rpartition(".")
     return parent + dot + _FUSED_WITH.get(last, last)
+
+
+def fused_position(module: str) -> int:
+    """The place of a projection's rows in the matrix into which servers fuse it."""
+    return _FUSED_POSITION.get(module.rpartition(".")[2], 0)
+
+
+def tensor_scale_group(module: str, in_features: int, architecture: str | None) -> object:
+    """A key that is equal for the modules that must share a tensor scale, because a server may fuse them.
+
+    In an architecture that we do not know, any siblings may be fused that could read the same input.
+    """
+    if architecture is None or architecture in ARCHITECTURES:
+        return fused_name(module), in_features
+    return module.rpartition(".")[0], in_features
+
+
+def model_types(config: Mapping[str, Any]) -> list[str]:
+    """The `model_type` of a model, and those of its parts."""
+    own = [str(config["model_type"])] if config.get("model_type") else []
+    return own + [each for part in config.values() if isinstance(part, dict) for each in model_types(part)]

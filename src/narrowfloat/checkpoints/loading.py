@@ -1,8 +1,9 @@
 """`load`: any checkpoint as a lazy mapping."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints import layers, recognition
 from narrowfloat.checkpoints.devices import check_device
 from narrowfloat.checkpoints.dialects import DIALECTS, narrowfloat
+from narrowfloat.checkpoints.dialects.interface import Reading
 from narrowfloat.checkpoints.entries import Entry
 from narrowfloat.checkpoints.sources import Source, open_source
 from narrowfloat.errors import check_choice, require
@@ -40,6 +42,7 @@ class Checkpoint(Mapping[str, Any]):
     caveats: Callable[[], Iterable[str]] = tuple
     framework: str = "numpy"
     device: str | None = None
+    _reading: Reading = field(default_factory=lambda: Reading({}))
 
     @property
     def path(self) -> Path:
@@ -97,19 +100,30 @@ def load(
     Raises:
         CheckpointError: if a file is damaged, or holds something that could be misread.
     """
-    check_choice("load", "framework", framework, _FRAMEWORKS)
+    framework = check_choice("load", "framework", framework, _FRAMEWORKS)
     place = None if device is None else check_device("load", device)
     if place not in (None, "cpu") and framework == "numpy":
         framework = "torch"
     require(framework, f"load with framework={framework!r}")
+    checkpoint = open_checkpoint(source, dialect)
+    for warning in checkpoint._reading.warnings():
+        warnings.warn(f"load: {warning}", stacklevel=2)
+    return replace(checkpoint, framework=framework, device=place)
+
+
+def open_checkpoint(source: str | os.PathLike[str], dialect: str | None = None) -> Checkpoint:
+    """`load` for a job, which puts any warning in its report."""
     if dialect is not None:
-        check_choice("load", "dialect", dialect, [*DIALECTS, "plain"])
-    return replace(interpret(open_source(source), dialect), framework=framework, device=place)
+        dialect = check_choice("load", "dialect", dialect, [*DIALECTS, "plain"])
+    return interpret(open_source(source), dialect)
 
 
 def interpret(source: Source, dialect: str | None = None) -> Checkpoint:
     """`source` as `dialect`, or as the one that it shows. Its tensors come in the order of their names."""
-    dialect = dialect or recognition.recognize(source)
+    dialect = (
+        check_choice("load", "dialect", dialect, [*DIALECTS, "plain"]) if dialect else recognition.recognize(source)
+    )
     reading = recognition.read(source, dialect)
     entries = {name: reading.entries[name] for name in sorted(reading.entries, key=layers.natural_order)}
-    return Checkpoint(source, dialect, entries, reading.config or source.config, reading.kv_cache, reading.caveats)
+    config = reading.config or source.config
+    return Checkpoint(source, dialect, entries, config, reading.kv_cache, reading.caveats, _reading=reading)

@@ -1,16 +1,17 @@
 """What `quantize` and `convert` both decide from headers, before anything is written."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from narrowfloat.checkpoints import layers
+from narrowfloat.checkpoints import extras, layers
 from narrowfloat.checkpoints.containers.interface import DTYPE_NAMES, Spec
 from narrowfloat.checkpoints.dialects.encoder import Encoder
 from narrowfloat.checkpoints.dialects.interface import SCALE_NAME, Weight
 from narrowfloat.checkpoints.entries import Entry
 from narrowfloat.checkpoints.layers import Layer
+from narrowfloat.checkpoints.loaders import OURS, Verdict
 from narrowfloat.checkpoints.loading import Checkpoint
 from narrowfloat.checkpoints.sources import NAME_DIALECT, QUANTIZED_KEYS, holds_codes, quantization_evidence
 from narrowfloat.errors import CheckpointError
@@ -30,10 +31,10 @@ def check_no_scale_is_ignored(operation: str, checkpoint: Checkpoint) -> None:
 
 
 def plain_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The model's config without any word of quantization; empty if it has none."""
+    """The model's config without any word of quantization or of its files' names; empty if it has none."""
 
     def without(config: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in config.items() if key not in QUANTIZED_KEYS}
+        return {key: value for key, value in config.items() if key not in (*QUANTIZED_KEYS, "transformers_weights")}
 
     config = without(checkpoint.config or {})
     if isinstance(config.get("text_config"), dict):
@@ -58,11 +59,38 @@ def model_dtype(checkpoint: Checkpoint) -> DType:
 
 def make_encoder(kind: type[Encoder], checkpoint: Checkpoint) -> Encoder:
     config, dtype = plain_config(checkpoint), model_dtype(checkpoint)
-    if config and not (config.get("dtype") or config.get("torch_dtype")):
+    if config and not is_diffusers(config) and not (config.get("dtype") or config.get("torch_dtype")):
         config["dtype"] = dtype.name  # or a loader would take that of the first float it finds, perhaps a scale
     encoder = kind(config, dtype, checkpoint.source.companions)
     encoder.origin = next((path.absolute() for path in checkpoint.source.files), None)
+    encoder.stem = checkpoint.source.weights_stem
     return encoder
+
+
+def documents(checkpoint: Checkpoint, verdict: Verdict) -> dict[str, dict[str, Any]]:
+    """The output's config.json and the like."""
+    encoder, model = verdict.output.encoder, verdict.output.model
+    if encoder.IS_INDEXED:
+        model = replace(model, kept=[*model.kept, *extras.second_layers(checkpoint)])
+    return verdict.with_settings(encoder.documents(model))
+
+
+def files_from_header(operation: str, checkpoint: Checkpoint, target: str, loaders: Sequence[str]) -> dict[str, bytes]:
+    """The tokenizer's files, for a checkpoint that has its tokenizer in its header and a target that does not."""
+    try:
+        return {} if target == checkpoint.dialect else extras.embedded_files(checkpoint)
+    except CheckpointError as error:
+        if tuple(loaders) == (OURS,):
+            return {}
+        raise CheckpointError(
+            f"{operation}: {str(error).partition(';')[0]}; put the file in a folder with the model's own tokenizer "
+            "files and pass that folder, or pass --for narrowfloat to go without a tokenizer"
+        ) from None
+
+
+def is_diffusers(config: Mapping[str, Any]) -> bool:
+    """diffusers passes a config's keys to the model's constructor, so we add none."""
+    return "_class_name" in config
 
 
 def spec_of(name: str, entry: Entry) -> Spec:
@@ -107,11 +135,15 @@ def to_be_quantized(encoder: Encoder, weight: Weight) -> Weight:
     return replace(weight, transform=None, per_matrix=spans and len(weight.shape) > 2, form="multiplier")
 
 
-def sharing_a_tensor_scale(weights: Iterable[Weight], kind: Callable[[Weight], object]) -> list[list[Weight]]:
-    """Puts together those of one `kind` that servers fuse, if they have a tensor scale to share."""
+def sharing_a_tensor_scale(
+    weights: Iterable[Weight], architecture: str | None, kind: Callable[[Weight], object] = lambda _: None
+) -> list[list[Weight]]:
+    """Puts together those of one `kind` that servers may fuse, if they have a tensor scale to share."""
     groups: dict[object, list[Weight]] = {}
     for weight in weights:
-        is_shared = weight.scheme.tensor_scaled and len(weight.shape) == 2
-        key = (layers.fused_name(weight.module), weight.scheme, kind(weight)) if is_shared else weight.name
+        key: object = weight.name
+        if weight.scheme.tensor_scaled and len(weight.shape) == 2:
+            siblings = layers.tensor_scale_group(weight.module, weight.shape[weight.axis], architecture)
+            key = siblings, weight.scheme, kind(weight)
         groups.setdefault(key, []).append(weight)
     return list(groups.values())

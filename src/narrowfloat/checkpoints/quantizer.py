@@ -1,5 +1,6 @@
 """Quantizes one weight of a checkpoint, from ordinary floats or from another scheme."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from narrowfloat.checkpoints import factors
 from narrowfloat.checkpoints.dialects.interface import Weight
 from narrowfloat.checkpoints.dialects.parts import scales_data
 from narrowfloat.checkpoints.factors import Factor, Form
-from narrowfloat.checkpoints.measuring import measure
+from narrowfloat.checkpoints.measuring import decibels, measure
 from narrowfloat.checkpoints.slabs import slabs, values_of
 from narrowfloat.errors import CheckpointError
 from narrowfloat.formats.rules import parse_rule
@@ -68,7 +69,9 @@ class Quantizer:
                 pieces.append(_finite(name, piece.to_numpy()))
                 errors.append(measure(values, piece))
         signals, noises, sampled = zip(*errors, strict=True)
-        return _joined(weight, pieces, len(matrices), t), Errors(sum(signals), sum(noises), any(sampled))
+        total = Errors(sum(signals), sum(noises), any(sampled))
+        _check_in_range(name, scheme, total)
+        return _joined(weight, pieces, len(matrices), t), total
 
     def _pieces(self, weight: Weight, matrix: Any) -> Iterator[Any]:
         """Runs of whole blocks' rows, on the device. A mapped matrix takes no memory, and so comes whole."""
@@ -104,6 +107,23 @@ def _finite(name: str, piece: Quantized) -> Quantized:
             "repair it, or keep the tensor as it is with --exclude"
         )
     return piece
+
+
+def _check_in_range(name: str, scheme: Scheme, errors: Errors) -> None:
+    """Refuses a weight whose scales did not fit their dtype, which shows as far more error than rounding makes.
+
+    Rounding alone leaves an SQNR of about 6 dB for each bit of the mantissa plus 14. This allows 6 dB less.
+    """
+    sqnr, element = decibels(errors.signal, errors.noise), scheme.element
+    # With few exponents in the elements, a long block loses that much to its own outliers.
+    is_fine_grained = element.exponent_bits >= 4 or (
+        None not in scheme.block and math.prod(filter(None, scheme.block)) <= 32
+    )
+    if scheme.scale.exponent_bits < 8 and is_fine_grained and sqnr < 6 * element.mantissa_bits + 8:
+        raise CheckpointError(
+            f"tensor {name!r} is too small or too large for the {scheme.scale} scales of this output, and would "
+            f"keep an SQNR of only {sqnr:.1f} dB; pass --scheme mxfp{element.bits}, whose scales have a wider range"
+        )
 
 
 def _joined(weight: Weight, pieces: list[Quantized], n_matrices: int, t: Any) -> Quantized:

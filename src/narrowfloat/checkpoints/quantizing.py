@@ -2,21 +2,24 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from narrowfloat.checkpoints import layers, planning, sources
+from narrowfloat.checkpoints import extras, layers, planning, sources
 from narrowfloat.checkpoints.containers.interface import FLOATS
 from narrowfloat.checkpoints.devices import check_device
 from narrowfloat.checkpoints.dialects import DIALECTS
 from narrowfloat.checkpoints.dialects.encoder import Encoder
 from narrowfloat.checkpoints.dialects.interface import Model, Weight
-from narrowfloat.checkpoints.dialects.parts import some
-from narrowfloat.checkpoints.jobs import SHARD_BYTES, Job
+from narrowfloat.checkpoints.jobs import SHARD_BYTES, Job, Work
 from narrowfloat.checkpoints.layers import Layer, Role, Selection
-from narrowfloat.checkpoints.loading import Checkpoint, interpret
+from narrowfloat.checkpoints.loaders import LoaderError, Verdict, check, parse_loaders, refusal
+from narrowfloat.checkpoints.loaders.interface import Output, listed
+from narrowfloat.checkpoints.loading import Checkpoint, interpret, open_checkpoint
 from narrowfloat.checkpoints.quantizer import Quantizer, choose_rule
 from narrowfloat.checkpoints.report import Report
 from narrowfloat.checkpoints.steps import Copy, Quantize, Step
@@ -37,6 +40,7 @@ def quantize_checkpoint(
     device: str = "cpu",
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
+    loaders: str | Sequence[str] | None = None,
     max_shard_bytes: int = SHARD_BYTES,
     executor: Executor | None = None,
     progress: Progress | None = None,
@@ -52,41 +56,93 @@ def quantize_checkpoint(
         device: "cpu", "cuda" or "cuda:N". Only a GPU needs torch.
         include: globs for more matrices to quantize, such as "lm_head". They match whole dotted parts of a name.
         exclude: globs for tensors to keep as they are, which win over `include`.
+        loaders: the programs that must load the output, such as "vllm". By default, the dialect's usual ones.
         executor: writes each shard as a task. Its workers must see `source` and `output` at the same paths.
         progress: called with the source's bytes done and in all, once before the first tensor and after each.
 
     Raises:
-        CheckpointError: if the source is unreadable or not finite, or the dialect's loader could not take the result.
+        CheckpointError: if the source is unreadable or not finite, or the loaders would not load the result correctly.
     """
     scheme = parse_scheme("quantize", scheme)
     quantizer = Quantizer(choose_rule("quantize", scheme, scale_rule), check_device("quantize", device))
-    kind = DIALECTS[check_choice("quantize", "dialect", dialect, DIALECTS)].Encoder
+    dialect = check_choice("quantize", "dialect", dialect, DIALECTS)
+    request = _Request(scheme, dialect, _as_tuple(include), _as_tuple(exclude), parse_loaders("quantize", loaders))
     job = Job(Path(output).expanduser(), max_shard_bytes, executor, progress)
     job.check("quantize")
 
     checkpoint = _open_unquantized(source)
-    encoder = planning.make_encoder(kind, checkpoint)
-    selection = layers.select(planning.classify(checkpoint), encoder.config, encoder.ROLES, include, exclude)
-    sources_of = {_weight(encoder, layer, encoder.for_quantizing(scheme)): layer for layer in selection.chosen}
-    model = Model(list(sources_of), selection.kept)
-    _check_held(dialect, encoder, scheme, model.weights)
-    if objection := next(encoder.objections(model), None):
-        raise CheckpointError(objection)
+    classified = planning.classify(checkpoint)
+    try:
+        verdict, selection = _choose(checkpoint, classified, request)
+    except LoaderError as error:
+        raise refusal(
+            "quantize", error, request.loaders, _alternatives(checkpoint, classified, request, error)
+        ) from None
+    encoder, model = verdict.output.encoder, verdict.output.model
 
+    sources_of = {weight.name: layer.name for weight, layer in zip(model.weights, selection.chosen, strict=True)}
     steps: list[Step] = [Copy(checkpoint.entries[layer.name], layer) for layer in model.kept]
-    for group in planning.sharing_a_tensor_scale(model.weights, lambda _: None):
-        names = [sources_of[weight].name for weight in group]
+    for group in planning.sharing_a_tensor_scale(model.weights, encoder.architecture):
+        names = [sources_of[weight.name] for weight in group]
         entries = [checkpoint.entries[name] for name in names]
         steps.append(Quantize(group, entries, names, quantizer, turned=group[0].role is Role.STACKED_EXPERTS))
-    documents = encoder.documents(model)
-    tensors, n_resumed = job.run(checkpoint.source, encoder, model, steps, documents, (dialect, scheme, quantizer.rule))
-    notes = (*_notes(selection), *_lookalikes(dialect, model), *encoder.notes(model))
-    return Report(job.output, dialect, scheme, quantizer.rule, tensors, notes, n_resumed)
+
+    documents = planning.documents(checkpoint, verdict)
+    embedded = planning.files_from_header("quantize", checkpoint, dialect, request.loaders)
+    work = Work(encoder, model, steps, documents, embedded, verify=_reads_back(dialect, model))
+    tensors, n_resumed = job.run(checkpoint.source, work, (dialect, scheme, quantizer.rule))
+    left_out = checkpoint.source.left_out
+    notes = (*_notes(selection), *encoder.notes(model), *verdict.notes, *extras.notes_on_left_out(left_out))
+    return Report(job.output, dialect, scheme, quantizer.rule, tensors, notes, n_resumed, verdict.loaders, left_out)
+
+
+@dataclass(frozen=True)
+class _Request:
+    scheme: Scheme
+    dialect: str
+    include: tuple[str, ...]
+    exclude: tuple[str, ...]
+    loaders: tuple[str, ...]
+
+
+def _as_tuple(patterns: Sequence[str]) -> tuple[str, ...]:
+    return (patterns,) if isinstance(patterns, str) else tuple(patterns)
+
+
+def _choose(checkpoint: Checkpoint, classified: list[Layer], request: _Request) -> tuple[Verdict, Selection]:
+    """Chooses the weights, and checks that the dialect holds them and that the loaders take them."""
+    encoder = planning.make_encoder(DIALECTS[request.dialect].Encoder, checkpoint)
+    selection = layers.select(classified, encoder.config, encoder.ROLES, request.include, request.exclude)
+    weights = [_weight(encoder, layer, encoder.for_quantizing(request.scheme)) for layer in selection.chosen]
+    _check_held(request.dialect, encoder, request.scheme, weights)
+    return check(Output(request.dialect, encoder, Model(weights, selection.kept)), request.loaders), selection
+
+
+def _alternatives(checkpoint: Checkpoint, classified: list[Layer], request: _Request, error: LoaderError) -> list[str]:
+    """The changes to a refused request that would be accepted. Each is tried on the headers."""
+
+    def works(**changes: Any) -> bool:
+        try:
+            return bool(_choose(checkpoint, classified, replace(request, **changes)))
+        except CheckpointError:
+            return False
+
+    found = []
+    if names := [name for name, scheme in SCHEMES.items() if works(scheme=scheme)]:
+        names.sort(key=lambda name: abs(SCHEMES[name].element.bits - request.scheme.element.bits))
+        found.append(f"--scheme {names[0]}" + f" (or {', '.join(names[1:])})" * (len(names) > 1))
+    patterns = list(dict.fromkeys(layers.family(each.module) for each in error.problem.layers))
+    if 0 < len(patterns) <= 4 and works(exclude=(*request.exclude, *patterns)):
+        found.append(" ".join(f"--exclude {pattern!r}" for pattern in patterns))
+    others = ("compressed-tensors", "fp8", "modelopt", "gguf", "mlx") if request.loaders else ("compressed-tensors",)
+    found += [f"--dialect {name}" for name in others if works(dialect=name)][:1]
+    return [*found, "--dialect narrowfloat" + " --for narrowfloat instead" * bool(request.loaders)]
 
 
 def _open_unquantized(source: str | os.PathLike[str]) -> Checkpoint:
     """Quantized elements mean nothing without their scales, and are not to be taken for weights."""
     opened = sources.open_source(source)
+    opened.check_no_adapter("quantize")
     evidence = sources.quantization_evidence(opened)
     for name, tensor in opened.tensors.items():
         dtype = FLOATS.get(tensor.spec.dtype)
@@ -116,8 +172,8 @@ def _check_held(dialect: str, encoder: Encoder, scheme: Scheme, weights: list[We
         return
     if misfits[0].role is Role.CONV1D:
         raise CheckpointError(
-            f"{some(misfits)} stored (in, out), like GPT-2's Conv1D, which loaders of {dialect} would not scale "
-            "correctly; pass --dialect narrowfloat"
+            f"{dialect} cannot hold {listed(misfits)}, stored (in, out) like GPT-2's Conv1D, so that its loaders "
+            "scale them correctly; pass --dialect narrowfloat"
         )
     fitting = [name for name, other in SCHEMES.items() if next(refused(other), None) is None]
     remedies = [f"choose from {', '.join(fitting)}"] if fitting else []
@@ -130,13 +186,21 @@ def _check_held(dialect: str, encoder: Encoder, scheme: Scheme, weights: list[We
     )
 
 
-def _lookalikes(dialect: str, model: Model) -> Iterator[str]:
+def _reads_back(dialect: str, model: Model) -> Callable[[Path], None] | None:
+    """A check of the finished output, if it has a parameter that its reader could take for a quantization scale."""
     found = [each for each in model.kept if _LOOKALIKE.search(each.name) or sources.QUANTIZED_NAME.search(each.name)]
-    if found and dialect != "narrowfloat":
-        yield (
-            f"{some(found)} named like a scale of quantization, so a reader of {dialect}, ours included, may refuse "
-            "the result. If so, pass --dialect narrowfloat."
+
+    def verify(folder: Path) -> None:
+        with suppress(CheckpointError):
+            written = open_checkpoint(folder)
+            if all(each.name in written and not planning.is_calibration(written, each.name) for each in found):
+                return
+        raise CheckpointError(
+            f"quantize: a reader of {dialect} would take the model's own {listed(found)} for a quantization scale; "
+            "pass --dialect narrowfloat"
         )
+
+    return verify if found and dialect != "narrowfloat" else None
 
 
 def _notes(selection: Selection) -> Iterator[str]:
@@ -148,8 +212,3 @@ def _notes(selection: Selection) -> Iterator[str]:
         )
     if stacked := [layer for layer in selection.kept if layer.role is Role.STACKED_EXPERTS]:
         yield f"Experts that are stacked in one tensor, such as {stacked[0].name}, are not quantized."
-    kept = {layers.fused_name(layer.module): layer for layer in selection.kept if layer.is_matrix}
-    for layer in selection.chosen:
-        if sibling := kept.get(layers.fused_name(layer.module)):
-            yield f"{sibling.name} is kept but {layer.name} is quantized; a server that fuses them will refuse."
-            break

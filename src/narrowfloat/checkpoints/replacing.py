@@ -6,12 +6,11 @@ from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 
-from narrowfloat.checkpoints import claims, folders, jsonfile, manifest
+from narrowfloat.checkpoints import claims, filenames, folders, jsonfile, manifest
 from narrowfloat.errors import CheckpointError
 
 NEW = "new"
 _SCRATCH, _OLD, _JOURNAL = f".model{claims.UNFINISHED}", "old", "moves.json"
-_WEIGHTS = (manifest.WEIGHTS, manifest.INDEX, manifest.GGUF, "model-*-of-*.safetensors", "model-*-of-*.gguf")
 
 
 @contextmanager
@@ -42,6 +41,19 @@ def replacing_model(folder: Path) -> Iterator[Path]:
         raise folders.not_written(folder, cause, sequel) from cause
 
 
+def replaced_files(folder: Path, is_gguf: bool) -> list[str]:
+    """What a new model takes the place of: the weights in its own format that loaders would read, and their files.
+
+    Those are the configs, the tokenizer and the generation config. Without such weights, nothing is replaced.
+    """
+    weights = manifest.model_files(folder)
+    if not weights or weights[0].lower().endswith(".gguf") != is_gguf:
+        return []
+    names = manifest.list_files(folder)
+    documents = [manifest.CALIBRATION] if is_gguf else manifest.DOCUMENTS
+    return [*weights, *(name for name in documents if name in names), *manifest.companions(names)]
+
+
 def check_finished(folder: Path) -> None:
     """Refuses a folder that is between two models, and says which of them is nearer."""
     scratch = folder / _SCRATCH
@@ -57,8 +69,14 @@ def _swap(folder: Path, scratch: Path) -> None:
     """Weights leave first and arrive last, so that they are never read with the other model's config, or with none."""
     new = scratch / NEW
     incoming = {path.relative_to(new) for path in new.rglob("*") if path.is_file()}
-    outgoing = {path.relative_to(folder) for each in (*_WEIGHTS, *manifest.DOCUMENTS) for path in folder.glob(each)}
-    outgoing |= {name for name in incoming if (folder / name).exists()}
+    is_gguf = any(name.lower().endswith(".gguf") for name in manifest.model_files(new))
+    outgoing = set(map(Path, replaced_files(folder, is_gguf)))
+    for name in incoming - outgoing:
+        if os.path.lexists(folder / name) and not _is_overwritten(name):
+            raise CheckpointError(
+                f"{folder / name} is no part of a model there, but the new one needs its name; move it"
+            )
+    outgoing |= {name for name in incoming if os.path.lexists(folder / name)}
     inside = Path(_SCRATCH)
     moves = [(name, inside / _OLD / name) for name in sorted(outgoing, key=_rank)]
     moves += [(inside / NEW / name, name) for name in sorted(incoming, key=_rank, reverse=True)]
@@ -72,8 +90,15 @@ def _swap(folder: Path, scratch: Path) -> None:
     (scratch / _JOURNAL).unlink()
 
 
+def _is_overwritten(name: Path) -> bool:
+    """A config without weights describes nothing. The caller has chosen between the folder's tokenizer and its own."""
+    return str(name) == manifest.CONFIG or bool(manifest.companions([name.as_posix()]))
+
+
 def _rank(name: Path) -> tuple[int, Path]:
-    return next((rank for rank, pattern in enumerate(_WEIGHTS) if name.match(pattern)), len(_WEIGHTS)), name
+    """A whole file of weights, then an index, then shards, then the rest. Loaders look for them in that order."""
+    file = filenames.weight_file(str(name))
+    return (3 if file is None else 1 if file.is_index else 2 if file.shard else 0), name
 
 
 def _undo(folder: Path, scratch: Path) -> None:

@@ -1,7 +1,7 @@
 """What a job did."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from narrowfloat.checkpoints.layers import Role
@@ -39,7 +39,9 @@ class TensorReport:
 class Report:
     """The result of `quantize_checkpoint`. `notes` say what was assumed or left undone.
 
-    `resumed_shards` is the number of files that an earlier, stopped run had finished.
+    `resumed_shards` is the number of files that an earlier, stopped run had finished. `loaders` are those
+    that the output was written for and that load it. `left_out` gives the reason for each file of the source that was
+    neither replaced nor carried over.
     """
 
     output: Path
@@ -49,6 +51,8 @@ class Report:
     tensors: tuple[TensorReport, ...]
     notes: tuple[str, ...]
     resumed_shards: int = 0
+    loaders: tuple[str, ...] = ()
+    left_out: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def source_bytes(self) -> int:
@@ -66,7 +70,7 @@ class Report:
 
 @dataclass(frozen=True)
 class Conversion:
-    """The result of `convert_checkpoint`, with `notes` and `resumed_shards` as in `Report`."""
+    """The result of `convert_checkpoint`, with `notes`, `resumed_shards`, `loaders` and `left_out` as in `Report`."""
 
     output: Path
     source_dialect: str
@@ -74,6 +78,8 @@ class Conversion:
     tensors: tuple[TensorReport, ...]
     notes: tuple[str, ...]
     resumed_shards: int = 0
+    loaders: tuple[str, ...] = ()
+    left_out: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def inexact(self) -> tuple[TensorReport, ...]:

@@ -25,6 +25,7 @@ def convert(
     requantize: Annotated[bool, typer.Option("--requantize", help="Allow a conversion that loses precision.")] = False,
     scale_rule: options.ScaleRule = None,
     device: options.Device = "cpu",
+    loaders: options.Loaders = None,
     max_shard_size: options.MaxShardSize = options.DEFAULT_SHARD_SIZE,
 ) -> None:
     """Write a quantized model in another dialect, with the same values, or as ordinary floats."""
@@ -38,6 +39,7 @@ def convert(
             requantize=requantize,
             scale_rule=scale_rule,
             device=device,
+            loaders=loaders,
             max_shard_bytes=options.parse_size(max_shard_size),
             progress=progress.update,
         )
@@ -60,5 +62,6 @@ def _show(conversion: Conversion) -> None:
             loss = f", at an SQNR of {pooled_sqnr(group):.2f} dB" if any(each.signal for each in group) else ""
             display.say(f"Inexact: {group[0].name}{f' and {len(group) - 1} more' * (len(group) > 1)}: {change}{loss}.")
     display.say_notes(conversion.notes, conversion.resumed_shards)
+    display.say_loaders(conversion.loaders)
     exactness = "" if conversion.inexact else ", exactly"
     display.say(f"Wrote {conversion.output} ({conversion.target}) from {conversion.source_dialect}{exactness}.")

@@ -36,6 +36,13 @@ def say_notes(notes: Iterable[str], resumed_shards: int = 0) -> None:
         say(f"Kept {resumed_shards} of the files from an earlier run that was stopped.")
 
 
+def say_loaders(loaders: Sequence[str]) -> None:
+    if loaders:
+        say(f"Written for {' and '.join(loaders)}.")
+    else:
+        say("Written for no loader in particular, since the source has no model's config.")
+
+
 def print_columns(headings: Sequence[str], rows: Iterable[Sequence[str]], n_numeric: int = 0) -> None:
     """A plain table, if there are rows. Rich would take minutes over the 100,000 of a large checkpoint."""
     lines = [headings, *([printable(cell) for cell in row] for row in rows)]

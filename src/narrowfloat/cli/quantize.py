@@ -28,6 +28,7 @@ def quantize(
     exclude: Annotated[
         list[str] | None, typer.Option(metavar="GLOB", help="Keep these, such as 'layers.0.*_proj'. Repeatable.")
     ] = None,
+    loaders: options.Loaders = None,
     max_shard_size: options.MaxShardSize = options.DEFAULT_SHARD_SIZE,
 ) -> None:
     """Write a copy of a model with its linear weights quantized."""
@@ -41,6 +42,7 @@ def quantize(
             device=device,
             include=include or (),
             exclude=exclude or (),
+            loaders=loaders,
             max_shard_bytes=options.parse_size(max_shard_size),
             progress=progress.update,
         )
@@ -69,6 +71,7 @@ def _show(report: Report) -> None:
     legend = ["~ estimated from evenly spaced rows"] if any(tensor.sampled for tensor in report.tensors) else []
     print("", *legend, sep="\n")
     display.say_notes(report.notes, report.resumed_shards)
+    display.say_loaders(report.loaders)
     display.say(summary)
 
 

@@ -6,14 +6,17 @@ from typing import Any
 
 import torch
 
-from narrowfloat.checkpoints import planning
+from narrowfloat.checkpoints import jsonfile, manifest, planning
 from narrowfloat.checkpoints.devices import check_device
 from narrowfloat.checkpoints.loading import Checkpoint, load
 from narrowfloat.checkpoints.quantizer import choose_rule
 from narrowfloat.checkpoints.sources import QUANTIZED_KEYS
 from narrowfloat.errors import CheckpointError, InvalidTypeError, InvalidValueError, check_choice, require
+from narrowfloat.formats.dtypes import DTYPES
 from narrowfloat.formats.schemes import Scheme, parse_scheme
+from narrowfloat.formats.spellings import parse_dtype
 from narrowfloat.torch.modules import check_activations
+from narrowfloat.torch.origins import Origin, tokenizer_files
 
 _DTYPES = ("bfloat16", "float16", "float32")
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
@@ -66,22 +69,33 @@ def from_pretrained(
         raise InvalidValueError("from_pretrained: scale_rule, include and exclude are for quantizing; pass a scheme")
 
     checkpoint = load(source, framework="torch", dialect=dialect)
-    if recipe and checkpoint.dialect != "plain":
+    checkpoint.source.check_no_adapter("from_pretrained")
+    if layout := checkpoint._reading.foreign_layout:
+        raise CheckpointError(
+            f"from_pretrained: transformers would misread the tensors of {source}, since {layout}; "
+            "start from the original model"
+        )
+    if recipe and checkpoint.dialect != "plain" and any(each.dtype in DTYPES for each in checkpoint.entries.values()):
         raise CheckpointError(
             f"from_pretrained: {source} is already quantized ({checkpoint.dialect}); drop scheme=, or change its "
             "scheme with `narrowfloat convert`"
         )
     planning.check_no_scale_is_ignored("from_pretrained", checkpoint)
-    name = planning.model_dtype(checkpoint).name if dtype in (None, "auto") else str(dtype).removeprefix("torch.")
+    name = (
+        planning.model_dtype(checkpoint) if dtype in (None, "auto") else parse_dtype("from_pretrained", dtype)[0]
+    ).name
     dtype = getattr(torch, check_choice("from_pretrained", "dtype", name, _DTYPES))
     options = {key: settings.pop(key) for key in _IMPLEMENTATIONS if key in settings}
     model_class, config = _model_class(model_class, _config(checkpoint, config, model_class, settings))
-    if path := checkpoint.source.companions.get("generation_config.json"):
-        options["generation_config"] = transformers.GenerationConfig.from_pretrained(path.parent)
+    if content := tokenizer_files(checkpoint).get(manifest.GENERATION_CONFIG):
+        values = jsonfile.parse_object(content, f"the {manifest.GENERATION_CONFIG} of {source}")
+        options["generation_config"] = transformers.GenerationConfig.from_dict(values)
 
     loader = Loader(checkpoint, recipe, device, dtype, activations)
     model = loader.finish(*load_through_transformers(model_class, config, loader, options))
     model.name_or_path = model.config.name_or_path = os.fspath(source)
+    if not hasattr(model, "_narrowfloat_origin"):  # for a later quantize_model and save_pretrained
+        model._narrowfloat_origin = Origin.of(checkpoint, ())
     return model
 
 

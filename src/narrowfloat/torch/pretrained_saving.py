@@ -3,11 +3,11 @@
 import copy
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -20,58 +20,28 @@ from narrowfloat.checkpoints.dialects import DIALECTS
 from narrowfloat.checkpoints.entries import Entry
 from narrowfloat.checkpoints.factors import Factor
 from narrowfloat.checkpoints.jobs import SHARD_BYTES
+from narrowfloat.checkpoints.loaders import LOADERS, OURS, LoaderError, parse_loaders
 from narrowfloat.checkpoints.loading import Checkpoint
 from narrowfloat.checkpoints.report import Conversion
 from narrowfloat.checkpoints.sources import Source
-from narrowfloat.checkpoints.steps import factor_of
 from narrowfloat.errors import CheckpointError, InvalidIndexError, InvalidTypeError, InvalidValueError, check_choice
 from narrowfloat.formats.schemes import Scheme
 from narrowfloat.torch.experts import Experts
+from narrowfloat.torch.origins import Origin, companions_for, stamps_of_weights
 from narrowfloat.torch.weights import PackedWeight
 
 if TYPE_CHECKING:
     from narrowfloat.torch.pretrained_names import Saving
 
-_OURS = "narrowfloat"
+_STOCK = "compressed-tensors"  # the dialect that stock transformers loads in the most schemes
 
 
-@dataclass(frozen=True)
-class Origin:
-    """What a model's checkpoint had that the model has no use for. It holds no file open.
-
-    Attributes:
-        activations, factors: by the weight's name in the checkpoint. A factor is its tensor scale, as it was stored.
-        scales: those of activations and caches, each with its stored dtype.
-        ties: for each packed weight that transformers would tie to another, that other.
-    """
-
-    dialect: str = _OURS
-    kv_cache: Scheme | None = None
-    activations: Mapping[str, Scheme] = field(default_factory=dict)
-    factors: Mapping[str, Factor] = field(default_factory=dict)
-    scales: Mapping[str, tuple[Factor, str]] = field(default_factory=dict)
-    companions: Mapping[str, Path] = field(default_factory=dict)
-    ties: Mapping[str, str] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, checkpoint: Checkpoint, scales: Iterable[str]) -> Self:
-        def copied(factor: Factor) -> Factor:
-            return replace(factor, values=np.array(factor.values))
-
-        entries = checkpoint.entries
-        return cls(
-            checkpoint.dialect if checkpoint.dialect in DIALECTS else _OURS,
-            checkpoint.kv_cache,
-            {name: entry.activations for name, entry in entries.items() if entry.activations},
-            {name: copied(entry.factor()) for name, entry in entries.items() if entry.scheme and entry.factor},
-            {name: (copied(factor_of(entries[name])), entries[name].dtype) for name in scales},
-            {name: path.absolute() for name, path in checkpoint.source.companions.items()},
-        )
-
-
-def adopt(model: Any, origin: Origin | None = None) -> None:
-    """Makes `save_pretrained` and `tie_weights` fit the packed weights, if `model` is one of transformers'."""
+def adopt(model: nn.Module, origin: Origin | None = None) -> None:
+    """Makes `save_pretrained` and `tie_weights` fit the packed weights, in `model` or the transformers models in it."""
     if not hasattr(model, "all_tied_weights_keys"):
+        for child in model.children():
+            if any(isinstance(each, PackedWeight) for each in child.modules()):
+                adopt(child)
         return
     origin, ties = origin or _origin(model), dict(model.all_tied_weights_keys)
     for part in model.modules():
@@ -85,7 +55,7 @@ def adopt(model: Any, origin: Origin | None = None) -> None:
 
 
 def _origin(model: Any) -> Origin:
-    return getattr(model, "_narrowfloat_origin", None) or Origin()
+    return getattr(model, "_narrowfloat_origin", None) or Origin.of_stock_model(model)
 
 
 def _as_method(
@@ -94,6 +64,7 @@ def _as_method(
     is_main_process: bool = True,
     *,
     dialect: str | None = None,
+    loaders: str | Sequence[str] | None = None,
     max_shard_size: int | str = SHARD_BYTES,
     **others: Any,
 ) -> Any:
@@ -106,48 +77,81 @@ def _as_method(
         raise InvalidTypeError(f"save_pretrained: {unknown[0]} is not supported for packed weights; drop it")
     if not is_main_process:
         return None
-    return save_pretrained(
-        model, save_directory, dialect=dialect, max_shard_bytes=convert_file_size_to_int(max_shard_size or SHARD_BYTES)
-    )
+    max_shard_bytes = convert_file_size_to_int(max_shard_size or SHARD_BYTES)
+    return save_pretrained(model, save_directory, dialect=dialect, loaders=loaders, max_shard_bytes=max_shard_bytes)
 
 
 def save_pretrained(
-    model: Any, folder: str | os.PathLike[str], *, dialect: str | None = None, max_shard_bytes: int = SHARD_BYTES
+    model: Any,
+    folder: str | os.PathLike[str],
+    *,
+    dialect: str | None = None,
+    loaders: str | Sequence[str] | None = None,
+    max_shard_bytes: int = SHARD_BYTES,
 ) -> Conversion:
     """Writes a transformers model that has packed weights. Nothing is requantized.
 
     A model in `folder` is replaced once the new one is whole, even if it is this one's source. Other files stay.
 
     Args:
-        dialect: by default the one that the model came from, or "narrowfloat" if that cannot hold it.
+        dialect: by default the first that holds the weights and suits its loaders, out of the one that the model came
+            from, "compressed-tensors" and "narrowfloat".
+        loaders: the programs that must load the result, as in `quantize_checkpoint`.
 
     Raises:
-        CheckpointError: if the `dialect` that was asked for cannot hold the weights exactly.
+        CheckpointError: if the `dialect` cannot hold the weights exactly, if its loaders would not load them correctly,
+            or if the files in `folder` would change the model or be lost.
     """
-    if dialect is not None:
-        check_choice("save_pretrained", "dialect", dialect, DIALECTS)
+    dialect = dialect and check_choice("save_pretrained", "dialect", dialect, DIALECTS)
+    named = parse_loaders("save_pretrained", loaders)
     _check_model(model)
     folder, origin = Path(folder).expanduser(), _origin(model)
     if folder.exists() and not folder.is_dir():
         raise CheckpointError(f"save_pretrained: {folder} is a file; name a folder")
-    if (parent := folder.resolve().parent).name == "snapshots" and parent.parent.name.startswith("models--"):
+    if any(each.name == "snapshots" and each.parent.name.startswith("models--") for each in folder.resolve().parents):
         raise CheckpointError(f"save_pretrained: {folder} is in the hub's cache, which others share; choose another")
-    entries = _entries(model, origin)
+    entries, candidates = _entries(model, origin), [dialect] if dialect else _default_dialects(origin, named)
     with replacing.replacing_model(folder) as scratch:
-        to, new = dialect or origin.dialect, scratch / replacing.NEW
-        source = _source(model, origin, folder, scratch / "source")
-        checkpoint = Checkpoint(source, origin.dialect, entries, source.config, origin.kv_cache)
-        try:
-            report = write_checkpoint(checkpoint, to, new, max_shard_bytes)
-        except CheckpointError as error:
-            if to == _OURS or isinstance(error.__cause__, OSError):
-                raise
-            reason = str(error).partition(";")[0]
-            if dialect:
-                raise CheckpointError(f"save_pretrained: {reason}; pass dialect={_OURS!r}") from error
-            warnings.warn(f"save_pretrained: writing the dialect {_OURS!r}, since {reason}", stacklevel=2)
-            report = write_checkpoint(checkpoint, _OURS, new, max_shard_bytes)
-    return replace(report, output=folder)
+        failures = []
+        for to in candidates:
+            source, notes = _source(model, origin, folder, scratch / f"source-{to}", to == "gguf")
+            checkpoint = Checkpoint(source, origin.dialect or OURS, entries, source.config, origin.kv_cache)
+            try:
+                report = write_checkpoint(checkpoint, to, named, scratch / replacing.NEW, max_shard_bytes)
+                break
+            except CheckpointError as error:
+                if isinstance(error.__cause__, OSError) or (to == OURS and not isinstance(error, LoaderError)):
+                    raise
+                failures.append(error)
+        else:
+            raise _refusal(failures[0], candidates[0], named) from None
+    model._narrowfloat_origin = replace(origin, weights=origin.weights | stamps_of_weights(folder))
+    if failures:
+        notes.append(f"The dialect is {to} and not {candidates[0]}, since {_reason(failures[0])}.")
+        if origin.dialect:
+            warnings.warn(f"save_pretrained: writing the dialect {to!r}, since {_reason(failures[0])}", stacklevel=2)
+    return replace(report, output=folder, notes=(*report.notes, *notes))
+
+
+def _default_dialects(origin: Origin, named: tuple[str, ...]) -> list[str]:
+    """Those to try, in order."""
+    came_from = [origin.dialect] if origin.dialect else []
+    if set(named) - {OURS}:
+        others = [name for name in DIALECTS if all(name in LOADERS[each].DIALECTS for each in set(named) - {OURS})]
+        preferred = [name for name in (*came_from, _STOCK) if name in others]
+        return list(dict.fromkeys([*preferred, *others])) or [_STOCK]
+    return list(dict.fromkeys([*came_from, *[_STOCK] * (not named), OURS]))
+
+
+def _reason(error: CheckpointError) -> str:
+    return str(error).partition(";")[0].removeprefix("convert: ")
+
+
+def _refusal(error: CheckpointError, dialect: str, named: tuple[str, ...]) -> CheckpointError:
+    others = error.other_loaders if isinstance(error, LoaderError) else ()
+    options = [f"dialect={dialect!r} with loaders=[{name!r}]" for name in others]
+    options.append(f"dialect={OURS!r}" + " without loaders" * bool(named))
+    return CheckpointError(f"save_pretrained: {_reason(error)}; pass {', or '.join(options)}")
 
 
 def _check_model(model: Any) -> None:
@@ -164,18 +168,18 @@ def _check_model(model: Any) -> None:
         raise InvalidValueError("save_pretrained: the model has no packed weight; use its own save_pretrained")
 
 
-def _source(model: Any, origin: Origin, folder: Path, scratch: Path) -> Source:
-    """The model's configs as they are now, and those of its tokenizer's files that `folder` does not have already."""
+def _source(model: Any, origin: Origin, folder: Path, scratch: Path, is_gguf: bool) -> tuple[Source, list[str]]:
+    """The model's configs as they are now, with the other files for `folder`; and notes on those."""
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     config.dtype = next(each.dtype for each in model.modules() if isinstance(each, PackedWeight))
     config.save_pretrained(scratch)
-    companions = {name: path for name, path in origin.companions.items() if path.exists()}
-    companions |= {name: folder / name for name in manifest.companions(path.name for path in folder.glob("*.*"))}
+    companions, notes = companions_for(folder, origin, scratch, is_gguf)
     if model.can_generate():
-        model.generation_config.to_json_file(path := scratch / "generation_config.json")
+        model.generation_config.to_json_file(path := scratch / manifest.GENERATION_CONFIG)
         companions[path.name] = path
-    return Source(scratch, {}, {}, {manifest.CONFIG: jsonfile.read_object(scratch / manifest.CONFIG)}, companions)
+    documents = {manifest.CONFIG: jsonfile.read_object(scratch / manifest.CONFIG)}
+    return Source(scratch, {}, {}, documents, companions, dict(origin.left_out)), notes
 
 
 def _entries(model: Any, origin: Origin) -> dict[str, Entry]:
@@ -273,6 +277,8 @@ def _packed_entry(value: Quantized, activations: Scheme | None, factor: Factor |
         per_matrix=spans_each or (t is not None and t.ndim > 0),
         activations=activations,
     )
-    if factor and t is not None and np.array_equal(factor.to("multiplier").ravel(), t.cpu().numpy().ravel()):
-        return replace(entry, factor=partial(replace, factor), form=factor.form)
-    return entry
+    if t is None:
+        return entry
+    if not (factor and np.array_equal(factor.to("multiplier").ravel(), t.cpu().numpy().ravel())):
+        factor = Factor(np.array(t.tolist(), np.float32))
+    return replace(entry, factor=partial(replace, factor), form=factor.form)

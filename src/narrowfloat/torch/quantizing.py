@@ -45,10 +45,15 @@ def quantize_model(
     ties, skipped = choose(model, include, exclude)
     if not ties:
         raise InvalidValueError(f"quantize_model: nothing to quantize ({summarize(skipped)})")
-    fused = defaultdict(list)
+    fused, architectures = defaultdict(list), _architectures(model)
     for names in ties:
-        fused[layers.fused_name(names[0])].append(names)
-        for weight in _matrices(model.get_submodule(names[0])).values():
+        matrices = _matrices(model.get_submodule(names[0]))
+        key: object = names[0]
+        if "weight" in matrices:
+            architecture = next(each for prefix, each in architectures.items() if names[0].startswith(prefix))
+            key = layers.tensor_scale_group(names[0], matrices["weight"].shape[-1], architecture)
+        fused[key].append(names)
+        for weight in matrices.values():
             if weight.is_meta or not is_finite(weight):
                 raise InvalidValueError(
                     f"quantize_model: {names[0]} has {'no values' if weight.is_meta else 'NaN or infinity'}; "
@@ -72,6 +77,15 @@ def quantize_model(
                 model.set_submodule(name, packed[model.get_submodule(name)])
     adopt(model)
     return ModelReport(tuple(name for names in ties for name in names), skipped)
+
+
+def _architectures(model: nn.Module) -> dict[str, str | None]:
+    """The `model_type` of each outermost transformers model, by the prefix of its modules' names; then a default."""
+    found: dict[str, str | None] = {}
+    for name, module in model.named_modules():
+        if hasattr(module, "all_tied_weights_keys") and not any(map(f"{name}.".startswith, found)):
+            found[name and f"{name}."] = module.config.model_type or None
+    return found | {"": found.get("")}
 
 
 def pack(module: nn.Module, weight: PackedWeight, activations: str | Scheme | None = None) -> nn.Module:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from narrowfloat.arrays.quantized import Quantized
-from narrowfloat.checkpoints import jsonfile, layers
+from narrowfloat.checkpoints import jsonfile, layers, manifest
 from narrowfloat.checkpoints.containers import safetensors
 from narrowfloat.checkpoints.containers.interface import FLOATS, Data, Spec, Tensor
 from narrowfloat.checkpoints.dialects import comfyui_bytes, encoder, narrowfloat, parts
@@ -36,8 +36,8 @@ _SCHEMES = {
 }
 _FORMATS = {scheme: name for name, scheme in _SCHEMES.items()}
 _FP8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
-_WEIGHT_ONLY = "full_precision_matrix_mult"
-_SETTINGS = {"format", _WEIGHT_ONLY, "num_experts", "orig_shape", "orig_dtype", "group_size"}
+WEIGHT_ONLY = "full_precision_matrix_mult"
+_SETTINGS = {"format", WEIGHT_ONLY, "num_experts", "orig_shape", "orig_dtype", "group_size"}
 _PREFIXES = ("", "model.diffusion_model.", "model.model.", "net.", "model.")  # the header's names may be without one
 
 Settings = dict[str, Any]
@@ -65,7 +65,7 @@ def read(source: Source) -> Reading:
         marker = next((name for prefix, name in old_markers.items() if module.startswith(prefix)), None)
         if module not in described and (marker or not is_marked):
             is_weight_only = marker and source.tensors[marker].spec.size == 2
-            described[module] = {"format": _fp8_format(source, module), _WEIGHT_ONLY: is_weight_only}
+            described[module] = {"format": _fp8_format(source, module), WEIGHT_ONLY: is_weight_only}
             names[module] = "scale_weight", "scale_input"
 
     weights = {f"{module}.weight": parts.stored(source, f"{module}.weight", module).spec for module in described}
@@ -74,7 +74,7 @@ def read(source: Source) -> Reading:
         module, settings = layer.module, described[layer.module]
         scale, input_scale = (f"{module}.{name}" for name in names[module])
         entry = _weight(source, module, settings, scale)
-        if not settings.get(_WEIGHT_ONLY) and layer.role is not Role.EMBEDDING:
+        if not settings.get(WEIGHT_ONLY) and layer.role is not Role.EMBEDDING:
             entry = replace(entry, activations=_SCHEMES[settings["format"]])
         entries[layer.name] = entry
         if input_scale in source.tensors:
@@ -84,7 +84,8 @@ def read(source: Source) -> Reading:
     for name, tensor in source.tensors.items():  # ComfyUI takes FP8 without a scale at its face value
         if name.endswith(".weight") and name not in entries and tensor.spec.dtype in _FP8:
             entries[name] = plain_entry(name, tensor)
-    return Reading(entries, markers, caveats=partial(_caveats, unsure))
+    caveats = partial(_caveats, unsure)
+    return Reading(entries, markers, caveats=caveats, warnings=caveats)
 
 
 def _described(source: Source) -> dict[str, Settings]:
@@ -224,6 +225,10 @@ class Encoder(encoder.Encoder):
 
     IS_ONE_FILE = True
 
+    def file_names(self, count: int) -> list[str]:
+        """Never diffusers' name, since diffusers would load the elements without their scales."""
+        return [manifest.WEIGHTS]
+
     def schemes(self, weight: Weight) -> Sequence[Scheme]:
         if 0 in weight.shape or len(weight.shape) != (3 if weight.role is Role.STACKED_EXPERTS else 2):
             return ()
@@ -233,25 +238,10 @@ class Encoder(encoder.Encoder):
         weight = scale.weight
         if weight is None or len(weight.shape) > 2 or weight.scheme == schemes.mxfp8 or scale.spec.size != 1:
             return None
-        return Place(scale.name, Spec("F32", ())) if _quantizes_input(weight) or not weight.activations else None
+        return Place(scale.name, Spec("F32", ())) if quantizes_input(weight) or not weight.activations else None
 
     def records_calibration(self, model: Model) -> bool:
-        return model.kv_cache is None and all(_quantizes_input(each) for each in model.weights if each.activations)
-
-    def notes(self, model: Model) -> Iterator[str]:
-        if found := [each for each in model.weights if each.role is not Role.EMBEDDING and not _quantizes_input(each)]:
-            yield (
-                f"{parts.some(found)} marked {_WEIGHT_ONLY}: ComfyUI leaves their activations as they are, which saves "
-                "memory but not time."
-            )
-        fp8 = [each for each in model.weights if each.scheme.block[1] is None and _quantizes_input(each)]
-        if found := [each for each in fp8 if not each.has_input_scale]:
-            yield f"{parts.some(found)} without an input scale, so ComfyUI casts their activations with a scale of 1."
-        if any(each.scheme == schemes.nvfp4 for each in model.weights):
-            yield (
-                "ComfyUI tells a model by the shapes of a few weights, mostly outside its blocks, and NVFP4 halves "
-                "them. If it does not know this one, quantize it again and --exclude those layers."
-            )
+        return model.kv_cache is None and all(quantizes_input(each) for each in model.weights if each.activations)
 
     def specs(self, weight: Weight) -> dict[str, Spec]:
         name, scheme = weight.name, weight.scheme
@@ -273,13 +263,17 @@ class Encoder(encoder.Encoder):
 
     def headers(self, model: Model, shards: Sequence[tuple[Mapping[str, Spec], Sequence[Weight]]]) -> list[Any]:
         """The source's own strings are kept, since some models have their config there."""
-        found = safetensors.read(self.origin).metadata if self.origin and self.origin.suffix == ".safetensors" else {}
+        found = (
+            safetensors.read(self.origin).metadata
+            if self.origin and self.origin.suffix.lower() == ".safetensors"
+            else {}
+        )
         return [
             {key: text for key, text in found.items() if key not in (_METADATA, narrowfloat.KEY)} | {"format": "pt"}
         ]
 
 
-def _quantizes_input(weight: Weight) -> bool:
+def quantizes_input(weight: Weight) -> bool:
     """ComfyUI quantizes a layer's input in the format of its weight, or not at all."""
     wish, scheme = weight.activations, weight.scheme
     if wish is None or weight.role is Role.EMBEDDING:
@@ -289,8 +283,8 @@ def _quantizes_input(weight: Weight) -> bool:
 
 def _mark(weight: Weight) -> bytes:
     settings: Settings = {"format": _FORMATS[weight.scheme]}
-    if not _quantizes_input(weight):
-        settings[_WEIGHT_ONLY] = True
+    if not quantizes_input(weight):
+        settings[WEIGHT_ONLY] = True
     if len(weight.shape) == 3:
         settings["num_experts"] = weight.shape[0]
     if weight.scheme.block[1]:

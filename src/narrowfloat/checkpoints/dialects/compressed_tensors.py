@@ -17,7 +17,7 @@ from narrowfloat.checkpoints.dialects.compressed_tensors_writing import Encoder
 from narrowfloat.checkpoints.dialects.interface import Reading
 from narrowfloat.checkpoints.entries import Entry
 from narrowfloat.checkpoints.factors import Form
-from narrowfloat.checkpoints.sources import AS_STORED, Source
+from narrowfloat.checkpoints.sources import AS_STORED, RESTORE, Source
 from narrowfloat.errors import CheckpointError
 from narrowfloat.formats import schemes
 from narrowfloat.formats.dtypes import DType
@@ -174,7 +174,7 @@ def _kv_cache(source: Source, said: Mapping[str, Any] | None) -> Scheme | None:
             f"{source.path} has a {scheme} cache with fixed scales, which is not understood; {AS_STORED}"
         )
     if dynamic is not True and not any(parts.modules_with(source, ".k_scale")):
-        raise CheckpointError(f"{source.path} has a static kv_cache_scheme but no k_scale; download it again")
+        raise CheckpointError(f"{source.path} has a static kv_cache_scheme but no k_scale; {RESTORE}")
     return scheme
 
 

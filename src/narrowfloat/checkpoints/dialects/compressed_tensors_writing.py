@@ -1,6 +1,6 @@
-"""Writing compressed-tensors, so that transformers loads it with the right numbers or the user is told."""
+"""Writing compressed-tensors."""
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -20,15 +20,10 @@ from narrowfloat.checkpoints.dialects.compressed_tensors_config import (
 from narrowfloat.checkpoints.dialects.interface import Model, Place, Scale, Weight
 from narrowfloat.checkpoints.factors import Form
 from narrowfloat.checkpoints.layers import Role
-from narrowfloat.formats import dtypes, schemes
+from narrowfloat.formats import schemes
 from narrowfloat.formats.schemes import Scheme
 
 _FP8_SCHEMES = (schemes.fp8_tensor, schemes.fp8_row, schemes.fp8_group, schemes.fp8_block)
-_EXPERT_SCHEMES = (schemes.mxfp4, schemes.mxfp6, schemes.fp8_row, schemes.fp8_tensor)
-_SPLIT_WHEN_LOADED = {
-    *("gte", "hrm_text", "jina_embeddings_v3", "kimi_k25", "lara_mini", "minimax_m3_vl", "mistral_large4", "molmo2"),
-    *("molmo3", "nemo_speechlm", "nemotron_h_omni", "nomic_bert", "ovis2_5", "qianfan_ocr", "unlimited_ocr"),
-}
 
 
 class Encoder(encoder.Encoder):
@@ -56,31 +51,11 @@ class Encoder(encoder.Encoder):
         return Place(scale.name, Spec(dtype, shape)) if activations == schemes.fp8_tensor else None
 
     def documents(self, model: Model) -> dict[str, dict[str, Any]]:
-        return {manifest.CONFIG: {**self.config, "quantization_config": _quantization_config(self, model)}}
+        return {manifest.CONFIG: {**self.config, "quantization_config": _quantization_config(model)}}
 
     def records_calibration(self, model: Model) -> bool:
         has_cache = model.kv_cache is None or _kv_cache_scheme(model) is not None
         return has_cache and all(_activations(weight.activations) == weight.activations for weight in model.weights)
-
-    def objections(self, model: Model) -> Iterator[str]:
-        yield from split_objections(self.architecture)
-        dense = {described(weight.scheme) for weight in model.weights if weight.role is not Role.EXPERT}
-        if len(dense) > 1 and not _loads_into_modules(self, model):
-            yield f"transformers decodes this model's layers by one scheme, but there are {len(dense)}; choose one"
-        if stacked := [weight for weight in model.weights if len(weight.shape) > 2]:
-            yield (
-                f"{parts.some(stacked)} stacked, and transformers loads compressed experts only if each has tensors "
-                "of its own; pass --dialect narrowfloat"
-            )
-        yield from _expert_objections(self, model)
-
-    def notes(self, model: Model) -> Iterator[str]:
-        scales = [each for each in model.weights if not each.scheme.scale.is_narrow and each.scheme.scale != self.dtype]
-        if scales and self.dtype != dtypes.float32:
-            yield (
-                f"The {scales[0].scheme.scale} scales are stored exactly, but transformers rounds them to the model's "
-                f"{self.dtype} as it loads them."
-            )
 
     def specs(self, weight: Weight) -> dict[str, Spec]:
         name = weight.name if weight.scheme.element.bits == 8 else f"{weight.name}_packed"
@@ -88,14 +63,6 @@ class Encoder(encoder.Encoder):
         if weight.scheme.tensor_scaled:
             result[f"{weight.name}_global_scale"] = Spec("F32", weight.tensor_scale_shape or (1,))
         return result
-
-
-def split_objections(architecture: str | None) -> Iterator[str]:
-    if architecture in _SPLIT_WHEN_LOADED:
-        yield (
-            f"transformers splits or joins the projections of {architecture} models as it loads them, and "
-            "loses their scales; pass --dialect narrowfloat"
-        )
 
 
 @cache
@@ -133,7 +100,7 @@ def _kinds(model: Model) -> dict[_Kind, list[Weight]]:
     return dict(sorted(kinds.items(), key=lambda item: (not item[0].is_expert, -len(item[1]))))
 
 
-def _quantization_config(target: Encoder, model: Model) -> dict[str, Any]:
+def _quantization_config(model: Model) -> dict[str, Any]:
     kinds, groups = _kinds(model), []
     commonest = next((kind for kind in kinds if not kind.is_expert), None)
     for kind, weights in kinds.items():
@@ -157,7 +124,6 @@ def _quantization_config(target: Encoder, model: Model) -> dict[str, Any]:
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
         "ignore": _ignored(model),
         **({"kv_cache_scheme": kv_cache} if (kv_cache := _kv_cache_scheme(model)) else {}),
-        **({} if _loads_into_modules(target, model) else {"dequantize": True}),
     }
 
 
@@ -168,21 +134,6 @@ def _kv_cache_scheme(model: Model) -> dict[str, Any] | None:
     assert model.kv_cache
     is_per_head = any(scale.spec.shape[1:] == (1, 1) for scale in scales)
     return spell(model.kv_cache, not scales) | ({"strategy": "attn_head"} if is_per_head else {})
-
-
-def _loads_into_modules(target: Encoder, model: Model) -> bool:
-    """Whether transformers' default, which decompresses during the first forward call, is known to work.
-
-    It finds layers by module type and by their names after renaming, decodes MX and NVFP4 to bfloat16 whatever the
-    model's dtype, and fails where a model touches `weight` or calls its encoder first. With `dequantize` it decodes
-    each tensor as it is read instead, and none of that matters.
-    """
-    return (
-        target.architecture in layers.DECODERS - {"falcon", "gpt_bigcode"}
-        and "auto_map" not in target.config  # it may be loaded with code of its own
-        and all(layer.role in (Role.LINEAR, Role.EXPERT) for layer in model.weights)
-        and (target.dtype == dtypes.bfloat16 or not any(each.scheme.scale.is_narrow for each in model.weights))
-    )
 
 
 def _ignored(model: Model) -> list[str]:
@@ -207,32 +158,3 @@ def _patterns(modules: Iterable[str], taken: Container[str]) -> list[str]:
         ending = next((ending for ending in endings(module) if ending not in taken), None)
         patterns[ending_pattern(ending) if ending else module] = None
     return list(patterns)
-
-
-def _expert_objections(target: Encoder, model: Model) -> Iterator[str]:
-    """transformers stacks each block's experts as it loads them, with a decoder of its own that knows few schemes."""
-    chosen = [each for each in model.weights if each.role is Role.EXPERT]
-    scheme = next(iter(_kinds(model))).weights
-    kept = [each for each in model.kept if each.role is Role.EXPERT]
-    if len(found := {described(each.scheme) for each in chosen}) > 1:
-        yield f"transformers decodes all experts by one scheme, but these have {len(found)}; choose one"
-    if chosen and scheme not in _EXPERT_SCHEMES:
-        yield (
-            f"transformers cannot load {scheme} experts, such as {chosen[0].name!r}: it "
-            + ("silently drops their tensor scales" if scheme.tensor_scaled else "misapplies their scales")
-            + f"; choose from {', '.join(map(str, _EXPERT_SCHEMES))}"
-            + (", or pass --exclude experts" if scheme.element.bits == 8 else "")
-        )
-    if kept and scheme.element.bits < 8:
-        yield (
-            f"transformers expects every expert of a {scheme} model to be packed, but {parts.some(kept)} excluded; "
-            "quantize them too, or choose an FP8 scheme"
-        )
-    yield from parts.objection_to_experts_apart(model)
-    if target.architecture in ("llama4", "llama4_text") and any(
-        layer.role is Role.STACKED_EXPERTS for layer in model.kept
-    ):
-        yield (
-            "transformers expects a compressed Llama 4 to have a module for each expert, but this one stacks them in "
-            "one tensor, so compressed-tensors cannot hold it"
-        )

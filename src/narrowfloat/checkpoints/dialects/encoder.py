@@ -26,9 +26,11 @@ class Encoder:
         dtype: the model's own, which its unquantized weights have.
         companions: its tokenizer's files and the like, by name.
         origin: the first of its files of tensors, whose header may hold what others have in companions.
+        stem: what its files of tensors are called, such as "model".
     """
 
     origin: Path | None = None
+    stem = "model"
     ROLES: ClassVar[Collection[Role]] = CHOSEN_BY_DEFAULT
     """What `quantize` chooses unless told otherwise."""
     HOLDS_ANY_TENSOR: ClassVar[bool] = False
@@ -70,12 +72,8 @@ class Encoder:
         """Whether a reader will learn each weight's `activations` and the `kv_cache`. If not, our own file says."""
         return model.kv_cache is None and not any(weight.activations for weight in model.weights)
 
-    def objections(self, model: Model) -> Iterator[str]:
-        """What the dialect's usual loader gets wrong, with a remedy. `quantize` refuses these; `convert` warns."""
-        return iter(())
-
     def notes(self, model: Model) -> Iterator[str]:
-        """What else the user should know, in whole sentences."""
+        """What the user should know about the stored values, in whole sentences."""
         return iter(())
 
     def specs(self, weight: Weight) -> dict[str, Spec]:
@@ -104,8 +102,8 @@ class Encoder:
 
     def file_names(self, count: int) -> list[str]:
         if count == 1:
-            return [manifest.WEIGHTS]
-        return [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+            return [f"{self.stem}.safetensors"]
+        return [f"{self.stem}-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
 
     def headers(self, model: Model, shards: Sequence[tuple[Mapping[str, Spec], Sequence[Weight]]]) -> Iterable[Any]:
         """For each file, given its stored tensors and its weights, what `writer` will need. It is pickled."""

@@ -4,7 +4,7 @@
 blocks of a row or column may be short, so their size comes from the config and never from the number of scales.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -12,7 +12,6 @@ from typing import Any
 from narrowfloat.checkpoints import layers, manifest
 from narrowfloat.checkpoints.containers.interface import Spec
 from narrowfloat.checkpoints.dialects import encoder, parts
-from narrowfloat.checkpoints.dialects.compressed_tensors_writing import split_objections
 from narrowfloat.checkpoints.dialects.interface import Model, Place, Reading, Scale, Weight
 from narrowfloat.checkpoints.entries import Entry
 from narrowfloat.checkpoints.layers import Role
@@ -167,7 +166,7 @@ class Encoder(encoder.Encoder):
             "weight_block_size": None if block == _WHOLE else list(block),
             "modules_to_not_convert": _kept_modules(model),
         }
-        if _has_exponents(model):
+        if has_exponents(model):
             config["scale_fmt"] = "ue8m0"
         if any(weight.scheme == schemes.mxfp4 for weight in model.weights):
             config["expert_dtype"] = "fp4"
@@ -175,41 +174,10 @@ class Encoder(encoder.Encoder):
 
     def records_calibration(self, model: Model) -> bool:
         has_cache_scales = any(not scale.name.endswith(".input_scale") for scale in model.scales)
-        implied = (None, _dynamic_activations(_block_of(model), _has_exponents(model)))
+        implied = (None, _dynamic_activations(_block_of(model), has_exponents(model)))
         return model.kv_cache in (None, schemes.fp8_tensor if has_cache_scales else None) and (
             _is_static(model) or all(each.activations in implied and not each.has_input_scale for each in model.weights)
         )
-
-    def objections(self, model: Model) -> Iterator[str]:
-        yield from split_objections(self.architecture)
-        if stacked := [weight for weight in model.weights if len(weight.shape) > 2]:
-            yield (
-                f"{parts.some(stacked)} stacked, and transformers decodes FP8 experts only if each has tensors of its "
-                "own; pass --dialect narrowfloat"
-            )
-        if others := [weight for weight in model.weights if weight.role in (Role.EMBEDDING, Role.ROUTER)]:
-            yield (
-                f"{parts.some(others)} quantized, but transformers' kernels do not scale embeddings or most routers; "
-                "leave those out, or pass --dialect compressed-tensors"
-            )
-        yield from parts.objection_to_experts_apart(model)
-        experts = {weight.scheme.element for weight in model.weights if weight.role is Role.EXPERT}
-        if dtypes.float4_e2m1fn in experts and (len(experts) > 1 or not _has_exponents(model)):
-            yield "transformers' kernels need all experts to be FP4, or none, and e8m0 scales; choose one scheme"
-
-    def notes(self, model: Model) -> Iterator[str]:
-        if ragged := [weight for weight in model.weights if _is_ragged(weight)]:
-            yield (
-                f"{parts.some(ragged)} not a whole number of blocks. Where transformers has no FP8 kernels it infers "
-                "the block size from the shapes, and so fails or decodes wrongly: convert to bfloat16 for that."
-            )
-        if self.architecture and self.architecture not in layers.DECODERS - {"falcon"}:
-            yield (
-                f"transformers' FP8 kernels may miss a layer of {self.architecture} models, or take a tied head for "
-                "quantized. If it reports unexpected or missing scales, pass it FineGrainedFP8Config(dequantize=True)."
-            )
-        if not _is_static(model) and any(weight.activations is None for weight in model.weights):
-            yield "This dialect has no weight-only form: FP8 kernels will quantize the activations as they go."
 
     def specs(self, weight: Weight) -> dict[str, Spec]:
         elements = parts.elements_spec(weight)
@@ -244,13 +212,8 @@ def _is_static(model: Model) -> bool:
     return all(weight.has_input_scale for weight in model.weights)
 
 
-def _has_exponents(model: Model) -> bool:
+def has_exponents(model: Model) -> bool:
     return all(weight.has_exponents or weight.scheme.scale == _E8M0 for weight in model.weights)
-
-
-def _is_ragged(weight: Weight) -> bool:
-    sides = zip(weight.shape[-2:], weight.scheme.block, strict=True)
-    return any(side and length > side and length % side for length, side in sides)
 
 
 def _kept_modules(model: Model) -> list[str]:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from narrowfloat.arrays.quantized import Quantized
-from narrowfloat.checkpoints import containers, manifest
+from narrowfloat.checkpoints import containers, filenames, manifest
 from narrowfloat.checkpoints.containers import gguf as container
 from narrowfloat.checkpoints.containers.gguf import Blocks, Value
 from narrowfloat.checkpoints.containers.interface import Data, Spec
@@ -40,20 +40,20 @@ class Encoder(encoder.Encoder):
 
     def __init__(self, config: Mapping[str, Any], dtype: DType, companions: Mapping[str, Path]) -> None:
         super().__init__(config, dtype, companions)
-        self._llama, self._why_not = None, ""
+        self.llama, self.why_not_llama = None, ""
         try:
-            self._llama = Llama.from_config(config)
+            self.llama = Llama.from_config(config)
         except Unsupported as reason:
-            self._why_not = str(reason)
+            self.why_not_llama = str(reason)
 
     def _name(self, name: str) -> str:
-        return (self._llama and gguf_llama.their_name(name)) or name
+        return (self.llama and gguf_llama.their_name(name)) or name
 
     def _order(self, name: str, shape: tuple[int, ...]) -> NDArray[np.intp] | None:
-        return self._llama.heads.order(name, shape) if self._llama else None
+        return self.llama.heads.order(name, shape) if self.llama else None
 
     def schemes(self, weight: Weight) -> Sequence[Scheme]:
-        is_looked_up = self._llama and weight.name == EMBEDDING  # llama.cpp has no tensor scale for that
+        is_looked_up = self.llama and weight.name == EMBEDDING  # llama.cpp has no tensor scale for that
         held = (mxfp4,) if is_looked_up else (mxfp4, nvfp4)
         return [scheme for scheme in held if weight.shape[-1] % TYPES[scheme].size == 0]
 
@@ -69,42 +69,25 @@ class Encoder(encoder.Encoder):
         return model.kv_cache is None and all(each.has_input_scale for each in model.weights if each.activations)
 
     def documents(self, model: Model) -> dict[str, dict[str, Any]]:
-        shapes = _shapes(model)
-        for name, shape in shapes.items():
-            if self._llama:
-                self._llama.heads.check(name, shape)
-            if name.endswith(".scale") and name.removesuffix("scale") + "weight" in shapes:
+        tensors = shapes(model)
+        for name, shape in tensors.items():
+            if self.llama:
+                self.llama.heads.check(name, shape)
+            if name.endswith(".scale") and name.removesuffix("scale") + "weight" in tensors:
                 raise CheckpointError(f"in GGUF {name!r} would be taken for a tensor scale; choose another dialect")
-        for weight in model.weights if self._llama else ():
-            if weight.scheme == nvfp4 and ".mlp." in weight.name and f"{weight.module}.bias" in shapes:
-                raise CheckpointError(
-                    f"llama.cpp would multiply '{weight.module}.bias' by nvfp4's tensor scale, and so compute wrong "
-                    "numbers; choose mxfp4, or leave the MLPs unquantized"
-                )
         return {}
 
     def notes(self, model: Model) -> Iterator[str]:
-        tensors = _shapes(model)
-        if not self._llama:
-            yield f"The file holds tensors only, and llama.cpp cannot run it: {self._why_not}."
-            for name, shape in tensors.items():
-                if len(name.encode(errors="replace")) > _MAX_NAME_BYTES or len(shape) > _MAX_DIMENSIONS:
-                    yield (
-                        f"The gguf package reads it but ggml does not: {name!r} is beyond ggml's limits of "
-                        f"{_MAX_NAME_BYTES} bytes for a name and {_MAX_DIMENSIONS} dimensions."
-                    )
-                    break
+        if self.llama:
             return
-        required = self._llama.required(bool(self.config.get("tie_word_embeddings")))
-        if missing := next((name for name in required if name not in tensors), None):
-            yield f"The model has no {missing!r}, so llama.cpp cannot run it."
-        known = (gguf_llama.their_name, self._is_dropped)
-        if unknown := next((name for name in tensors if not any(test(name) for test in known)), None):
-            yield f"The tensor {unknown!r} is no part of a Llama, so llama.cpp will refuse the file."
-        try:
-            self._tokenizer()
-        except Unsupported as reason:
-            yield f"The file has no tokenizer, so llama.cpp can run it only on token ids: {reason}."
+        yield f"The file holds tensors only, and llama.cpp cannot run it: {self.why_not_llama}."
+        for name, shape in shapes(model).items():
+            if len(name.encode(errors="replace")) > _MAX_NAME_BYTES or len(shape) > _MAX_DIMENSIONS:
+                yield (
+                    f"The gguf package reads it but ggml does not: {name!r} is beyond ggml's limits of "
+                    f"{_MAX_NAME_BYTES} bytes for a name and {_MAX_DIMENSIONS} dimensions."
+                )
+                break
 
     def specs(self, weight: Weight) -> dict[str, Spec]:
         specs: dict[str, Spec] = {self._name(weight.name): Blocks.of(TYPES[weight.scheme], weight.shape)}
@@ -126,13 +109,13 @@ class Encoder(encoder.Encoder):
         data: list[Data] = [blocks, *([tensor_scale.values] if tensor_scale else [])]
         return dict(zip(self.specs(weight), data, strict=True))
 
-    def _is_dropped(self, name: str) -> bool:
+    def is_dropped(self, name: str) -> bool:
         """Old checkpoints have rope's frequencies, which transformers ignores too."""
-        return bool(self._llama) and name.endswith(".rotary_emb.inv_freq")
+        return bool(self.llama) and name.endswith(".rotary_emb.inv_freq")
 
     def _is_widened(self, layer: Layer) -> bool:
         """llama.cpp multiplies by norms and adds biases only in float32."""
-        return bool(self._llama) and len(layer.spec.shape) == 1 and layer.spec.dtype in ("BF16", "F16")
+        return bool(self.llama) and len(layer.spec.shape) == 1 and layer.spec.dtype in ("BF16", "F16")
 
     def kept_specs(self, layer: Layer) -> dict[str, Spec]:
         if layer.spec.dtype not in container.DTYPES:
@@ -140,7 +123,7 @@ class Encoder(encoder.Encoder):
                 f"tensor {layer.name!r} is {layer.spec.dtype}, for which GGUF has no type; choose another dialect"
             )
         spec = Spec("F32", layer.spec.shape) if self._is_widened(layer) else layer.spec
-        return {} if self._is_dropped(layer.name) else {self._name(layer.name): spec}
+        return {} if self.is_dropped(layer.name) else {self._name(layer.name): spec}
 
     def encode_kept(self, layer: Layer, values: Data) -> Mapping[str, Data]:
         order = self._order(layer.name, layer.spec.shape)
@@ -155,37 +138,41 @@ class Encoder(encoder.Encoder):
 
     def headers(self, model: Model, shards: Sequence[tuple[Mapping[str, Spec], Sequence[Weight]]]) -> Iterator[Any]:
         fields: dict[str, Value] = {
-            "general.architecture": "llama" if self._llama else "unknown",
+            "general.architecture": "llama" if self.llama else "unknown",
             "general.file_type": np.uint32(max(_FILE_TYPES[weight.scheme] for weight in model.weights)),
             "general.quantization_version": np.uint32(2),
         }
         if self.config:
             fields[CONFIG] = json.dumps(dict(self.config), separators=(",", ":"))
-        if self._llama:
-            fields |= self._llama.fields()
+        if self.llama:
+            fields |= self.llama.fields()
             try:
-                fields |= self._tokenizer()
+                fields |= self.tokenizer_fields()
             except Unsupported:
                 fields["tokenizer.ggml.model"] = "none"
-        factors = self._llama.factors() if self._llama else None
+        factors = self.llama.factors() if self.llama else None
         n_tensors = sum(len(specs) for specs, _ in shards) + (factors is not None)
         for index in range(len(shards)):
             split = container.split_fields(index, len(shards), n_tensors) if len(shards) > 1 else {}
             yield _Header(split) if index else _Header(fields | split, factors)
 
-    def _tokenizer(self) -> dict[str, Value]:
-        """That of the source, if it is a GGUF file with one; or else that of its companions."""
-        if self.origin and containers.identify(self.origin) == "gguf":
-            fields = container.read(self.origin).fields
-            if "tokenizer.ggml.tokens" in fields:
-                return {key: value for key, value in fields.items() if key.startswith("tokenizer.")}
-        return gguf_tokenizer.fields(self.companions, self.config)
+    def has_tokenizer(self) -> bool:
+        return bool(self._source_tokenizer()) or any(map(filenames.is_vocabulary, self.companions))
+
+    def tokenizer_fields(self) -> dict[str, Value]:
+        """The tokenizer of the source, if that is a GGUF file with one; or else that of its companions."""
+        return self._source_tokenizer() or gguf_tokenizer.fields(self.companions, self.config)
+
+    def _source_tokenizer(self) -> dict[str, Value]:
+        is_gguf = self.origin and containers.identify(self.origin) == "gguf"
+        fields = container.read(self.origin).fields if self.origin and is_gguf else {}
+        return gguf_tokenizer.carried(fields) if "tokenizer.ggml.tokens" in fields else {}
 
     def writer(self, path: Path, specs: Mapping[str, Spec], header: Any) -> container.Writer:
         return _Writer(path, specs, header)
 
 
-def _shapes(model: Model) -> dict[str, tuple[int, ...]]:
+def shapes(model: Model) -> dict[str, tuple[int, ...]]:
     return {each.name: each.shape for each in model.weights} | {each.name: each.spec.shape for each in model.kept}
 
 

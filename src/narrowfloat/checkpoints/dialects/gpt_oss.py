@@ -159,21 +159,13 @@ class Encoder(encoder.Encoder):
 
     def documents(self, model: Model) -> dict[str, dict[str, Any]]:
         kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
-        config = {"quant_method": _METHOD, "modules_to_not_convert": [*kept, *_kept_experts(model)]}
+        config = {"quant_method": _METHOD, "modules_to_not_convert": [*kept, *kept_experts(model)]}
         return {manifest.CONFIG: {**self.config, "quantization_config": config}}
-
-    def objections(self, model: Model) -> Iterator[str]:
-        kept = _kept_experts(model)
-        if apart := [weight for weight in model.weights if weight.module.rpartition(".")[0] in kept]:
-            yield (
-                f"{parts.some(apart)} quantized without the block's other projection, which transformers' kernels "
-                "cannot load; exclude both, or neither"
-            )
 
     def specs(self, weight: Weight) -> dict[str, Spec]:
         shape = weight.scales_shape
         return {f"{weight.module}_blocks": Spec("U8", (*shape, 16)), f"{weight.module}_scales": Spec("U8", shape)}
 
 
-def _kept_experts(model: Model) -> dict[str, None]:
+def kept_experts(model: Model) -> dict[str, None]:
     return {layer.name.rpartition(".")[0]: None for layer in model.kept if layers.is_joined_stack(layer.name)}

@@ -8,7 +8,7 @@ Everything has one name and one meaning, whatever the files say:
 """
 
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -32,6 +32,9 @@ class Reading:
         kv_cache: how keys and values are to be quantized, if they are.
         config: the model's config, if that is not in a config.json as transformers would have it.
         caveats: gives what a user who converts it to another dialect should know, in whole sentences.
+        warnings: gives those of the caveats that concern anyone who looks at its tensors.
+        foreign_layout: why its tensors are not named and arranged as its config implies, as a clause; or nothing.
+        embedded_files: gives the tokenizer files and the like that the checkpoint holds in its own header, by name.
     """
 
     entries: dict[str, Entry]
@@ -39,6 +42,9 @@ class Reading:
     kv_cache: Scheme | None = None
     config: dict[str, Any] | None = None
     caveats: Callable[[], Iterable[str]] = tuple
+    warnings: Callable[[], Iterable[str]] = tuple
+    foreign_layout: str = ""
+    embedded_files: Callable[[], Mapping[str, bytes]] = dict
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,7 +22,7 @@ from narrowfloat.checkpoints.dialects.interface import Model, Reading, Weight
 from narrowfloat.checkpoints.entries import Entry, plain_entry
 from narrowfloat.checkpoints.factors import Factor, Form
 from narrowfloat.checkpoints.layers import CHOSEN_BY_DEFAULT, Role
-from narrowfloat.checkpoints.sources import Source
+from narrowfloat.checkpoints.sources import RESTORE, Source
 from narrowfloat.errors import CheckpointError
 from narrowfloat.formats import schemes
 from narrowfloat.formats.schemes import Scheme
@@ -39,7 +39,7 @@ _EXPERTS = {  # architecture: transformers' names for those
 }
 _STACK = re.compile(r"(.+)\.switch_mlp\.(gate_proj|up_proj|down_proj)\.(weight|scales|global_scale)")
 _EXPERT = re.compile(r"(.+)\.experts\.(\d+)\.(\w+)\.(weight|scales|global_scale)")
-_ALIKE = {"cohere", "gemma", "gemma2", "granite", "llama", "mistral", "phi3", "qwen2", "qwen3", *_EXPERTS}
+SAME_TENSORS = {"cohere", "gemma", "gemma2", "granite", "llama", "mistral", "phi3", "qwen2", "qwen3", *_EXPERTS}
 """The architectures for which the tests show that mlx-lm and transformers otherwise have the same tensors."""
 
 
@@ -78,7 +78,14 @@ def read(source: Source) -> Reading:
         for layer in layers.classify({name: Spec("F32", entry.shape) for name, entry in entries.items()}, config):
             if layer.module in modes and layer.is_matrix and layer.role not in (Role.EMBEDDING, Role.EXPERT):
                 entries[layer.name] = replace(entries[layer.name], activations=_SCHEMES[modes[layer.module]])
-    return Reading(entries, source.tensors.keys() - tensors.keys(), caveats=partial(_caveats, config.get("model_type")))
+    markers = source.tensors.keys() - tensors.keys()
+    if architecture in SAME_TENSORS:
+        return Reading(entries, markers)
+    caveat = (
+        f"Tensors keep the names and values that they have in MLX. mlx-lm was not tried with {architecture}, so check "
+        "that the new loader finds them all."
+    )
+    return Reading(entries, markers, caveats=partial(tuple, [caveat]), foreign_layout=_foreign_layout(tensors))
 
 
 def _mode(source: Source, module: str, override: Any) -> str:
@@ -94,11 +101,11 @@ def _mode(source: Source, module: str, override: Any) -> str:
     if weight.dtype != "U32" or rest or (mode := _WORDS_PER_BLOCK.get(words)) is None:
         raise CheckpointError(
             f"{what} has a {weight.dtype} weight {weight.shape} and scales {scales.shape}, which suit none of "
-            f"{', '.join(_SCHEMES)}; download the checkpoint again"
+            f"{', '.join(_SCHEMES)}; {RESTORE}"
         )
     has_global = f"{module}.global_scale" in source.tensors
     if has_global and mode != "nvfp4":
-        raise CheckpointError(f"{what} has a global_scale, which has no meaning in {mode}; download it again")
+        raise CheckpointError(f"{what} has a global_scale, which has no meaning in {mode}; {RESTORE}")
     found = _settings(_SCHEMES[mode]) | {"global_scale": has_global}
     if override is False or (isinstance(override, dict) and found | override != found):
         raise CheckpointError(f"{what} is stored with {found}, but config.json has {override!r}; restore the config")
@@ -145,13 +152,13 @@ def _as_nvfp4(read: Any) -> Quantized:
     return Quantized(value.elements, value.scales, schemes.nvfp4, tensor_scale=np.float32(1))
 
 
-def _caveats(architecture: Any) -> Iterator[str]:
-    if str(architecture) not in _ALIKE:
-        yield (
-            "Tensors keep the names and values that they have in MLX. mlx-lm renames, stacks, transposes or shifts "
-            f"some for many architectures, and {architecture or 'this one'} is not one for which that is known, so "
-            "check what another loader makes of them."
-        )
+def _foreign_layout(tensors: Mapping[str, Tensor]) -> str:
+    """mlx-lm stacks experts and transposes convolutions, and shifts the norms of some models that have them."""
+    modules = (
+        re.sub(r"\.(weight|scales|global_scale)$", "", name) for name in tensors if len(tensors[name].spec.shape) > 2
+    )
+    found = next((module for module in modules if not layers.is_joined_stack(module)), None)
+    return f"mlx-lm renames or rearranges some, such as those of {found!r}" if found else ""
 
 
 class Encoder(encoder.Encoder):
@@ -195,30 +202,12 @@ class Encoder(encoder.Encoder):
     def records_calibration(self, model: Model) -> bool:
         return super().records_calibration(model) or (model.kv_cache is None and _quantizes_inputs(model))
 
-    def objections(self, model: Model) -> Iterator[str]:
-        stacked = [each for each in model.weights if layers.is_joined_stack(each.module)]
-        if stacked and self.architecture != "gpt_oss":
-            yield f"mlx-lm has other names for experts such as {stacked[0].name!r}; pass --exclude experts"
-        if self.architecture == "gpt_oss" and any(layers.is_joined_stack(each.name) for each in model.kept):
-            yield "mlx-lm loads gpt-oss only if its experts are quantized; do not exclude them"
-        if self.architecture != "deepseek_v2" and (
-            found := [each for each in model.weights if each.module.endswith(".kv_b_proj")]
-        ):
-            yield f"mlx-lm takes {found[0].name!r} for integers as it splits it; pass --exclude kv_b_proj"
-
     def notes(self, model: Model) -> Iterator[str]:
-        if self.architecture not in (*_ALIKE, "gpt_oss"):
+        if any(each.scheme == _ONE_LEVEL for each in model.weights):
             yield (
-                f"Tensors keep their names. mlx-lm has its own for many architectures, and was not tried with "
-                f"{self.architecture or 'this one'}."
+                "NVFP4 is stored without a tensor scale, as is usual in MLX, so blocks whose values are all below 0.1 "
+                "get coarse scales."
             )
-        if found := [each for each in model.weights if each.scheme == _ONE_LEVEL]:
-            yield (
-                f"{parts.some(found)} NVFP4 without a tensor scale, as is usual in MLX. Blocks whose values are all "
-                "below 0.1 get coarse scales, and those below 0.006 cannot be told from zero."
-            )
-        if found := [each for each in model.weights if each.scheme.tensor_scaled]:
-            yield f"{parts.some(found)} stored with a global_scale, which MLX applies only on a GPU."
 
     def specs(self, weight: Weight) -> dict[str, Spec]:
         *leading, width = weight.shape

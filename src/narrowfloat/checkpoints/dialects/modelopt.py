@@ -21,7 +21,7 @@ from narrowfloat.checkpoints.dialects.modelopt_writing import (
     CACHE_SCALES,
     CACHES,
     DOCUMENT,
-    EVERYWHERE,
+    FOR_STACKS,
     MIXED,
     Algorithm,
     turned,
@@ -151,10 +151,10 @@ def _entries(source: Source, settings: Mapping[str, Any], module: str, elements:
     names = elements, scales, f"{scales}_2" if scheme.tensor_scaled else None
     if elements != module:
         entry = parts.weight_entry(source, scheme, *names)
-    elif str(settings["quant_algo"]).upper() not in EVERYWHERE:
+    elif str(settings["quant_algo"]).upper() not in FOR_STACKS:
         raise CheckpointError(
             f"{source.path}: the stacked experts {module!r} are {settings['quant_algo']}, whose scales may not run "
-            f"along their inputs; export them as {' or '.join(EVERYWHERE)}"
+            f"along their inputs; export them as FP8 or NVFP4"
         )
     else:
         entry = _stack_entry(source, scheme, *names)

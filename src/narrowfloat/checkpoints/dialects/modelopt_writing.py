@@ -1,6 +1,6 @@
 """Writing ModelOpt's export, and the tables that reading shares."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Any, NamedTuple
@@ -33,6 +33,7 @@ class Algorithm(NamedTuple):
 
 ALGORITHMS = {
     "FP8": Algorithm(fp8_tensor, fp8_tensor),
+    "W8A16_FP8": Algorithm(fp8_tensor),
     "FP8_PER_CHANNEL_PER_TOKEN": Algorithm(fp8_row, fp8_row),
     "FP8_PB_WO": Algorithm(fp8_block),
     "MXFP8": Algorithm(mxfp8, mxfp8),
@@ -45,12 +46,13 @@ ALGORITHMS = {
 }
 _WRITTEN = {
     nvfp4: "W4A16_NVFP4",
-    fp8_tensor: "FP8",
+    fp8_tensor: "W8A16_FP8",
     fp8_row: "FP8_PER_CHANNEL_PER_TOKEN",
     fp8_block: "FP8_PB_WO",
     mxfp8: "MXFP8",
 }
-EVERYWHERE = ("FP8", "NVFP4", "W4A16_NVFP4")  # the others are neither for stacked experts nor, in vLLM, to be mixed
+_WITH_INPUT_SCALE = {nvfp4: "NVFP4", fp8_tensor: "FP8"}
+FOR_STACKS = ("FP8", "W8A16_FP8", "NVFP4", "W4A16_NVFP4")
 MIXED = "MIXED_PRECISION"
 CACHES = {"FP8": fp8_tensor, "NVFP4": nvfp4}
 CACHE_SCALES = {".k_proj.k_scale": ".k_scale", ".v_proj.v_scale": ".v_scale"}
@@ -112,36 +114,10 @@ class Encoder(encoder.Encoder):
         }
 
     def records_calibration(self, model: Model) -> bool:
-        inputs = all(_same_blocks(_activations(each), each.activations) for each in model.weights if each.activations)
+        inputs = all(
+            _same_blocks(implied_activations(each), each.activations) for each in model.weights if each.activations
+        )
         return inputs and any(_same_blocks(scheme, model.kv_cache) for scheme in (None, *CACHES.values()))
-
-    def objections(self, model: Model) -> Iterator[str]:
-        if len({_name(weight) for weight in model.weights}) > 1 and (
-            found := [weight for weight in model.weights if _name(weight) not in EVERYWHERE]
-        ):
-            yield (
-                f"vLLM mixes only {', '.join(EVERYWHERE)} and takes other layers for unquantized, but "
-                f"{parts.some(found)} {_name(found[0])}; pass --scheme"
-            )
-        stacks = [weight for weight in model.weights if len(weight.shape) > 2]
-        if found := [weight for weight in stacks if not self._is_turned(weight)]:
-            yield (
-                f"ModelOpt stacks only the experts of gpt-oss and Llama 4, but {parts.some(found)} stacked, which "
-                "servers may not load; pass --dialect narrowfloat"
-            )
-
-    def notes(self, model: Model) -> Iterator[str]:
-        if found := [each for each in model.weights if each.scheme == fp8_tensor and not each.has_input_scale]:
-            yield (
-                f"{parts.some(found)} FP8 without an input scale, which vLLM needs and does not check for. "
-                "To serve the model uncalibrated, use --scheme fp8_row."
-            )
-        if found := [each for each in model.weights if _activations(each) and not each.activations]:
-            yield f"{_name(found[0])} has servers quantize activations too, as {_activations(found[0])}."
-        if found := [w for w in model.weights if w.scheme == fp8_block and any(n % 128 for n in w.shape[-2:])]:
-            yield f"{parts.some(found)} not made of whole 128x128 blocks, which vLLM refuses."
-        if found := [each for each in model.weights if each.per_matrix and self._is_turned(each)]:
-            yield f"{parts.some(found)} scaled expert by expert. Servers may expect one scale, as ModelOpt writes."
 
     def specs(self, weight: Weight) -> dict[str, Spec]:
         elements, scales, prefix = parts.elements_spec(weight), parts.scales_spec(weight), self._prefix(weight)
@@ -187,14 +163,14 @@ def _is_alike(weight: Weight) -> bool:
     return _same_blocks(weight.scheme, weight.activations)
 
 
-def _name(weight: Weight) -> str:
-    return "NVFP4" if weight.scheme == nvfp4 and weight.has_input_scale else _WRITTEN[weight.scheme]
+def algorithm_name(weight: Weight) -> str:
+    """Servers use an input scale wherever the algorithm has one, so a weight without it needs a weight-only name."""
+    return (_WRITTEN | _WITH_INPUT_SCALE if weight.has_input_scale else _WRITTEN)[weight.scheme]
 
 
-def _activations(weight: Weight) -> Scheme | None:
+def implied_activations(weight: Weight) -> Scheme | None:
     """What a reader will find."""
-    algorithm = ALGORITHMS[_name(weight)]
-    return algorithm.activations if weight.has_input_scale or not algorithm.is_static else None
+    return ALGORITHMS[algorithm_name(weight)].activations
 
 
 def _listed(model: Model) -> dict[str, str]:
@@ -202,7 +178,7 @@ def _listed(model: Model) -> dict[str, str]:
     blocks: dict[str, dict[str, str]] = {}
     for weight in model.weights:
         block, experts, _ = weight.module.partition(".experts.")
-        blocks.setdefault(block + experts[:-1], {})[weight.module] = _name(weight)
+        blocks.setdefault(block + experts[:-1], {})[weight.module] = algorithm_name(weight)
     listed: dict[str, str] = {}
     for block, members in blocks.items():
         kinds = set(members.values())

@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 from narrowfloat.arrays.array import Array
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints.containers.interface import BITS, FLOATS, Spec, Tensor
-from narrowfloat.checkpoints.dialects.interface import Model, Weight
+from narrowfloat.checkpoints.dialects.interface import Weight
 from narrowfloat.checkpoints.entries import Entry, dtype_name
 from narrowfloat.checkpoints.factors import Factor, Form
-from narrowfloat.checkpoints.layers import Layer, Role
-from narrowfloat.checkpoints.sources import AS_STORED, Source
+from narrowfloat.checkpoints.sources import AS_STORED, RESTORE, Source
 from narrowfloat.errors import CheckpointError
 from narrowfloat.formats import dtypes
 from narrowfloat.formats.dtypes import DType
@@ -23,6 +22,8 @@ from narrowfloat.formats.schemes import Scheme
 from narrowfloat.formats.spellings import SAFETENSORS_NAMES
 
 ORDINARY_SCALES = (dtypes.float32, dtypes.bfloat16, dtypes.float16)
+HIDDEN_METHOD = "stored_quant_method"
+"""The key that holds the true `quant_method` of an output that other loaders must not recognise."""
 
 
 def quantization_config(source: Source) -> Mapping[str, Any]:
@@ -33,7 +34,7 @@ def quantization_config(source: Source) -> Mapping[str, Any]:
             if isinstance(holder, dict) and (found := holder.get(key)):
                 if not isinstance(found, dict):
                     raise CheckpointError(f"{source.path}: {key} is {found!r}; it should be a JSON object")
-                return found
+                return found | {"quant_method": found[HIDDEN_METHOD]} if HIDDEN_METHOD in found else found
     return {}
 
 
@@ -45,7 +46,7 @@ def modules_with(source: Source, suffix: str) -> Iterator[str]:
 def stored(source: Source, name: str, owner: str) -> Tensor:
     """The tensor `name`, without which `owner` has no meaning."""
     if name not in source.tensors:
-        raise CheckpointError(f"{source.path}: {owner!r} is missing its {name!r}; download the checkpoint again")
+        raise CheckpointError(f"{source.path}: {owner!r} is missing its {name!r}; {RESTORE}")
     return source.tensors[name]
 
 
@@ -210,18 +211,3 @@ def has_whole_blocks(weight: Weight, scheme: Scheme) -> bool:
 def experts_of(module: str) -> str:
     """The module that holds all the experts of this one's block."""
     return module.partition(".experts.")[0] + ".experts"
-
-
-def objection_to_experts_apart(model: Model) -> Iterator[str]:
-    """To a block of which only some experts are quantized."""
-    blocks = {experts_of(weight.module) for weight in model.weights if weight.role is Role.EXPERT}
-    if apart := [each for each in model.kept if each.role is Role.EXPERT and experts_of(each.module) in blocks]:
-        yield (
-            f"transformers joins a block's experts into one tensor, but {some(apart)} excluded and others are not; "
-            "exclude all the experts of a block, or none"
-        )
-
-
-def some(found: Sequence[Layer | Weight]) -> str:
-    """The start of a sentence about them."""
-    return f"{found[0].name!r} " + (f"and {len(found) - 1} more are" if len(found) > 1 else "is")

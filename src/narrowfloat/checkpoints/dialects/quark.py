@@ -71,8 +71,8 @@ def read(source: Source) -> Reading:
         usual = {theirs: name for name, theirs in MIXTRAL.items()}
         entries = {renamed(name, usual): entry for name, entry in entries.items()}
     elif architecture not in layers.DECODERS and any(".experts.0." in name for name in entries):
-        caveat = "Quark gives each expert a module and names of its own; check that the new loader finds them all."
-        return Reading(entries, kv_cache=kv_cache, caveats=partial(tuple, [caveat]))
+        layout = f"Quark gives each expert a module, and the usual names for those of {architecture} are not known"
+        return Reading(entries, kv_cache=kv_cache, foreign_layout=layout)
     return Reading(entries, kv_cache=kv_cache)
 
 

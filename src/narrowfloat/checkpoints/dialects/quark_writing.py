@@ -1,7 +1,7 @@
 """Writing Quark's export, and the tables that reading shares."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -113,23 +113,6 @@ class Encoder(encoder.Encoder):
     def records_calibration(self, model: Model) -> bool:
         has_cache = any(not scale.name.endswith(".input_scale") for scale in model.scales)
         return (model.kv_cache is None or has_cache) and all(_inputs(w) or not w.activations for w in model.weights)
-
-    def objections(self, model: Model) -> Iterator[str]:
-        if found := [weight for weight in model.weights if weight.role is Role.EMBEDDING]:
-            yield f"Quark loads only linear layers quantized, but {parts.some(found)} embeddings; drop the --include"
-        stacks: list[Layer | Weight] = [w for w in model.weights if len(w.shape) > 2 and not self._is_split(w.module)]
-        if stacks := stacks + [layer for layer in model.kept if layers.is_joined_stack(layer.name)]:
-            yield (
-                f"Quark expects a module for each expert, but {parts.some(stacks)} stacked, and only gpt-oss's "
-                "quantized experts are split for it; choose another dialect"
-            )
-
-    def notes(self, model: Model) -> Iterator[str]:
-        if any(each.scheme == nvfp4 or each.role in (Role.EXPERT, Role.STACKED_EXPERTS) for each in model.weights):
-            yield (
-                "Load it with Quark's import_model_from_safetensors: transformers' from_pretrained loses the scales "
-                "of Quark's NVFP4 and of its experts."
-            )
 
     def specs(self, weight: Weight) -> dict[str, Spec]:
         if self._is_split(weight.module):

@@ -1,0 +1,30 @@
+"""ComfyUI 0.33. Its models have no config, so these are notes and never refusals."""
+
+from collections.abc import Iterator
+
+from narrowfloat.checkpoints.dialects.comfyui import WEIGHT_ONLY, quantizes_input
+from narrowfloat.checkpoints.layers import Role
+from narrowfloat.checkpoints.loaders.interface import PLAIN, Loader, Output, listed
+from narrowfloat.formats import schemes
+
+
+class ComfyUi(Loader):
+    NAME = "comfyui"
+    DIALECTS = (PLAIN, "comfyui")
+    NEEDS_CONFIG = False
+
+    def notes(self, output: Output) -> Iterator[str]:
+        weights = output.model.weights
+        if found := [each for each in weights if each.role is not Role.EMBEDDING and not quantizes_input(each)]:
+            yield (
+                f"ComfyUI leaves the activations of {listed(found)} as they are ({WEIGHT_ONLY}), which saves memory "
+                "but not time."
+            )
+        fp8 = [each for each in weights if each.scheme.block[1] is None and quantizes_input(each)]
+        if found := [each for each in fp8 if not each.has_input_scale]:
+            yield f"The source has no input scale for {listed(found)}, so ComfyUI casts activations with a scale of 1."
+        if any(each.scheme == schemes.nvfp4 for each in weights):
+            yield (
+                "ComfyUI tells a model by the shapes of a few weights, mostly outside its blocks, and NVFP4 halves "
+                "them. If it does not know this one, quantize it again and --exclude those layers."
+            )

@@ -1,0 +1,80 @@
+"""What is asked of each loader: will it load this output, and with the right values?"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from narrowfloat.checkpoints.dialects.encoder import Encoder
+from narrowfloat.checkpoints.dialects.interface import Model, Weight
+from narrowfloat.checkpoints.layers import Layer
+
+PLAIN = "plain"
+"""Stands for the dialect of an output that is not quantized."""
+
+
+@dataclass(frozen=True)
+class Output:
+    """A checkpoint that is about to be written.
+
+    Attributes:
+        tensor_scale: gives a weight's tensor scale if it is kept from the source. A new one is always shared by the
+            projections that servers fuse, and is None here.
+        foreign_layout: why the tensors are not named and arranged as the model's config implies, if they are not.
+    """
+
+    dialect: str
+    encoder: Encoder
+    model: Model
+    tensor_scale: Callable[[Weight], float | None] = lambda _: None
+    foreign_layout: str = ""
+
+
+class Problem(NamedTuple):
+    """Why a loader does not load an output correctly.
+
+    Attributes:
+        reason: a sentence whose subject is the loader, without its full stop.
+        is_silent: whether the loader would go on with wrong values, instead of raising an error.
+        layers: those without whose quantization the problem might go away.
+    """
+
+    reason: str
+    is_silent: bool = False
+    layers: Sequence[Weight | Layer] = ()
+
+
+class Loader:
+    """A program that loads checkpoints. As it stands, it loads every output in one of its `DIALECTS` correctly."""
+
+    NAME: ClassVar[str]
+    DIALECTS: ClassVar[tuple[str, ...]]
+    NEEDS_CONFIG: ClassVar[bool] = True
+
+    def problems(self, output: Output) -> Iterator[Problem]:
+        """What goes wrong with an output in one of its `DIALECTS`."""
+        return iter(())
+
+    def other_dialect(self, output: Output) -> Problem:
+        """What goes wrong with an output in any other dialect."""
+        return Problem(f"{self.NAME} does not read the {output.dialect} dialect")
+
+    def adapt(self, output: Output) -> Model:
+        """The model with any small change that makes this loader take it. Its weights keep their values."""
+        return output.model
+
+    def configure(self, output: Output, config: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The output's config.json, with any settings that this loader needs in order to load it correctly."""
+        return config
+
+    def block(self, config: Mapping[str, Any], has_other_loader: bool) -> Mapping[str, Any]:
+        """The config.json of an output that this loader would misread, changed so that it raises an error instead."""
+        return config
+
+    def notes(self, output: Output) -> Iterator[str]:
+        """What a user of this loader should know about an output that it loads, in whole sentences."""
+        return iter(())
+
+
+def listed(found: Sequence[Weight | Layer]) -> str:
+    """Names the first of some tensors, and counts the rest."""
+    return repr(found[0].name) + f" and {len(found) - 1} more" * (len(found) > 1)

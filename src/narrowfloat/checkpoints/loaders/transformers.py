@@ -1,0 +1,177 @@
+"""transformers 5.27, with compressed-tensors 0.21. The tests load what is refused here, to show that it goes wrong."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from narrowfloat.checkpoints import layers, manifest
+from narrowfloat.checkpoints.dialects import parts
+from narrowfloat.checkpoints.dialects.compressed_tensors_config import described
+from narrowfloat.checkpoints.dialects.fp8 import has_exponents
+from narrowfloat.checkpoints.dialects.gpt_oss import kept_experts
+from narrowfloat.checkpoints.dialects.interface import Model, Weight
+from narrowfloat.checkpoints.layers import Role
+from narrowfloat.checkpoints.loaders.interface import PLAIN, Loader, Output, Problem, listed
+from narrowfloat.formats import dtypes, schemes
+
+_EXPERT_SCHEMES = (schemes.mxfp4, schemes.mxfp6, schemes.fp8_row, schemes.fp8_tensor)
+
+# The three tables follow transformers' conversion mapping, which rearranges some models' tensors as they are loaded.
+# These models have a conversion that splits a ".weight", and transformers raises if any quantizer is added to that.
+_NEVER_QUANTIZED = frozenset(
+    {"dinov2", "dinov2_with_registers", "gradium_phonon_tts", "hrm_text", "inkling_mm_model", "molmo2", "molmo2_text"}
+    | {"molmo3", "molmo3_text", "nemo_speechlm", "qianfan_ocr", "sapiens2", "tipsv2", "tipsv2_vision_model"}
+    | {"unlimited_ocr", "unlimited_ocr_vision_encoder"}
+)
+# These modules' weights are split, permuted or transposed without their scales.
+_REARRANGED = {
+    "ernie4_5_vl_moe": r"mlp\.gate|experts\.\d+\.\w+",
+    "gte": r"qkv_proj|up_gate_proj",
+    "jina_embeddings_v3": r"Wqkv",
+    "kimi_k25": r"wqkv",
+    "lara_mini": r"linear_attn\.in_proj",
+    "minimax_m3_vl": r"(?<!\d\.)(gate|up)_proj",
+    "mistral_large4": r"attention\.w[qk]",
+    "nomic_bert": r"Wqkv",
+    "ovis2_5": r"vte",
+    "param2moe": r"query_key_value",
+    "radio": r"attn\.qkv",
+    "sarvam_moe": r"query_key_value",
+    **dict.fromkeys(("inkling2", "inkling2_text", "inkling2_loop", "inkling2_loop_text"), r"lm_head"),
+}
+# These tensors are concatenated by a step that takes them for experts.
+_CONCATENATED = re.compile(r"(\.[qkv]_conv1d|\.ngram_embedding\.shard_\d+|\bmoe\.(gate|up)_proj)\.weight$")
+
+
+class Transformers(Loader):
+    NAME = "transformers"
+    DIALECTS = (PLAIN, "compressed-tensors", "fp8", "gpt-oss", "quark")
+
+    def problems(self, output: Output) -> Iterator[Problem]:
+        if output.dialect in ("compressed-tensors", "fp8"):
+            yield from _conversion_problems(output)
+            yield from _stacking_problems(output.model)
+            yield from _fp8_problems(output) if output.dialect == "fp8" else _compressed_tensors_problems(output)
+        elif output.dialect == "gpt-oss":
+            kept = kept_experts(output.model)
+            if apart := [weight for weight in output.model.weights if weight.module.rpartition(".")[0] in kept]:
+                reason = f"transformers needs both projections of a block's experts quantized, not only {listed(apart)}"
+                yield Problem(reason, True, apart)
+        elif output.dialect == "quark":
+            is_lost = (Role.EXPERT, Role.STACKED_EXPERTS, Role.EMBEDDING)
+            if lost := [each for each in output.model.weights if each.scheme.tensor_scaled or each.role in is_lost]:
+                reason = f"transformers loses the scales of Quark's NVFP4, experts and embeddings: {listed(lost)}"
+                yield Problem(reason, True, lost)
+
+    def other_dialect(self, output: Output) -> Problem:
+        # It skips a quant_method that it does not know, and then loads elements without their scales, or nothing.
+        return super().other_dialect(output)._replace(is_silent=output.dialect not in ("gguf", "mlx"))
+
+    def configure(self, output: Output, config: Mapping[str, Any]) -> Mapping[str, Any]:
+        if output.dialect not in ("compressed-tensors", "fp8") or _loads_into_modules(output):
+            return config
+        return {**config, "quantization_config": {**config["quantization_config"], "dequantize": True}}
+
+    def block(self, config: Mapping[str, Any], has_other_loader: bool) -> Mapping[str, Any]:
+        """transformers refuses a `transformers_weights` that is no file's name, and quotes it in its error."""
+        if "_class_name" in config:  # diffusers would pass the key to the model's constructor
+            return config
+        marker = {"transformers_weights": manifest.NOT_FOR_TRANSFORMERS}
+        text = config.get("text_config")  # the only part that AutoModelForCausalLM may look at
+        return {**config, **marker, **({"text_config": text | marker} if isinstance(text, dict) else {})}
+
+    def notes(self, output: Output) -> Iterator[str]:
+        weights = output.model.weights
+        if output.dialect == "fp8" and any(weight.activations is None for weight in weights):
+            yield "The fp8 dialect has no weight-only form: FP8 kernels will quantize the activations as they go."
+
+
+def _loads_into_modules(output: Output) -> bool:
+    """Whether transformers' default, which loads the quantized tensors into its modules, is known to work.
+
+    That default finds layers by module type and by their names after renaming, and fails where a model touches
+    `weight` or calls its encoder first. With compressed-tensors it also rounds scales to the model's dtype, and decodes
+    MX and NVFP4 to bfloat16 whatever that dtype is. With `dequantize` each tensor is decoded as it is read instead, and
+    none of that matters.
+    """
+    encoder, weights = output.encoder, output.model.weights
+    if output.dialect == "fp8":
+        return encoder.architecture in (None, *layers.DECODERS - {"falcon"})
+    scales = (dtypes.bfloat16 if each.scheme.scale.is_narrow else each.scheme.scale for each in weights)
+    return (
+        encoder.architecture in layers.DECODERS - {"falcon", "gpt_bigcode"}
+        and "auto_map" not in encoder.config  # it may be loaded with code of its own
+        and all(weight.role in (Role.LINEAR, Role.EXPERT) for weight in weights)
+        and all(scale == encoder.dtype for scale in scales)
+    )
+
+
+def _conversion_problems(output: Output) -> Iterator[Problem]:
+    weights = output.model.weights
+    for model_type in layers.model_types(output.encoder.config):
+        if model_type in _NEVER_QUANTIZED:
+            yield Problem(f"transformers raises an error on any quantized {model_type} model")
+        pattern = _REARRANGED.get(model_type)
+        if pattern and (found := [each for each in weights if re.search(rf"(^|\.)({pattern})$", each.module)]):
+            yield Problem(f"transformers rearranges {listed(found)} as it loads, and loses the scales", True, found)
+    if found := [weight for weight in weights if re.search(r"weight\b", weight.module)]:
+        reason = f"transformers loses the scales of a module that is itself named like a weight: {listed(found)}"
+        yield Problem(reason, True, found)
+    if found := [weight for weight in weights if _CONCATENATED.search(weight.name)]:
+        yield Problem(f"transformers cannot concatenate the quantized {listed(found)}", True, found)
+
+
+def _stacking_problems(model: Model) -> Iterator[Problem]:
+    if stacked := [weight for weight in model.weights if len(weight.shape) > 2]:
+        reason = f"transformers decodes experts only if each has its own tensors, not stacks such as {listed(stacked)}"
+        yield Problem(reason, True, stacked)
+    experts = [weight for weight in model.weights if weight.role is Role.EXPERT]
+    blocks = {parts.experts_of(weight.module) for weight in experts}
+    if apart := [each for each in model.kept if each.role is Role.EXPERT and parts.experts_of(each.module) in blocks]:
+        reason = f"transformers needs all the experts of a block quantized, or none, but {listed(apart)} would be kept"
+        yield Problem(reason, True, experts)
+
+
+def _compressed_tensors_problems(output: Output) -> Iterator[Problem]:
+    """transformers stacks each block's experts as it loads them, with a decoder of its own that knows few schemes."""
+    model = output.model
+    experts = [weight for weight in model.weights if weight.role is Role.EXPERT]
+    dense = {described(weight.scheme) for weight in model.weights if weight.role is not Role.EXPERT}
+    if len(dense) > 1 and not _loads_into_modules(output):
+        yield Problem(f"transformers decodes this model's layers by one scheme, but they have {len(dense)}", True)
+    if len(found := {described(each.scheme) for each in experts}) > 1:
+        yield Problem(f"transformers decodes all experts by one scheme, but they have {len(found)}", True)
+    scheme = described((experts or model.weights)[0].scheme)
+    if experts and scheme and scheme not in _EXPERT_SCHEMES:
+        fault = "drops the tensor scales" if scheme.tensor_scaled else "misapplies the scales"
+        yield Problem(f"transformers {fault} of {scheme} experts, such as {experts[0].name!r}", True, experts)
+    joined = [each for each in model.kept if each.role is Role.EXPERT or _CONCATENATED.search(each.name)]
+    if joined and scheme and scheme.element.bits < 8:
+        yield Problem(f"in {scheme}, transformers expects all that it joins to be packed, but not {listed(joined)}")
+    is_llama4 = output.encoder.architecture in ("llama4", "llama4_text")
+    if is_llama4 and any(layer.role is Role.STACKED_EXPERTS for layer in model.kept):
+        yield Problem("transformers expects a compressed Llama 4 to have a module for each expert, not stacks", True)
+
+
+def _fp8_problems(output: Output) -> Iterator[Problem]:
+    weights = output.model.weights
+    if ragged := [weight for weight in weights if _has_short_blocks(weight)]:
+        reason = (
+            "without FP8 kernels transformers infers the block size from the shapes, which goes wrong where the last "
+            f"block is short: {listed(ragged)}"
+        )
+        yield Problem(reason, True, ragged)
+    if found := [weight for weight in weights if weight.role in (Role.EMBEDDING, Role.ROUTER)]:
+        yield Problem(
+            f"transformers' FP8 kernels do not scale embeddings or most routers: {listed(found)}", True, found
+        )
+    elements = {weight.scheme.element for weight in weights if weight.role is Role.EXPERT}
+    if dtypes.float4_e2m1fn in elements and (len(elements) > 1 or not has_exponents(output.model)):
+        yield Problem(
+            "transformers' kernels need all experts to be FP4, or none, and then e8m0 scales throughout", True
+        )
+
+
+def _has_short_blocks(weight: Weight) -> bool:
+    sides = zip(weight.shape[-2:], weight.scheme.block, strict=True)
+    return any(side and length > side and length % side for length, side in sides)
