@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 from small_checkpoints import CONFIG, Q, weights, write
+from typer.testing import CliRunner
 
 import narrowfloat as nf
 from narrowfloat.checkpoints import compare_checkpoints, convert_checkpoint, manifest, quantize_checkpoint
 from narrowfloat.checkpoints.sources import open_source
+from narrowfloat.cli import app
 
 INDEX = "model.safetensors.index.json"
 OTHER = {"other": np.ones(2, np.float32)}
@@ -236,3 +238,10 @@ def test_a_model_may_have_more_shards_than_a_process_may_have_open_files(tmp_pat
         assert compare_checkpoints(folder, tmp_path / "back").sqnr == np.inf
     assert len(list((tmp_path / "back").glob("*.safetensors"))) == 500
     assert all(np.array_equal(loaded[name], array) for name, array in tensors.items())
+
+
+def test_the_command_line_takes_paths_that_start_at_home(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for arguments in (["inspect", "~/model", "--from", "PLAIN"], ["compare", "~/model", "~/model", "--plot=~/a.SVG"]):
+        assert CliRunner().invoke(app, arguments).exit_code == 0
+    assert "<svg" in (tmp_path / "a.SVG").read_text()

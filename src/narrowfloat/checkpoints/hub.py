@@ -96,7 +96,7 @@ def fetch(name: HubName, headers_into: Path | None = None) -> Fetched:
         return Fetched(folder, _cached_part(name, commit, folder, files, is_whole=not headers_into), where)
 
     weights = [each for each in files.weights if each in names]  # the opener names one that an index lists in vain
-    small = [*files.documents.values(), *filter(None, [files.adapter, files.weight_map and files.entry])]
+    small = [*files.documents.values(), *filter(None, [files.adapter, files.entry if files.weight_map else None])]
     with _explained(name):
         if headers_into:
             for each in [*small, *weights]:
@@ -213,8 +213,8 @@ def _split_path(name: HubName, commit: _Commit, names: Collection[str]) -> tuple
         return name.path, None
     if commit.names is None:
         raise _incomplete(name, commit, name.path)
-    weights = [file for each in names if (file := filenames.weight_file(each))]
-    choices = sorted({part for file in weights for part in (file.name, file.folder) if part})
+    weights = filter(None, map(filenames.weight_file, names))
+    choices = sorted({part for each in weights for part in (each.name, each.folder) if part})
     remedy = suggest(name.path, choices) if choices else "that repository has no weights"
     raise CheckpointError(f"{name} does not exist here, and {name.repo} on the hub has no {name.path}; {remedy}")
 
