@@ -266,3 +266,12 @@ def test_a_full_cache_is_not_blamed_on_the_network(hub, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", full)
     with pytest.raises(nf.CheckpointError, match="could not store owner/name's files: No space"):
         nf.load("owner/name")
+
+
+@pytest.mark.parametrize("name", ["owner/split", "owner/split/model-00001-of-00002.gguf"])
+def test_a_split_gguf_is_fetched_with_all_its_parts(hub, tmp_path, name):
+    write(tmp_path / "plain", {key: np.ones((64, 64), np.float32) for key in ("a.weight", "b.weight")}, {})
+    quantize_checkpoint(tmp_path / "plain", "mxfp4", tmp_path / "split", dialect="gguf", max_shard_bytes=2200)
+    hub.push("owner/split", tmp_path / "split")
+    assert len(inspect_checkpoint(name)["files"]) == 2
+    assert list(nf.load(name)) == ["a.weight", "b.weight"]
