@@ -3,6 +3,7 @@
 import copy
 import sys
 
+import huggingface_hub
 import peft
 import pytest
 import tiny_models
@@ -167,6 +168,36 @@ def test_another_models_adapter_is_refused(changes, tmp_path):
     peft.get_peft_model(tiny_models.build("llama", **changes), config).save_pretrained(tmp_path)
     with pytest.raises(nf.Error, match="does not fit"):
         nft.add_lora(twins()[0], tmp_path)
+
+
+def test_a_refused_adapter_leaves_the_models_biases_alone(tmp_path):
+    config = peft.LoraConfig(target_modules=["c_fc"], fan_in_fan_out=True, bias="all")
+    other = peft.get_peft_model(tiny_models.build("gpt2", torch.float32, num_hidden_layers=3), config)
+    for each in other.parameters():
+        each.data += 1
+    other.save_pretrained(tmp_path)
+    model = twins("gpt2")[0]
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(nf.Error, match="does not fit"):
+        nft.add_lora(model, tmp_path)
+    close(model.state_dict(), before, 0)
+
+
+@pytest.mark.parametrize("place", ["~/tuned", "owner/name@v1/tuned"])
+def test_an_adapter_beside_a_whole_model_loads_from_the_home_folder_or_the_hub(place, tmp_path, monkeypatch):
+    def snapshot_download(repo, *, revision, allow_patterns):
+        assert (repo, revision) == ("owner/name", "v1")
+        assert allow_patterns == ["tuned/adapter_config.json", "tuned/adapter_model.safetensors"]
+        return str(tmp_path)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    stock = tiny_models.build("llama", torch.float32)
+    stock.save_pretrained(tmp_path / "tuned")
+    theirs = peft.get_peft_model(stock, peft.LoraConfig(init_lora_weights=False))
+    theirs.save_pretrained(tmp_path / "tuned")
+    base = nft.from_pretrained(tmp_path / "tuned" / "model.safetensors")
+    close(logits(nft.add_lora(base, place)), logits(theirs))
 
 
 def test_a_second_adapter_goes_through_peft_and_is_checked_too():

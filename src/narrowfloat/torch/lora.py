@@ -1,7 +1,9 @@
 """`add_lora`: PEFT's LoRA on top of packed weights."""
 
 import copy
+import glob
 import os
+import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,12 +12,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from narrowfloat.checkpoints import layers
+from narrowfloat.checkpoints import hub_names, layers
 from narrowfloat.checkpoints.containers.interface import Spec
 from narrowfloat.errors import CheckpointError, InvalidTypeError, InvalidValueError, require
 from narrowfloat.torch.experts import Experts
 from narrowfloat.torch.modules import Linear, is_conv1d
 from narrowfloat.torch.weights import PackedWeight
+
+_CONFIG_FILE, _WEIGHT_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def add_lora(model: nn.Module, adapter: Any = None, **options: Any) -> Any:
@@ -24,7 +28,7 @@ def add_lora(model: nn.Module, adapter: Any = None, **options: Any) -> Any:
     If anything is refused, the model is unchanged.
 
     Args:
-        adapter: a `peft.LoraConfig`, or the folder of a saved adapter.
+        adapter: a `peft.LoraConfig`, or the folder or hub name of a saved adapter. A model beside it is ignored.
         options: the keywords of `peft.LoraConfig`, instead. By default, and with "all-linear", the targets are all
             linear layers, packed or not, except output heads, routers and experts.
     """
@@ -33,7 +37,10 @@ def add_lora(model: nn.Module, adapter: Any = None, **options: Any) -> Any:
 
     if any(hasattr(module, "peft_config") for module in model.modules()):
         raise InvalidValueError("add_lora: the model already has an adapter; call merge_lora, or its unload(), first")
-    config = _config(peft, adapter, options)
+    if adapter is not None and options:
+        raise InvalidValueError(f"add_lora: the adapter has its own settings; leave out {', '.join(options)}")
+    folder = _find_folder(adapter) if isinstance(adapter, str | os.PathLike) else None
+    config = peft.LoraConfig(**options) if adapter is None else _copy_config(peft, folder or adapter)
     lora_layer.check_config(config)
     if config.target_modules in (None, "all-linear"):
         config.target_modules = _linear_layers(model)
@@ -46,8 +53,8 @@ def add_lora(model: nn.Module, adapter: Any = None, **options: Any) -> Any:
             tuned = peft.get_peft_model(model, config)
         lora_layer.check_config(config)  # PEFT turns targets that name experts into target_parameters
         _check_attached(peft, model)
-        if _is_folder(adapter):
-            _load(tuned, adapter)
+        if folder:
+            _load(peft, tuned, folder)
     if any(isinstance(module, Experts) for module in model.modules()):
         # In the expanded model, PEFT would take a short name such as gate_proj to mean the experts too.
         config.target_modules = set(tuned.targeted_module_names)
@@ -56,24 +63,40 @@ def add_lora(model: nn.Module, adapter: Any = None, **options: Any) -> Any:
     return tuned.train(model.training)
 
 
-def _is_folder(adapter: Any) -> bool:
-    return isinstance(adapter, str | os.PathLike)
+def _find_folder(adapter: str | os.PathLike[str]) -> Path:
+    folder = Path(os.path.expanduser(adapter))  # noqa: PTH111  (Path's own raises for ~name if there is no such user)
+    is_remote = isinstance(adapter, str) and "/" in adapter and not os.path.exists(folder)  # noqa: PTH110
+    if is_remote and (name := hub_names.parse(str(adapter))):
+        folder = _download(name)
+    if not (folder / _CONFIG_FILE).is_file() or not any((folder / name).is_file() for name in _WEIGHT_FILES):
+        raise CheckpointError(
+            f"add_lora: {adapter} lacks {_CONFIG_FILE} or {_WEIGHT_FILES[0]}; pass the folder that save_pretrained "
+            "wrote"
+        )
+    return folder
 
 
-def _config(peft: Any, adapter: Any, options: dict[str, Any]) -> Any:
-    """One of our own, since PEFT changes it."""
-    if adapter is None:
-        return peft.LoraConfig(**options)
-    if options:
-        raise InvalidValueError(f"add_lora: the adapter has its own settings; leave out {', '.join(options)}")
-    if _is_folder(adapter):
-        folder = Path(adapter)
-        if not (folder / "adapter_config.json").is_file() or not any(folder.glob("adapter_model.*")):
-            raise CheckpointError(
-                f"add_lora: {folder} lacks adapter_config.json or adapter_model.safetensors; pass the folder that "
-                "save_pretrained wrote"
-            )
-        adapter = peft.PeftConfig.from_pretrained(str(folder))
+def _download(name: hub_names.HubName) -> Path:
+    """Fetches only the adapter's config and safetensors file, both from one commit."""
+    import huggingface_hub
+
+    files = [glob.escape(posixpath.join(name.path, file)) for file in (_CONFIG_FILE, _WEIGHT_FILES[0])]
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(name.repo, revision=name.revision, allow_patterns=files), name.path
+        )
+    except Exception as error:  # the client raises its HTTP library's errors too
+        reason = str(error).strip().partition("\n")[0]
+        raise CheckpointError(
+            f"add_lora: {name} is not a folder, and could not be fetched from the hub ({reason}); pass the folder that "
+            f"holds {_CONFIG_FILE}"
+        ) from error
+
+
+def _copy_config(peft: Any, adapter: Any) -> Any:
+    """Returns a copy of the given or saved config, because PEFT mutates it."""
+    if isinstance(adapter, Path):
+        adapter = peft.PeftConfig.from_pretrained(str(adapter))
         adapter.inference_mode = False
     if type(adapter) is not peft.LoraConfig:
         raise InvalidTypeError(f"add_lora: the adapter is a {type(adapter).__name__}; pass a LoraConfig or a folder")
@@ -150,12 +173,20 @@ def _check_attached(peft: Any, model: nn.Module) -> None:
             )
 
 
-def _load(tuned: Any, folder: Any) -> None:
+def _load(peft: Any, tuned: Any, folder: Path) -> None:
     from safetensors import SafetensorError
 
+    # An adapter may also hold the model's own biases and embeddings, which PEFT overwrites before it finds a misfit.
+    overwritten = {}
     try:
-        tuned.load_adapter(os.fspath(folder), "default", is_trainable=True, strict_adapter_check="error")
+        saved = {name.replace(".base_layer", "") for name in peft.load_peft_weights(str(folder), device="cpu")}
+        for name, parameter in tuned.named_parameters():
+            if name.replace(".base_layer", "") in saved:
+                overwritten[parameter] = parameter.detach().to("cpu", copy=True)
+        tuned.load_adapter(str(folder), "default", is_trainable=True, strict_adapter_check="error")
     except (RuntimeError, SafetensorError) as error:
+        for parameter, values in overwritten.items():
+            parameter.detach().copy_(values)
         reason = " ".join(str(error).split())[:300]
         raise CheckpointError(
             f"add_lora: {folder} does not fit this model ({reason}); pass an adapter that was made for it"
