@@ -2,12 +2,16 @@
 
     python examples/finetune_lora.py
 
-It teaches the model to write dates in a house style, from examples that it makes up, and tests it on others.
+It teaches the model to write dates in a house style, from examples that it makes up, and tests it on others. Then it
+measures what merging costs on unrelated prose and code.
 """
 
 import argparse
 import calendar
+import inspect
 import random
+import textwrap
+from pydoc_data.topics import topics
 
 import torch
 
@@ -19,6 +23,7 @@ parser.add_argument("--scheme", default="nvfp4")
 parser.add_argument("--device", default="cpu")
 parser.add_argument("--steps", type=int, default=40)
 parser.add_argument("--out", default="adapter", help="the folder for the adapter")
+parser.add_argument("--tokens", type=int, default=2048, help="how much of each unrelated text is compared")
 arguments = parser.parse_args()
 
 torch.manual_seed(0)
@@ -29,12 +34,14 @@ examples = [
     (f"Stamp {d} {calendar.month_name[m]} {y}:", f" <{y}|{calendar.month_abbr[m]}|{d:02}>") for y, m, d in dates
 ]
 held_out, training = examples[:32], examples[32:]
+# Both come with Python: a part of its language reference, and a module.
+unrelated = {"prose": topics["execmodel"], "code": inspect.getsource(textwrap)}
 
 
-def load():
+def load(scheme=arguments.scheme):
     # Few CPUs are quick in bfloat16.
     dtype = torch.float32 if arguments.device == "cpu" else None
-    return nft.from_pretrained(arguments.model, scheme=arguments.scheme, device=arguments.device, dtype=dtype)
+    return nft.from_pretrained(arguments.model, scheme=scheme, device=arguments.device, dtype=dtype)
 
 
 def batch(pairs):
@@ -57,8 +64,15 @@ def report(title, model):
     print(f"{title}: loss {output.loss:.3f}, {right} of {len(held_out)} right; {held_out[0][0]!r} -> {answer!r}")
 
 
+def report_kl(title, a, b):
+    for kind, text in unrelated.items():
+        kl = nft.compare_models(a.eval(), b.eval(), tokenizer, text, max_tokens=arguments.tokens).kl
+        print(f"  KL on {kind} from {title}: {kl:.3f} nats", flush=True)
+
+
 model = load()
 report("before", model)
+report_kl("the unquantized model", load(scheme=None), model)
 
 model = nft.add_lora(model, r=8, lora_alpha=16).train()
 print(f"training {model.get_nb_trainable_parameters()[0]:,} parameters")
@@ -75,6 +89,7 @@ for step in range(1, arguments.steps + 1):
 model.save_pretrained(arguments.out)
 report("with the adapter", model)
 
-report("merged to nearest", nft.merge_lora(model))
-reloaded = nft.add_lora(load(), arguments.out)
-report("merged stochastically", nft.merge_lora(reloaded, rounding="stochastic", seed=0))
+for title, rounding in (("merged", None), ("merged to nearest", "nearest_even")):
+    merged = nft.merge_lora(nft.add_lora(load(), arguments.out), rounding=rounding)
+    report(title, merged)
+    report_kl("the model with its adapter", model, merged)
