@@ -113,3 +113,11 @@ print(*sorted({"torch", "jax", "triton", "typer", "rich", "huggingface_hub"} & s
 def test_a_large_transposed_stack_gives_the_bytes_of_its_copy(dtype):
     x = np.random.default_rng(0).standard_normal((2, 801, 722)).astype(dtype)[::-1, :, ::-2].swapaxes(1, 2)
     assert nf.cast(x, "e4m3fn").tobytes() == nf.cast(x.copy(), "e4m3fn").tobytes()
+
+
+@pytest.mark.parametrize("shape", [(5, 2), (1, 2), (3, 4, 2)])
+def test_the_pairs_of_a_transposed_matrix_of_two_rows_come_back_as_they_were(shape):
+    values = np.resize(np.float32([0.5, 1, -2, 3, 6, -4, 1.5]), shape)
+    a = nf.cast(values, "e2m1").T
+    for pairs in (a.to_torch(), a.paired()):
+        assert nf.dequantize(pairs).tolist() == values.swapaxes(-1, -2).tolist()

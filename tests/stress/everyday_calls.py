@@ -47,7 +47,9 @@ def empty_tensors():
 
 
 def given_scales():
-    yield nf.quantize(TINY, "mxfp8", scales=[[2.0**-127] * 4] * 16)
+    yield nf.quantize(
+        TINY, "mxfp8", scales=[[float.fromhex("0x1p-127")] * 4] * 16
+    )  # `**` is inexact when rounding down
     yield nf.quantize(TINY, "fp8_tensor", scales=2.0**-129)
     yield nf.quantize(TINY, "e4m3fn/allxall/bfloat16", scales=SUBNORMAL)
 

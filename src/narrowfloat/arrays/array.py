@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from numbers import Number
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -17,6 +18,7 @@ from narrowfloat.arrays.pytrees import Context, Node, fill
 from narrowfloat.backends import buffers
 from narrowfloat.backends.float_modes import in_default_modes
 from narrowfloat.backends.interface import Buffer
+from narrowfloat.backends.reference.elements import values_of
 from narrowfloat.backends.tiling import tile, untile
 from narrowfloat.errors import Error, InvalidIndexError, InvalidTypeError, InvalidValueError
 from narrowfloat.formats.dtypes import DType, float4_e2m1fn
@@ -32,7 +34,7 @@ class Array(Node, Producer):
     """An immutable array of FP8, FP6 or FP4 elements. Make one with `cast`, `asarray`, `from_codes` or `from_bytes`.
 
     It is a DLPack producer and a pytree. `shape`, indexing and `codes()` are logical; the other attributes
-    say how the bytes are stored.
+    say how the bytes are stored. `==`, `!=`, `in` and `bool` go by the values, as NumPy's do.
 
     Attributes:
         data: the stored bytes, as uint8 [..., rows, bytes per row] of NumPy or torch. Do not write to them.
@@ -52,6 +54,7 @@ class Array(Node, Producer):
 
     _CHILDREN = ("data",)
     _STATIC = ("dtype", "shape", "packed", "transposed", "tiling")
+    __array_priority__ = 100  # NumPy then leaves `ndarray == array` to `__eq__`
 
     def __init__(  # the one that a frozen dataclass generates takes a tenth of an exchange
         self,
@@ -136,6 +139,29 @@ class Array(Node, Producer):
 
     def __iter__(self) -> Iterator[Array]:
         return (self[i] for i in range(len(self)))
+
+    def __eq__(self, other: object) -> Any:
+        return _compare("==", operator.eq, self, other)
+
+    def __ne__(self, other: object) -> Any:
+        return _compare("!=", operator.ne, self, other)
+
+    def __contains__(self, value: object) -> bool:
+        found = self == value
+        return bool(found if isinstance(found, bool) else found.any())
+
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise InvalidValueError(
+                f"bool: an Array of shape {self.shape} has no single truth value; use (a != 0).any() or a.size"
+            )
+        return bool(_values(self).item())
+
+    def __hash__(self) -> int:
+        """A scalar hashes as the number that it equals. Any other array hashes by identity, as a torch tensor does."""
+        if self.shape or math.isnan(value := _values(self).item()):
+            return object.__hash__(self)
+        return hash(value)
 
     @property
     def ndim(self) -> int:
@@ -260,6 +286,43 @@ class Array(Node, Producer):
         array = super()._unflatten(context, [leaf])
         array.__dict__["framework"] = frameworks.name_of(leaf)
         return array
+
+
+@in_default_modes
+def _values(array: Array) -> Buffer:
+    """As float32, which holds every narrow value exactly."""
+    codes = logical_codes(array)[None]  # the extra axis keeps NumPy from making a scalar
+    table = frameworks.beside(values_of(array.dtype), codes)
+    return table[codes if buffers.is_numpy(codes) else codes.int()][0, ...]
+
+
+@in_default_modes
+def _compare(operation: str, compare: Callable[[Any, Any], Any], array: Array, other: Any) -> Any:
+    """Element by element, in the framework of `array`."""
+    if isinstance(other, Array):
+        other = _values(other)
+    elif isinstance(other, Node) or not is_numeric(other):
+        return NotImplemented
+    elif not isinstance(other, int | float | complex):
+        other, framework = frameworks.take(operation, other)
+        narrow = narrow_view(other, framework)
+        other = buffers.copy(other) if narrow is None else _values(narrow)
+    values = _values(array)
+    if hasattr(other, "shape"):
+        try:
+            np.broadcast_shapes(array.shape, tuple(other.shape))
+        except ValueError:
+            raise InvalidValueError(
+                f"{operation}: the shapes {array.shape} and {tuple(other.shape)} do not broadcast; reshape one"
+            ) from None
+        other = frameworks.beside(other, values)
+    result = compare(values, other)
+    return result if isinstance(result, np.generic) else frameworks.give(result, array.framework)
+
+
+def is_numeric(value: object) -> bool:
+    """Whether `value` is a number or an array of them, rather than something unrelated such as None or a string."""
+    return isinstance(value, Number | list | tuple) or (hasattr(value, "shape") and not isinstance(value, str))
 
 
 def place(array: Array) -> str:

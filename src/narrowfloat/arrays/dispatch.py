@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from narrowfloat import backends
-from narrowfloat.arrays import frameworks
+from narrowfloat.arrays import frameworks, torch_wrappers
 from narrowfloat.backends import buffers
 from narrowfloat.backends.interface import Backend, Buffer
 from narrowfloat.formats.dtypes import DType
@@ -30,6 +30,8 @@ class Route(NamedTuple):
 def route(buffer: Buffer) -> Route:
     """How to compute on `buffer`. Results come back as its kind of buffer, on its device."""
     name = backends.choose(frameworks.on_gpu(buffer))
+    if name == "gpu" and not buffers.is_numpy(buffer):  # on the host, `as_numpy` refuses it
+        torch_wrappers.refuse_jit_trace("reading a tensor")
     return Route(backends.load(name), name == "gpu", buffer)
 
 

@@ -58,6 +58,11 @@ def pairs(operation: str, array: Array, copy: bool | None) -> Buffer:
     if array.ndim > 1 and data.shape[-1] > 1 and (frameworks.strides(data) or (0,))[-1] != 1:
         allow_copy(operation, copy, "the bytes of a row are not adjacent")
         copy = True
+    if array.transposed and data.shape[-1] == 1:  # without gaps, its two rows would look like one long row
+        allow_copy(operation, copy, "a transposed matrix of two rows needs gaps between its pairs")
+        spaced = buffers.full(data, (*data.shape[:-1], 2), 0)
+        spaced[..., :1] = data
+        return spaced[..., :1].swapaxes(-1, -2)
     data = buffers.copy(data) if copy and array.packed else data
     return data.swapaxes(-1, -2) if array.transposed else data
 
@@ -80,7 +85,7 @@ def to_numpy(array: Array, copy: bool | None) -> Any:
     if frameworks.on_gpu(array.data):
         allow_copy("to_numpy", copy, f"the array is on {array.device}")
         copy = None
-    return frameworks.as_numpy(byte_each("to_numpy", array, copy)).view(array.dtype.numpy)
+    return frameworks.share_with_numpy(byte_each("to_numpy", array, copy)).view(array.dtype.numpy)
 
 
 def to_torch(array: Array, copy: bool | None) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from narrowfloat.arrays import capsules
+from narrowfloat.arrays import _dlpack, capsules, torch_wrappers
 from narrowfloat.backends.buffers import is_numpy
 from narrowfloat.backends.interface import Buffer
 from narrowfloat.errors import ExchangeError, InvalidTypeError, InvalidValueError, UnavailableError, require
@@ -35,7 +35,13 @@ def take(operation: str, x: Any) -> tuple[Buffer, str]:
             )
         if type(x).__module__.startswith("torchao."):
             raise InvalidTypeError(f"{operation}: a {type(x).__name__} has scales; use Quantized.from_torchao")
-        return x.detach().resolve_neg(), "torch"
+        torch_wrappers.refuse_jit_trace(operation)
+        if torch._C._functorch.is_legacy_batchedtensor(x):
+            raise InvalidTypeError(
+                f"{operation}: cannot read the batches of vectorize=True or is_grads_batched=True; "
+                "use torch.func.jacrev, torch.func.jacfwd or torch.vmap"
+            )
+        return (x.clone() if x._is_zerotensor() else x).detach().resolve_neg(), "torch"
     if jax and isinstance(x, jax.Array):
         if isinstance(x, jax.core.Tracer):
             raise InvalidTypeError(f"{operation}: a traced JAX value has no memory; call this outside jit and grad")
@@ -107,17 +113,17 @@ def give(buffer: Buffer, framework: str) -> Any:
             raise InvalidValueError(f"JAX would cut {name} to 32 bits; ask for fewer, or set jax_enable_x64")
         if on_gpu(buffer):
             return jax.dlpack.from_dlpack(buffer.contiguous())
-        return jax.device_put(as_numpy(buffer), jax.devices("cpu")[0])
+        return jax.device_put(share_with_numpy(buffer), jax.devices("cpu")[0])
     if framework == "cupy":
         return require("cupy", "a CuPy result").from_dlpack(buffer)
-    return as_torch(buffer) if framework == "torch" else as_numpy(buffer)
+    return as_torch(buffer) if framework == "torch" else share_with_numpy(buffer)
 
 
 def hold(buffer: Buffer, framework: str) -> Buffer:
     """`buffer` in the form in which an array of `framework` is held."""
     if framework == "torch" or (framework != "numpy" and on_gpu(buffer)):
         return as_torch(buffer)
-    return as_numpy(buffer)
+    return share_with_numpy(buffer)
 
 
 def dtype_of(buffer: Buffer) -> DType | None:
@@ -158,12 +164,43 @@ def device_of(buffer: Buffer) -> str:
 
 
 def as_numpy(buffer: Buffer) -> Buffer:
-    """Shares memory on the host, and copies from a GPU."""
+    """A view to read now. It shares memory on the host, and copies from a GPU.
+
+    The view is valid only until the tensor's storage is resized, as FSDP does to free a parameter. `Tensor.numpy` would
+    forbid that for good, so it is not used.
+    """
+    if is_numpy(buffer):
+        return buffer
+    tensor, dtype = _on_host(buffer), numpy_dtype(dtype_name(buffer))
+    if not tensor.numel():
+        return np.empty(tuple(tensor.shape), dtype)
+    if dtype.kind == "c":  # no kernel reads these, and they may be too wide for `host_view`
+        return tensor.clone().numpy()
+    bits = _dlpack.host_view(tensor, tensor.data_ptr(), 8 * dtype.itemsize, tensor.shape, tensor.stride(), False)
+    return bits.view(dtype)
+
+
+def share_with_numpy(buffer: Buffer) -> Buffer:
+    """`as_numpy` for an array that the caller keeps. Torch then refuses to resize the storage under it."""
     if is_numpy(buffer):
         return buffer
     if dtype_name(buffer) == "bfloat16":
-        return view(view(buffer, "int16").cpu().numpy(), "bfloat16")
-    return buffer.cpu().numpy()
+        return view(_on_host(view(buffer, "int16")).numpy(), "bfloat16")
+    return _on_host(buffer).numpy()
+
+
+def _on_host(tensor: Buffer) -> Buffer:
+    """A tensor on the CPU whose memory holds the values."""
+    operation = "reading a tensor"
+    torch_wrappers.refuse_jit_trace(operation)
+    tensor = torch_wrappers.unwrap(operation, tensor.cpu().resolve_neg())
+    if type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__:
+        raise InvalidTypeError(f"{operation}: a {type(tensor).__name__} has no plain memory; pass an ordinary tensor")
+    if not tensor.untyped_storage().nbytes() and tensor.numel():
+        raise InvalidValueError(
+            f"{operation}: the storage of this {tensor.dtype} {tuple(tensor.shape)} has been freed; restore it first"
+        )
+    return tensor
 
 
 def as_torch(buffer: Buffer) -> Buffer:
@@ -198,7 +235,7 @@ def move(buffer: Buffer, device: object) -> Buffer:
 def beside(buffer: Buffer, other: Buffer) -> Buffer:
     """`buffer` as the same kind of buffer as `other`, on its device."""
     if is_numpy(other):
-        return as_numpy(buffer)
+        return share_with_numpy(buffer)
     tensor = as_torch(buffer)
     if other.is_cuda and tensor.is_cpu and tensor.numel() == 1:  # a copy would wait for the GPU, and a fill does not
         return other.new_full(tensor.shape, tensor.item(), dtype=tensor.dtype)

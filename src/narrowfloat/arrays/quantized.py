@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from narrowfloat.arrays import frameworks
-from narrowfloat.arrays.array import Array, arrange, first_values, glimpse, place, swap_last, with_framework
+from narrowfloat.arrays.array import Array, arrange, first_values, glimpse, is_numeric, place, swap_last, with_framework
 from narrowfloat.arrays.imports import take_any
 from narrowfloat.arrays.indexing import basic_index, take_ranges
 from narrowfloat.arrays.pytrees import Node, fill, register_pytrees
@@ -115,6 +115,28 @@ class Quantized(Node):
     def __iter__(self) -> Iterator[Quantized]:
         # Python's own fallback would take a refused index for the end, and yield nothing.
         return (self[i] for i in range(len(self)))
+
+    def __eq__(self, other: object) -> bool:
+        """It equals itself, so that it can be a key. Comparing values would expand it, and is refused."""
+        if other is self:
+            return True
+        if not is_numeric(other):
+            return NotImplemented
+        raise self._needs_values("==")
+
+    __hash__ = object.__hash__
+
+    def __contains__(self, value: object) -> NoReturn:
+        raise self._needs_values("in")
+
+    def __bool__(self) -> NoReturn:
+        raise self._needs_values("bool")
+
+    def _needs_values(self, operation: str) -> InvalidTypeError:
+        return InvalidTypeError(
+            f"{operation}: {self!r} does not give its values by itself; apply it to nf.dequantize(q), "
+            "or use `is` to test identity"
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from narrowfloat.backends.interface import Buffer
 from narrowfloat.formats.spellings import DTypeLike
 from narrowfloat.ops import shortcuts
 from narrowfloat.ops.arguments import check_rounding, send_rounding, take_values
-from narrowfloat.ops.tracing import is_traced
+from narrowfloat.ops.tracing import torch_mode, without_transforms
 
 
 def cast(
@@ -33,7 +33,9 @@ def cast(
         seed: for stochastic rounding, an int, or an int64 tensor that a CUDA graph reads on each replay.
         packed: whether FP6 and FP4 take their own width, rather than a byte each.
     """
-    if is_traced(x):
+    if mode := torch_mode("cast", x):
+        if mode == "transformed":
+            return without_transforms(cast, x, dtype, rounding=rounding, saturate=saturate, seed=seed, packed=packed)
         from narrowfloat.ops import traced
 
         return traced.cast(x, dtype, rounding, saturate, seed, packed)

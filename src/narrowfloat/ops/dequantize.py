@@ -15,7 +15,7 @@ from narrowfloat.errors import InvalidTypeError, InvalidValueError
 from narrowfloat.formats.dtypes import DType
 from narrowfloat.formats.spellings import DTypeLike, parse_dtype
 from narrowfloat.ops import geometry, shortcuts
-from narrowfloat.ops.tracing import is_traced
+from narrowfloat.ops.tracing import torch_mode, without_transforms
 
 
 def dequantize(x: Any, dtype: DTypeLike = "float32") -> Any:
@@ -23,7 +23,9 @@ def dequantize(x: Any, dtype: DTypeLike = "float32") -> Any:
 
     They are computed in float32, and then rounded to `dtype`: float64, float32, float16 or bfloat16.
     """
-    if is_traced(x):
+    if mode := torch_mode("dequantize", x):
+        if mode == "transformed":
+            return without_transforms(dequantize, x, dtype)
         from narrowfloat.ops import traced
 
         return traced.dequantize(x, dtype)

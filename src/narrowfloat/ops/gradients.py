@@ -1,8 +1,6 @@
-"""Passes torch's gradient through a product, to its activations and its bias."""
+"""The parts of a product's gradient that eager calls and the registered operators share."""
 
 import sys
-from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 from narrowfloat.arrays.pytrees import Node
@@ -15,26 +13,6 @@ def needs_gradient(*arguments: Any) -> bool:
         if not isinstance(argument, Node) and getattr(argument, "requires_grad", False):  # a node is slow to say no
             return bool(sys.modules["torch"].is_grad_enabled())
     return False
-
-
-def with_gradient(
-    operation: str,
-    forward: Callable[[Any, Any], Any],
-    backward: Callable[..., Any],
-    x: Any,
-    w: Any,
-    bias: Any = None,
-    offsets: Any = None,
-    is_right: bool = False,
-) -> Any:
-    """An eager `forward(x, bias)`. It takes a weight of any framework, which a registered operator cannot."""
-    refuse_learning_weight(operation, needs_gradient(w))
-    ndim, dtype = getattr(x, "ndim", 0), getattr(x, "dtype", None)  # the backward pass does not keep x
-
-    def of_x(gradient: Any) -> Any:
-        return backward(operation, is_right, ndim, w, offsets, prepare(operation, w, gradient, dtype))
-
-    return _function().apply(x, bias, forward, of_x, offsets)
 
 
 def refuse_learning_weight(operation: str, learns: bool) -> None:
@@ -57,35 +35,26 @@ def prepare(operation: str, w: Any, gradient: Any, x_dtype: Any) -> Any:
 
 
 def of_bias(gradient: Any, offsets: Any, shape: tuple[int, ...]) -> Any:
+    """Sums the rows of each group.
+
+    A product with a matrix of zeros and ones sums in a fixed order, but would spread NaN and infinity to the other
+    groups. So those are added apart, where the order makes no difference.
+    """
     import torch
 
     total = gradient.float()
     if offsets is not None:
-        edges = torch.as_tensor(offsets, device=gradient.device)[:, None]
-        row = torch.arange(gradient.shape[0], device=gradient.device)
-        member = (edges[:-1] <= row) & (row < edges[1:])
+        groups, n_groups = group_of_each_row(offsets, gradient), offsets.shape[0] - 1
+        member, is_finite = torch.arange(n_groups, device=groups.device)[:, None] == groups, total.isfinite()
+        rest = total.new_zeros(n_groups + 1, total.shape[1]).index_add(0, groups, total.where(~is_finite, 0))
         with torch.autocast(gradient.device.type, enabled=False):
-            total = member.float() @ total.where(member.any(0)[:, None], 0)  # padding may hold NaN
+            total = member.float() @ total.where(is_finite, 0) + rest[:n_groups]
     return total.sum_to_size(shape)
 
 
-@cache
-def _function() -> Any:
+def group_of_each_row(offsets: Any, rows: Any) -> Any:
+    """For a row that is in no group, it is the number of groups."""
     import torch
 
-    class Product(torch.autograd.Function):  # type: ignore[misc]
-        @staticmethod
-        def forward(context: Any, x: Any, bias: Any, forward: Any, backward: Any, offsets: Any) -> Any:
-            context.saved = backward, offsets, x.shape, getattr(bias, "shape", None)
-            result = forward(x, bias)
-            # Torch forbids changing in place a view that was made in here.
-            return result.detach() if isinstance(result, torch.Tensor) else result
-
-        @staticmethod
-        def backward(context: Any, gradient: Any) -> tuple[Any, ...]:
-            backward, offsets, x_shape, bias_shape = context.saved
-            of_x = backward(gradient).sum_to_size(x_shape) if context.needs_input_grad[0] else None
-            own = of_bias(gradient, offsets, bias_shape) if context.needs_input_grad[1] else None
-            return of_x, own, None, None, None
-
-    return Product
+    row = torch.arange(rows.shape[0], device=rows.device)
+    return ((offsets.to(rows.device)[:, None] <= row).sum(0) - 1) % offsets.shape[0]

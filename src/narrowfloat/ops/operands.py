@@ -1,7 +1,6 @@
 """The sides of a product: what they may be, and how they reach a back end without being copied."""
 
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 from narrowfloat.arrays import frameworks
 from narrowfloat.arrays.array import Array
@@ -15,10 +14,11 @@ from narrowfloat.formats.dtypes import DType, float32
 from narrowfloat.formats.layouts import parse_layout
 from narrowfloat.formats.schemes import Scheme
 from narrowfloat.ops import geometry
+from narrowfloat.ops.caches import WeightCache
 from narrowfloat.ops.dequantize import scales_buffer
 
 # A weight is described once, not on every call. The entries only view its memory.
-_DESCRIBED: WeakKeyDictionary[Quantized | Array, dict[bool, Operand]] = WeakKeyDictionary()
+_DESCRIBED = WeightCache[Operand]()
 
 
 class Side(NamedTuple):
@@ -90,17 +90,17 @@ def to_operand(side: Side, way: Route, summed_axis: int = -1) -> Operand:
     if not side.dtype.is_narrow:
         rows, columns = (1, *value.shape)[-2:]
         return Operand(Parts(way.send(value).reshape(-1, rows, columns), None, None), None, summed_axis == -2)
-    operand = _DESCRIBED.get(value, {}).get(way.uses_torch)
+    operand = (_DESCRIBED.find(value) or {}).get(way.uses_torch)
     if operand is None:
         operand, copied = _describe(value, way)
         if not copied:
-            _DESCRIBED.setdefault(value, {})[way.uses_torch] = operand
+            _DESCRIBED.find_or_add(value)[way.uses_torch] = operand
     return operand if summed_axis == -1 else operand._replace(sums_rows=not operand.sums_rows)
 
 
 def is_kept(side: Side) -> bool:
     """Whether its operand only views its memory, and so stays right."""
-    return side.dtype.is_narrow and side.value in _DESCRIBED
+    return side.dtype.is_narrow and _DESCRIBED.find(side.value) is not None
 
 
 def _describe(value: Quantized | Array, way: Route) -> tuple[Operand, bool]:

@@ -21,10 +21,10 @@ from narrowfloat.formats.spellings import DTypeLike, parse_dtype
 from narrowfloat.ops import shortcuts
 from narrowfloat.ops.cast import cast
 from narrowfloat.ops.dequantize import dequantize
-from narrowfloat.ops.gradients import needs_gradient, with_gradient
+from narrowfloat.ops.gradients import needs_gradient
 from narrowfloat.ops.operands import Side, check_pair, is_kept, take_side, to_operand
 from narrowfloat.ops.quantize import quantize
-from narrowfloat.ops.tracing import is_traced
+from narrowfloat.ops.tracing import run_eagerly, torch_mode
 
 _ASKED: ContextVar[list[str] | None] = ContextVar("asked", default=None)  # collects names instead of running
 
@@ -56,13 +56,12 @@ def linear(
         accumulate: "float32" keeps off FP8 tensor cores, which sum more narrowly.
         out_dtype: the result's dtype. A narrow one gives an `Array`.
     """
-    if is_traced(x, w):
+    if (mode := torch_mode("linear", x, w)) == "traced":
         from narrowfloat.ops import traced
 
         return traced.product("linear", x, w, bias, None, activations, accumulate, out_dtype)
-    if needs_gradient(x, w, bias):
-        options = {"activations": activations, "accumulate": accumulate, "out_dtype": out_dtype}
-        return with_gradient("linear", lambda x, b: linear(x, w, b, **options), backward, x, w, bias)
+    if mode or needs_gradient(x, w, bias):
+        return _differentiable(mode, "linear", x, w, bias, None, activations, accumulate, out_dtype)
     is_usual = activations is None and accumulate is None and out_dtype is None and _ASKED.get() is None
     if is_usual and (shortcut := shortcuts.for_linear(x, w, bias)):
         return shortcut(x, bias)
@@ -87,15 +86,13 @@ def matmul(
 
     `matmul(grad, w)` is the backward direction of `linear(x, w)`, from the same bytes.
     """
-    if is_traced(a, b):
+    if (mode := torch_mode("matmul", a, b)) == "traced":
         from narrowfloat.ops import traced
 
         return traced.product("matmul", a, b, None, None, activations, accumulate, out_dtype)
+    if mode or needs_gradient(a, b):
+        return _differentiable(mode, "matmul", a, b, None, None, activations, accumulate, out_dtype)
     keywords: dict[str, Any] = {"activations": activations, "accumulate": accumulate, "out_dtype": out_dtype}
-    if needs_gradient(a):
-        return with_gradient("matmul", lambda a, _: matmul(a, b, **keywords), backward, a, b)
-    if needs_gradient(b):
-        return with_gradient("matmul", lambda b, _: matmul(a, b, **keywords), backward, b, a, is_right=True)
     left, right = take_side("matmul", "a", a), take_side("matmul", "b", b)
     options = _Options("matmul", activations, accumulate, out_dtype)
     if not (left.value.ndim and right.value.ndim):
@@ -128,15 +125,12 @@ def grouped_linear(
             Groups may be empty, and rows in no group give zeros.
         bias: [experts, N] or [N].
     """
-    if is_traced(x, w):
+    if (mode := torch_mode("grouped_linear", x, w)) == "traced":
         from narrowfloat.ops import traced
 
         return traced.product("grouped_linear", x, w, bias, offsets, activations, accumulate, out_dtype)
-    if needs_gradient(x, w, bias):
-        keywords: dict[str, Any] = {"activations": activations, "accumulate": accumulate, "out_dtype": out_dtype}
-        offsets = buffers.copy(_take_offsets(offsets))  # the caller may reuse its own before the backward pass
-        forward = lambda x, bias: grouped_linear(x, w, offsets, bias, **keywords)  # noqa: E731
-        return with_gradient("grouped_linear", forward, backward, x, w, bias, offsets)
+    if mode or needs_gradient(x, w, bias):
+        return _differentiable(mode, "grouped_linear", x, w, bias, offsets, activations, accumulate, out_dtype)
     left, right = take_side("grouped_linear", "x", x), take_side("grouped_linear", "w", w)
     if (left.value.ndim, right.value.ndim) != (2, 3):
         raise InvalidValueError(f"grouped_linear: x is {left} and w is {right}; pass [M, K] and [experts, N, K]")
@@ -157,6 +151,19 @@ def which_kernel(product: Callable[..., Any], *arguments: Any, **keywords: Any) 
     finally:
         _ASKED.reset(token)
     return "; ".join(dict.fromkeys(names)) or "nothing"
+
+
+def _differentiable(mode: str | None, *arguments: Any) -> Any:
+    from narrowfloat.ops import autograd
+
+    return run_eagerly(autograd.product, *arguments) if mode else autograd.product(*arguments)
+
+
+def run_product(operation: str, x: Any, w: Any, bias: Any, offsets: Any, **options: Any) -> Any:
+    """The product of that name."""
+    if operation == "linear":
+        return linear(x, w, bias, **options)
+    return matmul(x, w, **options) if operation == "matmul" else grouped_linear(x, w, offsets, bias, **options)
 
 
 def backward(operation: str, is_right: bool, ndim: int, other: Any, offsets: Any, gradient: Any) -> Any:
@@ -282,7 +289,7 @@ def _without_terms(x: Side, shape: tuple[int, ...], out: DType, bias: Buffer, of
     """An empty result, or with K = 0 one that is all bias."""
     result = buffers.full(x.buffer, shape, 0, out)
     if bias is not None and 0 not in shape:
-        bias = frameworks.beside(bias, x.buffer).reshape(-1, shape[-1])
+        bias = frameworks.beside(buffers.copy(bias), x.buffer).reshape(-1, shape[-1])
         for g, (start, stop) in enumerate([(0, None)] if offsets is None else itertools.pairwise(offsets.tolist())):
             result[start:stop] = bias[g % len(bias)]
     return result
@@ -311,7 +318,7 @@ def _check_bias(operation: str, bias: Any, w: Side) -> Buffer:
     return side.buffer
 
 
-def _take_offsets(offsets: Any) -> Buffer:
+def take_offsets(offsets: Any) -> Buffer:
     if isinstance(offsets, list | tuple):
         try:
             offsets = np.asarray(offsets)
@@ -321,7 +328,7 @@ def _take_offsets(offsets: Any) -> Buffer:
 
 
 def _check_offsets(offsets: Any, x: Side, w: Side) -> Buffer:
-    buffer = _take_offsets(offsets)
+    buffer = take_offsets(offsets)
     if frameworks.dtype_name(buffer) not in ("int32", "int64") or buffer.shape != (w.shape[0] + 1,):
         raise InvalidValueError(
             f"grouped_linear: offsets are {buffer.dtype} {tuple(buffer.shape)} and w is {w}; "

@@ -24,7 +24,7 @@ from narrowfloat.formats.transforms import Hadamard, parse_transform
 from narrowfloat.ops import geometry
 from narrowfloat.ops.arguments import check_rounding, send_rounding, take_values
 from narrowfloat.ops.dequantize import scales_buffer
-from narrowfloat.ops.tracing import is_traced, is_tracing
+from narrowfloat.ops.tracing import is_watched, torch_mode, without_transforms
 
 
 class _Request(NamedTuple):
@@ -62,7 +62,12 @@ def quantize(
         layout: "plain", or one that matrix hardware reads: "cublas", "aiter" or "aiter_scales".
         transform: "hadamard" or a `Hadamard`, applied along `axis` first and recorded in the result.
     """
-    if is_traced(x):
+    if mode := torch_mode("quantize", x):
+        if mode == "transformed":
+            options = {"scale_rule": scale_rule, "scales": scales, "tensor_scale": tensor_scale, "rounding": rounding}
+            return without_transforms(
+                quantize, x, scheme, axis=axis, seed=seed, layout=layout, transform=transform, **options
+            )
         from narrowfloat.ops import traced
 
         return traced.quantize(x, scheme, axis, scale_rule, scales, tensor_scale, rounding, seed, layout, transform)
@@ -95,7 +100,12 @@ def quantize_both(
         tensor_scale: one for both results, or a tuple with one (or None) for each.
         transform: applies to the second result only.
     """
-    if is_traced(x):
+    if mode := torch_mode("quantize_both", x):
+        if mode == "transformed":
+            options = {"store_transposed": store_transposed, "scale_rule": scale_rule, "tensor_scale": tensor_scale}
+            return without_transforms(
+                quantize_both, x, scheme, rounding=rounding, seed=seed, layout=layout, transform=transform, **options
+            )
         from narrowfloat.ops import traced
 
         return traced.quantize_both(
@@ -122,7 +132,9 @@ def tensor_scale(arrays: Iterable[Any], scheme: str | Scheme, *, scale_rule: str
     It is a float32 of shape (), in the framework and on the device of the first array.
     """
     arrays = [arrays] if hasattr(arrays, "shape") or not isinstance(arrays, Iterable) else arrays
-    if is_tracing() and (arrays := list(arrays)) and is_traced(arrays[0]):
+    if is_watched() and (arrays := list(arrays)) and (mode := torch_mode("tensor_scale", arrays[0])):
+        if mode == "transformed":
+            return without_transforms(tensor_scale, arrays, scheme, scale_rule=scale_rule)
         from narrowfloat.ops import traced
 
         return traced.tensor_scale(arrays, scheme, scale_rule)
@@ -168,7 +180,10 @@ def _check(
             raise InvalidValueError(f"{operation}: given {scheme} scales mean nothing alone; pass tensor_scale too")
         scales = _given_scales(scales, scheme, shape, axis)
     if tensor_scale is not None:
-        on_host = not frameworks.on_gpu(frameworks.take(operation, tensor_scale)[0])
+        given = frameworks.take(operation, tensor_scale)[0]
+        on_host = not frameworks.on_gpu(given)
+        if on_host and not buffers.is_numpy(given):
+            tensor_scale = frameworks.as_numpy(given)
         like = np.empty(0) if on_host else values
         tensor_scale = check_tensor_scale(operation, tensor_scale, scheme, shape, axis, like)
         if on_host and not (np.isfinite(tensor_scale) & (tensor_scale > 0)).all():
@@ -297,7 +312,7 @@ def _empty(values: Buffer, framework: str, request: _Request) -> Quantized:
         t = rule.lowest_tensor_scale
     elements = Array.from_codes(frameworks.give(buffers.full(values, shape, 0), framework), scheme.element)
     elements = arrange(elements, True, plan.transposed, None)
-    scales = _wrap_scales(frameworks.beside(scales, values), scheme, framework)
+    scales = _wrap_scales(frameworks.beside(buffers.copy(scales), values), scheme, framework)
     result = Quantized(elements, scales, scheme, axis=request.axis, tensor_scale=t, transform=plan.transform)
     return result.with_layout(plan.layout.name)
 
@@ -312,7 +327,7 @@ def _split_blocks(values: Buffer, framework: str, request: _Request) -> Quantize
         scales, t = scales_buffer(whole).swapaxes(axis, -2), whole.tensor_scale
     request = request._replace(scales=geometry.spread_split_scales(scales, scheme, shape), tensor_scale=t)
     result = _result(_call_backend(values, [request])[0], shape, framework, request)
-    return replace(result, scales=_wrap_scales(buffers.copy(frameworks.beside(scales, values)), scheme, framework))
+    return replace(result, scales=_wrap_scales(frameworks.beside(buffers.copy(scales), values), scheme, framework))
 
 
 def _wrap_scales(scales: Buffer, scheme: Scheme, framework: str) -> Any:

@@ -15,7 +15,7 @@ from narrowfloat.arrays.array import Array, arrange, narrow_view, swap_last
 from narrowfloat.arrays.description import stored_bytes_shape
 from narrowfloat.arrays.pytrees import register_pytrees
 from narrowfloat.arrays.quantized import Quantized
-from narrowfloat.errors import InvalidValueError
+from narrowfloat.errors import InvalidTypeError, InvalidValueError
 from narrowfloat.formats.dtypes import ALL_DTYPES, DType
 from narrowfloat.formats.layouts import Tiling
 from narrowfloat.ops import gradients, products
@@ -162,17 +162,19 @@ def _dequantize_shape(*arguments: Any) -> Tensor:
 
 
 def _product(operation: str, *arguments: Any) -> Tensor:
+    if torch.autograd.forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
+        raise InvalidTypeError(
+            f"{operation}: an exported or compiled graph would drop the tangents of forward-mode AD; "
+            "call the original module or function"
+        )
     bias, offsets, activations, accumulate, out_dtype = arguments[_BIAS:]
     x = unflatten(*arguments[:_W])
     # By narrow activations, as in training, the weight is usually new as well.
     w = (unflatten_weight if x is arguments[_X] else unflatten)(*arguments[_W:_BIAS])
     options = {"activations": activations, "accumulate": accumulate, "out_dtype": out_dtype}
-    if operation == "linear":
-        return _fresh(products.linear(x, w, bias, **options))
-    if operation == "grouped_linear":
-        return _fresh(products.grouped_linear(x, w, offsets, bias, **options))
-    y = products.matmul(x, w, **options)
-    return _fresh(y.mT).mT if _is_turned(_seen(*arguments[:_W]), _seen(*arguments[_W:_BIAS])) else _fresh(y)
+    y = products.run_product(operation, x, w, bias, offsets, **options)
+    is_transposed = operation == "matmul" and _is_turned(_seen(*arguments[:_W]), _seen(*arguments[_W:_BIAS]))
+    return _fresh(y.mT).mT if is_transposed else _fresh(y)
 
 
 def _is_turned(a: Any, b: Any) -> bool:

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -21,10 +20,11 @@ from narrowfloat.backends.interface import Buffer
 from narrowfloat.formats.dtypes import DType, from_numpy
 from narrowfloat.formats.spellings import DTypeLike, parse_dtype
 from narrowfloat.ops.arguments import check_rounding
+from narrowfloat.ops.caches import WeightCache
 
 Shortcut = Callable[[Buffer, Buffer], Buffer]
 
-_KNOWN: WeakKeyDictionary[Quantized, dict[tuple[Any, ...], Shortcut]] = WeakKeyDictionary()
+_KNOWN = WeightCache[Shortcut]()
 _MOST_PER_WEIGHT = 64
 
 
@@ -64,14 +64,14 @@ def _suits_the_cpu(shape: tuple[int, ...], wide: DType | None) -> bool:
 
 def for_linear(x: Any, w: Any, bias: Any) -> Shortcut | None:
     """Of torch tensors, once `remember_linear` has seen their like."""
-    known = _KNOWN.get(w) if type(w) is Quantized else None
+    known = _KNOWN.find(w)
     return None if known is None else known.get(_signature(x, bias))
 
 
 def remember_linear(x: Any, w: Quantized, bias: Any, bind: Callable[[], Shortcut | None]) -> None:
     signature = "torch" in sys.modules and _signature(x, bias)
     if signature and (shortcut := bind()):
-        known = _KNOWN.setdefault(w, {})
+        known = _KNOWN.find_or_add(w)
         if len(known) >= _MOST_PER_WEIGHT:  # prompts of many lengths must not crowd out the one row of decoding
             known.clear()
         known[signature] = shortcut
@@ -85,7 +85,11 @@ def _signature(x: Any, bias: Any) -> tuple[Any, ...]:
         is_plain = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
         if not is_plain or tensor.layout != torch.strided or tensor.is_nested or not tensor.is_contiguous():
             return ()
-        if not (tensor.is_cpu or tensor.is_cuda) or tensor.is_neg() or tensor.data_ptr() % 16:
+        try:
+            address = tensor.data_ptr()
+        except RuntimeError:  # it stands for another tensor, and has no memory
+            return ()
+        if not (tensor.is_cpu or tensor.is_cuda) or tensor.is_neg() or not address or address % 16:
             return ()
         signature += (tensor.shape, tensor.dtype, tensor.get_device())
     return (*signature, torch._C._cuda_getDevice()) if x.is_cuda else signature
