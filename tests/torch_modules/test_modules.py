@@ -213,8 +213,14 @@ def test_what_is_skipped_in_an_ordinary_model_and_why():
         torch.testing.assert_close(model(x), expected, rtol=0.1, atol=0.1)
     assert report.quantized == ("0", "5", "4.linear1", "4.linear2") and model[0] is model[5]
     assert {*"1236", "4.self_attn", "4.self_attn.out_proj"} <= report.skipped.keys()
-    with pytest.raises(nf.InvalidTypeError, match="matmul: a packed weight is not a tensor"):
-        torch.matmul(x, model[0].weight)
+
+
+def test_a_layer_is_kept_if_packing_would_drop_a_part_of_it():
+    model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(4)))
+    model[0].register_buffer("mask", torch.ones(32))
+    model[1].register_full_backward_hook(lambda *_: None)
+    model[2].forward = torch.relu
+    assert nft.quantize_model(model, "mxfp8").quantized == ("3",)
 
 
 @pytest.mark.parametrize(

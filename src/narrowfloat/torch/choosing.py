@@ -97,8 +97,14 @@ def obstacle(module: nn.Module) -> str | None:
         )
     if type(module._parameters.get("weight")) is not nn.Parameter or not module.weight.numel():
         return "its weight is not an ordinary parameter"
-    if module._forward_hooks or module._forward_pre_hooks or getattr(module, "max_norm", None):
+    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    if any(hooks) or getattr(module, "max_norm", None):
         return "it has hooks or a max_norm, which would be lost"
+    if "forward" in vars(module) and not hasattr(module, "_hf_hook"):  # accelerate's only places the tensors
+        return "its forward has been replaced"
+    is_replaced = kind is nn.Linear or type(module) is nn.Embedding
+    if is_replaced and (extra := module.state_dict().keys() - {"weight", "bias"}):
+        return f"it also holds {min(extra)}, which would be lost"
     return None
 
 

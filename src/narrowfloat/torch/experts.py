@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.errors import InvalidValueError
 from narrowfloat.ops.products import grouped_linear
-from narrowfloat.torch.modules import as_bias, under_autocast
-from narrowfloat.torch.weights import PackedWeight, as_weight
+from narrowfloat.torch.modules import as_bias
+from narrowfloat.torch.weights import PackedWeight, as_weight, under_autocast
 
 _FIRST = (("gate_up_proj",), ("gate_proj", "up_proj"), ("up_proj",))
 
@@ -59,7 +59,9 @@ class Experts(nn.Module):
         results = [getattr(self, name)(x, offsets) for name in self.first]
         y = self.down_proj(self.activation(results[0] if len(results) == 1 else torch.cat(results, -1)), offsets)
         y = y[torch.argsort(order)].reshape(*top_k_index.shape, y.shape[-1])
-        return (y * top_k_weights[..., None]).sum(-2).to(hidden_states.dtype)
+        # Multiplying an unused slot by zero would not do, since its weight or its gradient may not be finite.
+        shares = top_k_weights.where((top_k_index >= 0) & (top_k_index < self.num_experts), 0)
+        return (y * shares[..., None]).sum(-2).to(hidden_states.dtype)
 
 
 class _Activation(nn.Module):

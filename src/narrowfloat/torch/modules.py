@@ -10,7 +10,7 @@ from narrowfloat.errors import InvalidTypeError, InvalidValueError
 from narrowfloat.formats.schemes import Scheme, parse_scheme
 from narrowfloat.ops.products import linear
 from narrowfloat.ops.quantize import quantize
-from narrowfloat.torch.weights import PackedWeight, as_weight
+from narrowfloat.torch.weights import PackedWeight, as_weight, under_autocast
 
 
 class Linear(nn.Module):
@@ -33,10 +33,16 @@ class Linear(nn.Module):
     ) -> None:
         super().__init__()
         check_activations("Linear", activations)
+        self.is_conv1d = is_conv1d
         self.weight = as_weight(weight, 2, "Linear", dtype or getattr(bias, "dtype", None))
         self.out_features, self.in_features = self.weight.shape
         self.register_parameter("bias", as_bias("Linear", bias, self.weight))
-        self.activations, self.is_conv1d = activations, is_conv1d
+        self.activations = activations
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, PackedWeight) and self.is_conv1d:
+            value._is_conv1d = True
+        super().__setattr__(name, value)
 
     @classmethod
     def from_module(
@@ -84,6 +90,7 @@ def check_activations(operation: str, activations: str | Scheme | None) -> None:
 
 
 def as_bias(owner: str, bias: Tensor | None, weight: PackedWeight) -> nn.Parameter | None:
+    """A parameter is shared, which ties it. Any other tensor is copied, so that training and loading leave it alone."""
     if bias is None:
         return None
     if not isinstance(bias, Tensor) or not bias.is_floating_point() or bias.shape != weight.shape[:-1]:
@@ -91,16 +98,4 @@ def as_bias(owner: str, bias: Tensor | None, weight: PackedWeight) -> nn.Paramet
         raise InvalidValueError(
             f"{owner}: the bias is {found}; pass a float tensor of shape {tuple(weight.shape[:-1])}"
         )
-    return bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias)
-
-
-def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    device = "cuda" if x.is_cuda else "cpu"
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-
-
-def under_autocast(x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """The operands as `F.linear` would have them."""
-    if (dtype := autocast_dtype(x)) is None:
-        return x, bias
-    return x.to(dtype), None if bias is None else bias.to(dtype)
+    return bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias.detach().clone())

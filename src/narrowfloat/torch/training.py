@@ -15,9 +15,9 @@ from narrowfloat.formats.schemes import Scheme, parse_scheme
 from narrowfloat.formats.transforms import Hadamard
 from narrowfloat.ops.products import linear
 from narrowfloat.ops.quantize import quantize, quantize_both
+from narrowfloat.ops.tracing import run_eagerly, torch_mode
 from narrowfloat.torch.choosing import KEPT_BY_DEFAULT, ModelReport, summarize, survey
-from narrowfloat.torch.modules import autocast_dtype
-from narrowfloat.torch.weights import view_bits
+from narrowfloat.torch.weights import autocast_dtype, view_bits
 
 
 class _Recipe(NamedTuple):
@@ -65,6 +65,8 @@ class TrainingLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
+        if torch_mode("TrainingLinear", input) == "transformed":
+            run_eagerly(_refuse_transforms, input, weight, bias)
         dtype = _check(input, weight)
         x = input.reshape(math.prod(input.shape[:-1]), weight.shape[1])
         if not torch.is_grad_enabled():  # a Function would still be told that its parameters need gradients
@@ -115,8 +117,6 @@ class _Products(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None, scheme: str, dtype: Any) -> Tensor:
         recipe = _RECIPES[scheme]
-        if weight.is_cpu:  # torch never resizes memory that NumPy has seen, and FSDP frees parameters by resizing
-            weight, bias = weight.clone(), None if bias is None else bias.clone()
         x_rows, x_turned = _quantize(x, recipe.activations, context.needs_input_grad[1], recipe.transform)
         w_rows, w_turned = _quantize(weight, recipe.weights, context.needs_input_grad[0])
         context.save_for_backward(*_take_apart(x_turned), *_take_apart(w_turned))
@@ -182,6 +182,17 @@ def _put_together(parts: Sequence[Any], scheme: Scheme, columns: int, transform:
 def _recipe_name(operation: str, scheme: str | Scheme) -> str:
     name = scheme if isinstance(scheme, str) else parse_scheme(operation, scheme).name
     return check_choice(operation, "scheme", name.lower(), _RECIPES)
+
+
+def _refuse_transforms(*operands: Tensor | None) -> None:
+    """A recipe says how gradients are quantized, and nothing of tangents or of batches."""
+    if torch._C._are_functorch_transforms_active() or any(
+        each is not None and torch.autograd.forward_ad.unpack_dual(each).tangent is not None for each in operands
+    ):
+        raise InvalidTypeError(
+            "TrainingLinear: it does not run under torch.func, torch.vmap or forward-mode AD; "
+            "use backward() or torch.autograd.grad, or exclude the layer from convert_for_training"
+        )
 
 
 def _check(x: Tensor, weight: Tensor) -> torch.dtype:
