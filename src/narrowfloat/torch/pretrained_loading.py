@@ -25,8 +25,9 @@ from narrowfloat.ops.quantize import quantize, tensor_scale
 from narrowfloat.torch.choosing import choose, obstacle
 from narrowfloat.torch.experts import replace_experts, stacked_names
 from narrowfloat.torch.modules import is_conv1d
+from narrowfloat.torch.origins import Origin
 from narrowfloat.torch.pretrained_names import Loading, Route
-from narrowfloat.torch.pretrained_saving import Origin, adopt
+from narrowfloat.torch.pretrained_saving import adopt
 from narrowfloat.torch.quantizing import is_finite, pack, stack
 from narrowfloat.torch.weights import PackedWeight
 
@@ -75,8 +76,8 @@ class Loader:
         self._withheld: set[str] = set()  # parameters
         self._expanded: dict[str, str] = {}  # entries, with the reason
         self._left: dict[str, str] = {}  # experts, the bulk of their model, that cannot be quantized
-        self._fused: dict[str, list[str]] = defaultdict(list)  # entries that are to share a tensor scale
-        self._tensor_scales: dict[str, Any] = {}
+        self._fused: dict[object, list[str]] = defaultdict(list)  # entries that are to share a tensor scale
+        self._tensor_scales: dict[object, Any] = {}
         self._scales: list[str] = []
 
     def prepare(self, model: Any) -> None:
@@ -109,7 +110,7 @@ class Loader:
                 for part in parts if name == owner else ():
                     del keys[part]
                     if len(entries[part].shape) == 2:
-                        self._fused[layers.fused_name(part.removesuffix(".weight"))].append(part)
+                        self._fused[self._group(part)].append(part)
         self._untied = {key: tie for key, tie in self._ties.items() if not self._withheld.isdisjoint((key, tie))}
         for key in self._untied:
             del model.all_tied_weights_keys[key]
@@ -219,10 +220,14 @@ class Loader:
         )
 
     def finish(self, model: Any, report: Mapping[str, Any]) -> Any:
+        # Speech models use this only to mask their input in training, so fine-tuned checkpoints often lack it.
+        masks = {name for name in report["missing_keys"] if name.rpartition(".")[2] == "masked_spec_embed"}
+        for name in masks:
+            nn.init.uniform_(model.get_parameter(name))
         problems = [
             f"{min(names)}{f' and {len(names) - 1} more are' if len(names) > 1 else ' is'} {what}"
             for what, names in (
-                ("missing", report["missing_keys"]),
+                ("missing", set(report["missing_keys"]) - masks),
                 ("unexpected", report["unexpected_keys"]),
                 ("of the wrong shape", [name for name, *_ in report["mismatched_keys"]]),
             )
@@ -288,9 +293,13 @@ class Loader:
             return (value.T if is_turned else value).with_layout("plain").to(self.device)
         return self._quantize(name, value.mT if is_turned else value, self._tensor_scale(name))
 
+    def _group(self, name: str) -> object:
+        architecture, width = self._names.model.config.model_type, self.checkpoint.entries[name].shape[-1]
+        return layers.tensor_scale_group(name.removesuffix(".weight"), width, architecture)
+
     def _tensor_scale(self, name: str) -> Any:
         assert self.recipe
-        key = layers.fused_name(name.removesuffix(".weight"))
+        key = self._group(name)
         if self.recipe.scheme.tensor_scaled and len(self._fused[key]) > 1 and key not in self._tensor_scales:
             weights = (self.checkpoint[each].to(self.device) for each in self._fused[key])
             self._tensor_scales[key] = tensor_scale(weights, self.recipe.scheme, scale_rule=self.recipe.rule)

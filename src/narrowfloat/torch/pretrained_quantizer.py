@@ -47,6 +47,7 @@ def load_through_transformers(
     model_class: Any, config: Any, loader: Loader, options: Mapping[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
     """The model, on the CPU and without the weights that `loader` withholds; and what did not fit it."""
+    vars(config).pop("transformers_weights", None)  # it would send transformers looking for a file
     model, report = model_class.from_pretrained(
         None,
         config=config,
