@@ -34,7 +34,9 @@ def summary(value):
 def members(kind):
     """Those that we define, and not torch or Python."""
     names = {}
-    for base in reversed([each for each in kind.__mro__ if each.__module__.startswith("narrowfloat")]):
+    for base in reversed(
+        [each for each in kind.__mro__ if each.__module__.startswith("narrowfloat") and each.__name__ != "TensorLike"]
+    ):
         names |= dict.fromkeys(vars(base).get("__annotations__", ())) | vars(base)
     for name, member in names.items():
         if not name.startswith("_"):

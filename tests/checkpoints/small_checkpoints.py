@@ -1,6 +1,7 @@
 """Small checkpoints written and read with the safetensors package, without torch."""
 
 import json
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -43,3 +44,8 @@ def stored(folder):
         for path in folder.glob("*.safetensors")
         for name, tensor in safetensors.deserialize(path.read_bytes())
     }
+
+
+def unchecked():
+    """Within this, an output is written as if no loader had a problem with it, to show what the loader then does."""
+    return mock.patch("narrowfloat.checkpoints.loaders._worst", lambda *_: None)

@@ -170,7 +170,7 @@ def test_a_factor_is_rounded_once_and_only_when_its_form_changes():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"to": "bf16"}, "unknown target 'bf16'"),
+        ({"to": "e4m3fn"}, "unknown target"),
         ({"to": "float16", "scheme": "nvfp4"}, "has no use"),
         ({"scale_rule": "even"}, "pass --requantize"),
         ({"dialect": "model-opt"}, "unknown dialect"),
@@ -225,7 +225,12 @@ def test_parameters_that_are_only_named_like_scales_are_kept(tmp_path, names):
     learnt = {f"b.{name}": X[0].astype(ml_dtypes.bfloat16) for name in names.split()}
     source = write(tmp_path / "a", weights() | learnt)
     assert nf.load(source).dialect == "plain"
-    assert "named like a scale" in " ".join(quantize_checkpoint(source, "mxfp4", tmp_path / "other").notes)
+    if names == "k_scale v_scale":  # whose shapes are no cache's
+        assert nf.load(quantize_checkpoint(source, "mxfp4", tmp_path / "other").output).keys() >= learnt.keys()
+    else:
+        with pytest.raises(nf.CheckpointError, match=r"a part of a quantized tensor; pass --dialect narrowfloat"):
+            quantize_checkpoint(source, "mxfp4", tmp_path / "other")
+        assert not (tmp_path / "other").exists()
     quantize_checkpoint(source, "mxfp4", tmp_path / "q", dialect="narrowfloat")
     convert_checkpoint(tmp_path / "q", "bfloat16", tmp_path / "out")
     for name, values in learnt.items():

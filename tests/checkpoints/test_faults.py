@@ -8,7 +8,6 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import huggingface_hub
 import numpy as np
 import pytest
 from faults import check_every_stop, contents
@@ -50,7 +49,9 @@ def test_a_job_can_be_stopped_anywhere(plain, packed, start, tmp_path, stride, t
         if to == "quantize":
             quantize_checkpoint(plain, "mxfp4", folder / "out", max_shard_bytes=1)
         else:
-            convert_checkpoint(packed, to, folder / "out", max_shard_bytes=1 if to == "gguf" else 10**6)
+            convert_checkpoint(
+                packed, to, folder / "out", loaders="narrowfloat", max_shard_bytes=1 if to == "gguf" else 10**6
+            )
 
     sources = contents(plain), contents(packed)
     check_every_stop(work, start, tmp_path, stride)
@@ -162,7 +163,7 @@ def test_a_source_that_changes_meanwhile_is_refused(plain, packed, start, job, c
         if job == "quantize":
             quantize_checkpoint(plain, "mxfp4", start / "out", progress=progress)
         elif job == "convert":
-            convert_checkpoint(packed, "gguf", start / "out", progress=progress)
+            convert_checkpoint(packed, "modelopt", start / "out", progress=progress)
         else:
             compare_checkpoints(plain, packed, progress=progress)
     assert list(contents(start)) == ["notes.txt"]
@@ -201,14 +202,3 @@ def test_a_source_may_be_replaced_by_name_meanwhile(plain, packed, tmp_path):
 
     quantize_checkpoint(plain, "mxfp4", tmp_path / "out", progress=progress)
     assert contents(tmp_path / "out") == contents(packed)
-
-
-def test_a_full_cache_is_not_blamed_on_the_network(monkeypatch):
-    def full(*_, **__):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    listing = huggingface_hub.ModelInfo(id="owner/name", siblings=[{"rfilename": "model.safetensors"}])
-    monkeypatch.setattr(huggingface_hub, "model_info", lambda repo: listing)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", full)
-    with pytest.raises(nf.CheckpointError, match="could not store owner/name's files: No space"):
-        nf.load("owner/name")

@@ -115,8 +115,8 @@ def test_notes_say_what_was_assumed(tmp_path, out):
     stacked = {"model.layers.0.mlp.experts.down_proj": np.ones((2, 32, 32), np.float32)}
     save_file(weights() | stacked, tmp_path / "lone.safetensors")
     report = quantize_checkpoint(tmp_path / "lone.safetensors", "mxfp4", out, exclude=["k_proj"])
-    unknown, experts, fused = report.notes
-    assert "is unknown" in unknown and "not quantized" in experts and "fuses" in fused
+    unknown, experts = report.notes
+    assert "is unknown" in unknown and "not quantized" in experts and report.loaders == ()
     assert json.loads((out / "config.json").read_text()).keys() == {"quantization_config"}
 
 
@@ -146,7 +146,7 @@ def test_a_quantized_source_is_refused(source, out, tmp_path, scheme, config):
         ({"scheme": "nvpf4"}, "did you mean 'nvfp4'"),
         ({"scheme": "amxfp4"}, "compressed-tensors has no amxfp4"),
         ({"scale_rule": "floor"}, "no scale rule 'floor'"),
-        ({"dialect": "compressed_tensors"}, "did you mean 'compressed-tensors'"),
+        ({"dialect": "compressed-tensor"}, "did you mean 'compressed-tensors'"),
         ({"device": "gpu"}, "unknown device"),
         ({"device": "cuda:99"}, "no device 'cuda:99'"),
         ({"include": "lm_head"}, "tied to the embedding"),

@@ -8,11 +8,12 @@ import tiny_models
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from small_checkpoints import SCHEMES
+from small_checkpoints import SCHEMES, unchecked
 
 import narrowfloat as nf
 from narrowfloat.checkpoints import quantize_checkpoint
 from narrowfloat.checkpoints.dialects import compressed_tensors_writing
+from narrowfloat.checkpoints.loaders import transformers as transformers_loader
 
 
 def expected_weights(folder, report, dtype):
@@ -134,6 +135,13 @@ def test_conv1d_layers_are_refused(tmp_path):
 
 
 NOMIC = {"auto_class": "AutoModelForMaskedLM", **tiny_models.TEXT}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"], "num_experts": 4}
+KIMI = {**tiny_models.DEEPSEEK, **HYBRID, "q_lora_rank": None, "linear_num_heads": 4, "linear_head_dim": 32}
+QWEN4 = {**tiny_models.MOE, **HYBRID, "shared_expert_intermediate_size": 128, "hc_lowrank": 128, "ple_layer_ids": [1]}
+QWEN4 |= {"ple_embed_dim": 128, "heads_per_ngram": 2, "ngram_vocab_size_base": 200, "split_ngram_parts": 4}
+QWEN4 |= {f"linear_{name}": 32 for name in ("key_head_dim", "value_head_dim")}
+QWEN4 |= {f"indexer_{name}": 32 for name in ("head_dim", "budget")} | {"indexer_n_heads": 2, "indexer_kv_heads": 1}
+QWEN4["indexer_compress_ratio"] = 4
 LLAMA4 = {**tiny_models.MOE, "num_local_experts": 4, "intermediate_size_mlp": 256}
 
 
@@ -148,14 +156,17 @@ LLAMA4 = {**tiny_models.MOE, "num_local_experts": 4, "intermediate_size_mlp": 25
             r"576\), and \d+ more; choose from mxfp8, .* fp8_row, fp8_block",
         ),
         ("llama", {"intermediate_size": 200}, "nvfp4", [], r"--exclude 'model.layers.\*.mlp.down_proj'"),
-        ("mixtral", {}, "nvfp4", [], "drops their tensor scales; choose from mxfp4"),
-        ("mixtral", {}, "mxfp8", [], "--exclude experts"),
-        ("qwen3_moe", {"hidden_size": 256}, "fp8_group", [], "--exclude experts"),
-        ("qwen3_moe", {"hidden_size": 256}, "fp8_block", [], "--exclude experts"),
-        ("mixtral", {}, "mxfp4", ["experts"], "choose an FP8 scheme"),
-        ("mixtral", {}, "fp8_row", ["experts.0"], "all the experts of a block, or none"),
-        ("nomic_bert", NOMIC, "nvfp4", [], "splits or joins"),
+        ("mixtral", {}, "nvfp4", [], "drops the tensor scales.*--for vllm, or --scheme mxfp4"),
+        ("mixtral", {}, "mxfp8", [], "misapplies the scales"),
+        ("qwen3_moe", {"hidden_size": 256}, "fp8_group", [], "misapplies the scales"),
+        ("qwen3_moe", {"hidden_size": 256}, "fp8_block", [], "misapplies the scales"),
+        ("mixtral", {}, "mxfp4", ["experts"], "all that it joins to be packed"),
+        ("mixtral", {}, "fp8_row", ["experts.0"], "all the experts of a block quantized, or none"),
+        ("nomic_bert", NOMIC, "nvfp4", [], "rearranges .* --exclude '[^']*Wqkv'"),
         ("llama4_text", LLAMA4, "fp8_row", [], "a module for each expert"),
+        ("dinov2", {"auto_class": "AutoModel", **tiny_models.VISION}, "fp8_row", [], "any quantized dinov2"),
+        ("kimi_linear", KIMI, "mxfp4", [], "all that it joins to be packed"),
+        ("qwen4_exp_text", QWEN4, "fp8_row", ["ngram_embedding"], "itself named like a weight"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -169,8 +180,7 @@ def test_what_is_refused_is_what_the_loader_gets_wrong(
 
     # When this fails, the loader has been mended and the refusal can go.
     monkeypatch.setattr(compressed_tensors_writing.Encoder, "schemes", lambda _, weight: [weight.scheme])
-    monkeypatch.setattr(compressed_tensors_writing.Encoder, "objections", lambda *_: iter(()))
-    monkeypatch.setattr(compressed_tensors_writing, "_loads_into_modules", lambda *_: False)
-    with pytest.raises((AssertionError, RuntimeError)):
+    monkeypatch.setattr(transformers_loader, "_loads_into_modules", lambda *_: False)
+    with unchecked(), pytest.raises((AssertionError, RuntimeError, ValueError)):
         check(tmp_path, model, scheme, exclude=exclude)
     assert (tmp_path / "out").exists()

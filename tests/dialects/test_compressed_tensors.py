@@ -108,7 +108,7 @@ def test_they_write_we_read_and_rewrite_and_they_read(tmp_path, groups, kv_strat
             )
 
     convert_checkpoint(tmp_path / "theirs", "narrowfloat", tmp_path / "own")
-    report = convert_checkpoint(tmp_path / "own", "compressed-tensors", tmp_path / "ours")
+    report = convert_checkpoint(tmp_path / "own", "compressed-tensors", tmp_path / "ours", loaders="transformers")
     assert not report.notes
     assert stored(tmp_path / "ours") == stored(tmp_path / "theirs")
     again = nf.load(tmp_path / "ours")
@@ -127,11 +127,11 @@ def mixture(tmp_path, model_type, first, second, part):
     (tmp_path / "mixed").mkdir()
     model.config.save_pretrained(tmp_path / "mixed")
     nf.save(tmp_path / "mixed/model.safetensors", {name: (other if part in name else one)[name] for name in one})
-    return type(model), convert_checkpoint(tmp_path / "mixed", "compressed-tensors", tmp_path / "out")
+    return type(model)
 
 
 @pytest.mark.parametrize(
-    ("model_type", "part", "note"),
+    ("model_type", "part", "problem"),
     [
         ("llama", "layers.1.mlp", None),
         ("deepseek_v3", ".experts.", None),
@@ -140,14 +140,17 @@ def mixture(tmp_path, model_type, first, second, part):
         ("bert", "layer.1", "decodes this model's layers by one scheme"),
     ],
 )
-def test_mixed_schemes_load_or_are_noted(tmp_path, model_type, part, note):
-    model_class, report = mixture(tmp_path, model_type, "mxfp6", "mxfp4", part)
+def test_mixed_schemes_load_or_are_refused(tmp_path, model_type, part, problem):
+    model_class = mixture(tmp_path, model_type, "mxfp6", "mxfp4", part)
+    if problem:
+        with pytest.raises(nf.CheckpointError, match=problem):
+            convert_checkpoint(tmp_path / "mixed", "compressed-tensors", tmp_path / "out")
+    loader = "narrowfloat" if problem else "transformers"
+    assert not convert_checkpoint(tmp_path / "mixed", "compressed-tensors", tmp_path / "out", loaders=loader).notes
     found, expected = (nf.load(tmp_path / name).entries for name in ("out", "mixed"))
     assert [entry.scheme for entry in found.values()] == [entry.scheme for entry in expected.values()]
-    if note:
-        assert note in report.notes[0]
+    if problem:
         return
-    assert not report.notes
     convert_checkpoint(tmp_path / "mixed", "bfloat16", tmp_path / "dense")
     ours = tiny_models.load(model_class, tmp_path / "out")
     tiny_models.run(ours)
@@ -161,9 +164,10 @@ def test_experts_that_they_stack(tmp_path):
     apart, experts = nf.load(tmp_path / "apart"), "model.layers.0.mlp.experts"
     expected = torch.stack([decoded(apart, f"{experts}.{number}.down_proj.weight") for number in range(4)])
     assert torch.equal(decoded(nf.load(tmp_path / "stacked"), f"{experts}.down_proj.weight"), expected)
-    report = convert_checkpoint(tmp_path / "stacked", "compressed-tensors", tmp_path / "out")
+    with pytest.raises(nf.CheckpointError, match="not stacks such as"):
+        convert_checkpoint(tmp_path / "stacked", "compressed-tensors", tmp_path / "out")
+    convert_checkpoint(tmp_path / "stacked", "compressed-tensors", tmp_path / "out", loaders="narrowfloat")
     assert stored(tmp_path / "out") == stored(tmp_path / "stacked")
-    assert "are stacked" in report.notes[0]
 
 
 def test_nibble_order_and_the_dividing_scales(tmp_path):
@@ -203,11 +207,10 @@ def test_the_block_size_is_never_guessed(tmp_path):
         nf.load(write(tmp_path / "b", tensors, None), dialect="compressed-tensors")
 
 
-def test_float32_scales_are_kept_and_the_loader_s_rounding_is_noted(tmp_path):
+def test_float32_scales_are_kept(tmp_path):
     source = write(tmp_path / "a", {**ONE, "a.weight_scale": f32([0.1])}, config())
-    report = convert_checkpoint(source, "compressed-tensors", tmp_path / "out")
+    convert_checkpoint(source, "compressed-tensors", tmp_path / "out")
     assert stored(tmp_path / "out") == stored(source)
-    assert "rounds them to the model's bfloat16" in report.notes[0]
 
 
 def test_activations_with_power_of_two_scales_are_not_called_mx(tmp_path):

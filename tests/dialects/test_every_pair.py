@@ -57,7 +57,7 @@ def quantized(new, model, dialect, scheme):
     random, shapes = np.random.default_rng(0), SHAPES[model] | {"model.embed_tokens.weight": (50, 128)}
     tensors = {name: random.normal(0, 0.05, shape).astype(ml_dtypes.bfloat16) for name, shape in shapes.items()}
     plain = write(new(), tensors, CONFIG | {"model_type": model})
-    output = quantize_checkpoint(plain, scheme, new(), dialect=dialect).output
+    output = quantize_checkpoint(plain, scheme, new(), dialect=dialect, loaders="narrowfloat").output
     assert not compare_checkpoints(plain, output).below(15)
     return output
 
@@ -66,14 +66,14 @@ def converted(new, source, to):
     """The conversion, having checked that it says what it changes. None if the target holds no such weight."""
     before = nf.load(source)
     try:
-        conversion = convert_checkpoint(source, to, output := new())
+        conversion = convert_checkpoint(source, to, output := new(), loaders="narrowfloat")
     except nf.CheckpointError as error:
         assert not output.exists()
         if to == "gpt-oss" and not any(entry.scheme and len(entry.shape) == 3 for entry in before.entries.values()):
             assert "can hold none of these" in str(error)
             return None
         assert "precision; pass --requantize" in str(error)
-        conversion = convert_checkpoint(source, to, output, requantize=True)
+        conversion = convert_checkpoint(source, to, output, requantize=True, loaders="narrowfloat")
         assert conversion.inexact
     after, inexact = nf.load(output), {before.unquantized(each.name)[0]: each.inexact for each in conversion.inexact}
     comparison = compare_checkpoints(before, after)
@@ -135,7 +135,7 @@ def test_a_chain_comes_back_to_the_same_bytes(new, model, scheme, chain):
     first, *others = chain.split()
     start = end = quantized(new, model, first, scheme)
     for to in others:
-        conversion = convert_checkpoint(end, to, end := new())
+        conversion = convert_checkpoint(end, to, end := new(), loaders="narrowfloat")
         assert not conversion.inexact
     assert stored(end) == stored(start)
 

@@ -12,7 +12,7 @@ import torch
 from compressed_tensors.entrypoints.convert import FP8BlockDequantizer
 from literal_checkpoints import E2M1, E2M1_BYTES, assert_same_weights, decoded, e4m3, f32, u8, write
 from safetensors.torch import load_file, save_file
-from small_checkpoints import stored
+from small_checkpoints import stored, unchecked
 from transformers import FineGrainedFP8Config
 from transformers.integrations import finegrained_fp8 as theirs
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
@@ -65,7 +65,7 @@ def test_they_write_and_we_read(tmp_path, name, block, scale_fmt):
 )
 def test_we_write_and_they_read(tmp_path, model_type, scheme, options):
     model_class = type(tiny_models.save(tmp_path / "source", model_type))
-    quantize_checkpoint(tmp_path / "source", scheme, tmp_path / "out", dialect="fp8", **options)
+    quantize_checkpoint(tmp_path / "source", scheme, tmp_path / "out", dialect="fp8", loaders="transformers", **options)
     convert_checkpoint(tmp_path / "out", "bfloat16", tmp_path / "dense")
     assert_same_weights(load_decoded(model_class, tmp_path / "out"), tiny_models.load(model_class, tmp_path / "dense"))
 
@@ -74,7 +74,9 @@ def test_we_write_and_they_read(tmp_path, model_type, scheme, options):
 def test_their_fp8_modules_are_where_our_scales_are(tmp_path, exclude):
     """The kernels need a GPU, but which modules are made for them does not."""
     model = tiny_models.save(tmp_path / "source", "qwen3_moe")
-    quantize_checkpoint(tmp_path / "source", "fp8_block", tmp_path / "out", dialect="fp8", exclude=exclude)
+    quantize_checkpoint(
+        tmp_path / "source", "fp8_block", tmp_path / "out", dialect="fp8", exclude=exclude, loaders="transformers"
+    )
     config = FineGrainedFP8Config(**written_config(tmp_path / "out"))
     theirs.replace_with_fp8_linear(model, config.modules_to_not_convert, config, pre_quantized=True)
     found = {name for name, module in model.named_modules() if isinstance(module, theirs.FP8Linear | theirs.FP8Experts)}
@@ -82,15 +84,17 @@ def test_their_fp8_modules_are_where_our_scales_are(tmp_path, exclude):
     assert found == {"".join(module.partition(".experts")[:2]) for module in modules}
 
 
-def test_ragged_edges_suit_compressed_tensors_and_transformers_fault_is_noted(tmp_path):
+def test_ragged_edges_suit_compressed_tensors_but_not_transformers(tmp_path):
     model = tiny_models.save(tmp_path / "source", "llama", hidden_size=192, intermediate_size=200, num_hidden_layers=1)
-    report = quantize_checkpoint(tmp_path / "source", "fp8_block", tmp_path / "out", dialect="fp8")
-    assert "not a whole number of blocks" in report.notes[0]
+    with pytest.raises(nf.CheckpointError, match="infers the block size"):
+        quantize_checkpoint(tmp_path / "source", "fp8_block", tmp_path / "out", dialect="fp8")
+    with unchecked():
+        report = quantize_checkpoint(tmp_path / "source", "fp8_block", tmp_path / "out", dialect="fp8")
     converter = FP8BlockDequantizer.from_pretrained(tmp_path / "out", dtype=torch.float32)
     expected, checkpoint = converter.process(load_file(tmp_path / "out/model.safetensors")), nf.load(tmp_path / "out")
     for name in (tensor.name for tensor in report.tensors if tensor.quantized):
         assert torch.equal(decoded(checkpoint, name), expected[name])
-    # When this fails, transformers has been mended and the note can go.
+    # When this fails, transformers has been mended and the refusal can go.
     name = "model.layers.0.mlp.up_proj.weight"
     assert not torch.equal(load_decoded(type(model), tmp_path / "out").get_parameter(name), expected[name].bfloat16())
 
@@ -127,7 +131,7 @@ def test_fp4_experts_among_fp8_layers(tmp_path):
     expert = {"ffn.experts.0.w1.weight": u8(E2M1_BYTES, (1, 16)).view(np.int8), "ffn.experts.0.w1.scale": u8([[128]])}
     tensors = {**RAGGED, "a.weight_scale_inv": u8([[127], [129]]), **expert}
     config = {**CONFIG, "scale_fmt": "ue8m0", "expert_dtype": "fp4"}
-    convert_checkpoint(write(tmp_path / "a", tensors, config), "fp8", tmp_path / "out")
+    convert_checkpoint(write(tmp_path / "a", tensors, config), "fp8", tmp_path / "out", loaders="vllm")
     assert written_config(tmp_path / "out").items() >= config.items()
     for folder in ("a", "out"):
         assert decoded(nf.load(tmp_path / folder), "ffn.experts.0.w1.weight").tolist() == [[2 * x for x in E2M1 * 4]]
@@ -139,7 +143,8 @@ def test_static_scales_survive_compressed_tensors_in_other_processes(tmp_path, n
     source = write(tmp_path / "a", {**tensors, "b.k_scale": f32(0.2), "b.v_scale": f32(0.3)}, STATIC, n_shards=2)
     convert_checkpoint(source, "compressed-tensors", tmp_path / "between")
     with ProcessPoolExecutor(1, get_context("spawn")) as executor:
-        assert not convert_checkpoint(tmp_path / "between", "fp8", tmp_path / "out", executor=executor).notes
+        report = convert_checkpoint(tmp_path / "between", "fp8", tmp_path / "out", executor=executor)
+    assert report.loaders == ("transformers",) and "vLLM has other names" in report.notes[0]
     assert written_config(tmp_path / "out").items() >= STATIC.items()
     assert stored(tmp_path / "out")["a.activation_scale"] == ("F32", (), f32(0.1).tobytes())
     checkpoint = nf.load(tmp_path / "out")
@@ -165,13 +170,13 @@ def test_one_model_has_one_block_size(tmp_path):
 def test_what_transformers_could_not_load_is_refused(tmp_path, options, message):
     tiny_models.save(tmp_path / "source", "mixtral", num_hidden_layers=1)
     with pytest.raises(nf.CheckpointError, match=message):
-        quantize_checkpoint(tmp_path / "source", "fp8_block", tmp_path / "out", dialect="fp8", **options)
+        quantize_checkpoint(tmp_path / "source", "fp8_tensor", tmp_path / "out", dialect="fp8", **options)
 
 
-def test_an_architecture_that_the_kernels_get_wrong_is_noted(tmp_path):
+def test_an_architecture_that_the_kernels_get_wrong_is_decoded_as_it_loads(tmp_path):
     model = tiny_models.save(tmp_path / "source", "falcon", num_hidden_layers=1)
-    report = quantize_checkpoint(tmp_path / "source", "fp8_tensor", tmp_path / "out", dialect="fp8")
-    assert "dequantize=True" in report.notes[0]
+    quantize_checkpoint(tmp_path / "source", "fp8_tensor", tmp_path / "out", dialect="fp8")
+    assert FineGrainedFP8Config.from_dict(written_config(tmp_path / "out")).dequantize
     theirs.replace_with_fp8_linear(model, ["lm_head"], FineGrainedFP8Config(), pre_quantized=True)
     assert not any(isinstance(module, theirs.FP8Linear) for module in model.modules())
 
@@ -210,6 +215,6 @@ def test_ue8m0_is_kept_for_float_scales_that_are_powers_of_two(tmp_path, scale, 
     )
     convert_checkpoint(source, "compressed-tensors", tmp_path / "between")
     for start in (source, tmp_path / "between"):
-        output = convert_checkpoint(start, "fp8", tmp_path / f"from-{start.name}").output
+        output = convert_checkpoint(start, "fp8", tmp_path / f"from-{start.name}", loaders="vllm").output
         assert written_config(output).get("scale_fmt") == scale_fmt
         assert nf.load(output).entries["a.weight"].scheme == nf.fp8_block

@@ -255,12 +255,12 @@ def test_the_tokenizer_is_written_and_survives_quantizing_a_gguf(llama, tmp_path
 @pytest.mark.parametrize(
     ("config", "tokenizer", "note"),
     [
-        ({"model_type": "qwen2"}, {}, "tensors only, and llama.cpp cannot run it: its architecture is 'qwen2'"),
+        ({"model_type": "qwen2"}, {}, "cannot run this model as we write it: its architecture is 'qwen2'"),
         ({"model_type": "mistral"}, {}, "sliding window"),
         ({"hidden_act": "gelu"}, {}, "'gelu', not SiLU"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, {}, "rope scaling is 'dynamic'"),
         ({"hidden_size": "128"}, {}, "hidden_size = '128'"),
-        ({}, {}, "no 'lm_head.weight'"),
+        ({"num_hidden_layers": 3}, {}, "needs the tensor 'model.layers.2"),
         ({}, {"normalizer": {"type": "NFKC"}}, "normalizes or splits"),
         ({}, {"pre_tokenizer": BYTE_LEVEL | {"add_prefix_space": True}}, "normalizes or splits"),
         ({}, {"model": {"type": "Unigram"}}, "Unigram model"),
@@ -269,11 +269,13 @@ def test_the_tokenizer_is_written_and_survives_quantizing_a_gguf(llama, tmp_path
         ({"vocab_size": 4}, {}, "distinct ids among the model's 4"),
     ],
 )
-def test_what_llama_cpp_would_not_run_is_noted(tmp_path, config, tokenizer, note):
-    source = small_checkpoints.write(tmp_path / "in", config={"model_type": "llama", **tiny_models.LLAMA, **config})
+def test_what_llama_cpp_would_not_run_is_refused_unless_it_is_for_us(tmp_path, config, tokenizer, note):
+    tiny_models.save(source := tmp_path / "in", "llama")
+    (source / "config.json").write_text(json.dumps({"model_type": "llama", **tiny_models.LLAMA, **config}))
     (source / "tokenizer.json").write_text(json.dumps(TOKENIZER | tokenizer))
-    notes = quantize_checkpoint(source, "mxfp4", tmp_path / "out", dialect="gguf").notes
-    assert any(note in each for each in notes), notes
+    with pytest.raises(CheckpointError, match=f"{note}.*--for narrowfloat"):
+        quantize_checkpoint(source, "mxfp4", tmp_path / "out", dialect="gguf")
+    quantize_checkpoint(source, "mxfp4", tmp_path / "out", dialect="gguf", loaders="narrowfloat")
     found = nf.load(tmp_path / "out")
     assert found.keys() == nf.load(source).keys() and found["model.embed_tokens.weight"].dtype == ml_dtypes.bfloat16
 
@@ -282,12 +284,12 @@ def test_heads_that_do_not_fit_the_rows_are_refused(tmp_path):
     config = {"model_type": "llama", **tiny_models.LLAMA, "num_key_value_heads": 3}
     with pytest.raises(CheckpointError, match="not that of 3 heads"):
         source = small_checkpoints.write(tmp_path / "in", config=config)
-        quantize_checkpoint(source, "mxfp4", tmp_path / "out", dialect="gguf")
+        quantize_checkpoint(source, "mxfp4", tmp_path / "out", dialect="gguf", loaders="narrowfloat")
 
 
 def test_nvfp4_is_refused_where_llama_cpp_would_scale_a_bias(tmp_path):
     tiny_models.save(tmp_path / "in", "llama", mlp_bias=True)
-    with pytest.raises(CheckpointError, match=r"would multiply 'model\.layers\.0\.mlp\.down_proj\.bias'"):
+    with pytest.raises(CheckpointError, match=r"to the bias too, in 'model\.layers\.0\.mlp\.down_proj"):
         quantize_checkpoint(tmp_path / "in", "nvfp4", tmp_path / "out", dialect="gguf")
 
 

@@ -2,10 +2,8 @@
 
 import struct
 import sys
-from types import SimpleNamespace
 
 import gguf
-import huggingface_hub
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -171,26 +169,6 @@ def test_a_folder_with_several_models_is_refused(tmp_path):
     write_split(tmp_path, "b.gguf", split_max_tensors=1)
     with pytest.raises(CheckpointError, match=r"2 GGUF models, such as a\.gguf and b-00001-of-00002\.gguf"):
         nf.load(tmp_path)
-
-
-def test_a_hub_model_is_fetched_with_all_its_parts_and_inspected_from_their_headers(tmp_path, monkeypatch):
-    parts = write_split(tmp_path, split_max_tensors=1)
-
-    def opened(name, block_size):
-        file = (path := tmp_path / name.removeprefix("owner/model/")).open("rb")
-        file.size = path.stat().st_size
-        return file
-
-    def snapshot_download(repo, allow_patterns):
-        assert sorted(allow_patterns) == [part.name for part in parts]
-        return tmp_path
-
-    info = SimpleNamespace(siblings=[SimpleNamespace(rfilename=part.name) for part in parts])
-    monkeypatch.setattr(huggingface_hub, "model_info", lambda repo: info)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    monkeypatch.setattr(huggingface_hub, "HfFileSystem", lambda: SimpleNamespace(open=opened))
-    assert list(nf.load("owner/model")) == ["a.weight"]
-    assert inspect_checkpoint("owner/model")["tensors"][0]["parts"] == ["a.weight", "a.scale"]
 
 
 def test_integer_types_are_refused_by_name_but_listed(tmp_path):

@@ -51,7 +51,7 @@ def test_we_write_and_transformers_reads(tmp_path, exclude):
     convert_checkpoint(tmp_path / "out", "bfloat16", tmp_path / "dense")
     assert_same_weights(tiny_models.load(type(model), tmp_path / "dense"), model)
 
-    convert_checkpoint(tmp_path / "out", "compressed-tensors", tmp_path / "between")
+    convert_checkpoint(tmp_path / "out", "compressed-tensors", tmp_path / "between", loaders="narrowfloat")
     convert_checkpoint(tmp_path / "between", "gpt-oss", tmp_path / "back")
     assert stored(tmp_path / "back") == stored(tmp_path / "out")
 
@@ -97,7 +97,7 @@ def test_refusals_to_read(tmp_path, changes, message):
     ("model_type", "scheme", "exclude", "message"),
     [
         ("gpt_oss", "nvfp4", [], "choose from mxfp4"),
-        ("gpt_oss", "mxfp4", ["down_proj"], "exclude both, or neither"),
+        ("gpt_oss", "mxfp4", ["down_proj"], "needs both projections"),
         ("mixtral", "mxfp4", [], "stacked as gpt-oss's are"),
     ],
 )

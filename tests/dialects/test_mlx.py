@@ -80,10 +80,13 @@ def test_experts_come_apart_and_are_stacked_again(tmp_path):
     assert index["weight_map"].keys() == small.stored(source).keys()
 
 
-def test_experts_of_an_unknown_architecture_stay_stacked_with_a_note(tmp_path):
+def test_experts_of_an_unknown_architecture_stay_stacked_and_are_not_offered_to_transformers(tmp_path):
     source = write(tmp_path, experts(), NVFP4, model_type="other")
     assert values(nf.load(source)[f"{STACK}.weight"])[1, 0, 7] == 0.65625
-    assert "keep the names" in " ".join(convert_checkpoint(source, "bfloat16", tmp_path / "plain").notes)
+    with pytest.raises(nf.CheckpointError, match=r"mlx-lm renames.*--for narrowfloat"):
+        convert_checkpoint(source, "bfloat16", tmp_path / "plain")
+    convert_checkpoint(source, "bfloat16", tmp_path / "plain", loaders="narrowfloat")
+    assert nf.load(tmp_path / "plain")[f"{STACK}.weight"][1, 0, 7] == 0.65625
     convert_checkpoint(source, "mlx", tmp_path / "out")
     assert small.stored(tmp_path / "out") == small.stored(source)
 

@@ -117,7 +117,7 @@ def test_stacked_experts_have_their_bytes_turned(tmp_path):
 def test_quantized_stacks_have_one_tensor_scale(tmp_path, scheme):
     stack = np.random.default_rng(0).normal(size=(2, 288, 320)).astype(np.float32)
     source = small.write(tmp_path / "in", {STACK: stack}, {"model_type": "gpt_oss"})
-    quantize_checkpoint(source, scheme, tmp_path / "out", dialect="modelopt")
+    quantize_checkpoint(source, scheme, tmp_path / "out", dialect="modelopt", loaders="narrowfloat")
     found = {name.removeprefix(STACK): shape for name, (_, shape, _) in small.stored(tmp_path / "out").items()}
     nvfp4 = {"": (2, 144, 320), "_weight_scale": (2, 18, 320), "_weight_scale_2": ()}
     assert found == (nvfp4 if scheme == "nvfp4" else {"": (2, 288, 320), "_weight_scale": ()})
@@ -137,14 +137,15 @@ def test_mxfp4_becomes_nvfp4_exactly(tmp_path):
     ("scheme", "algorithm", "shape", "note"),
     [
         ("nvfp4", "W4A16_NVFP4", (256, 8), ""),
-        ("fp8_tensor", "FP8", (), "without an input scale"),
+        ("fp8_tensor", "W8A16_FP8", (), ""),
         ("fp8_row", "FP8_PER_CHANNEL_PER_TOKEN", (256,), "quantize activations too"),
-        ("fp8_block", "FP8_PB_WO", (2, 1, 1, 1), "whole 128x128 blocks"),
+        ("fp8_block", "FP8_PB_WO", (2, 1, 1, 1), ""),
         ("mxfp8", "MXFP8", (256, 4), "quantize activations too"),
     ],
 )
 def test_quantize(tmp_path, scheme, algorithm, shape, note):
-    source, out = small.write(tmp_path / "in"), tmp_path / "out"
+    whole_blocks = small.weights() | dict.fromkeys((small.K, small.V), small.weights()[small.Q])
+    source, out = small.write(tmp_path / "in", whole_blocks), tmp_path / "out"
     report = quantize_checkpoint(source, scheme, out, dialect="modelopt", exclude="o_proj")
     assert [note in each for each in report.notes] == [True] * bool(note)
     assert settings(out)["quant_algo"] == nf.load(out).config["quantization_config"]["quant_algo"] == algorithm
@@ -153,11 +154,13 @@ def test_quantize(tmp_path, scheme, algorithm, shape, note):
     assert nf.load(out).entries[small.UP].scheme.name == scheme
 
 
-def test_a_mixture_that_vllm_misreads_is_noted(tmp_path):
+def test_a_mixture_lists_each_layer_s_algorithm(tmp_path):
     tensors = {**NVFP4, "b.weight": e4m3([[1], [2]]), "b.weight_scale": f32([1, 2])}
     listed = {"a": {"quant_algo": "NVFP4"}, "b": {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}}
     folder = write(tmp_path, tensors, "MIXED_PRECISION", quantized_layers=listed)
-    assert "mixes only" in convert_checkpoint(folder, "modelopt", tmp_path / "out").notes[0]
+    convert_checkpoint(folder, "modelopt", tmp_path / "out")
+    written = settings(tmp_path / "out")["quantized_layers"]
+    assert [each["quant_algo"] for each in written.values()] == ["W4A16_NVFP4", "FP8_PER_CHANNEL_PER_TOKEN"]
 
 
 TURNED = {STACK: e4m3(np.zeros((2, 32, 32))), f"{STACK}_weight_scale": f32(1)}

@@ -154,16 +154,20 @@ def test_mixtral_has_its_usual_names_and_is_written_under_quarks(tmp_path):
     folder = write(tmp_path, tensors, MX, model={"model_type": "mixtral"})
     block = "model.layers.0.block_sparse_moe"
     assert list(nf.load(folder)) == [f"{block}.experts.0.w3.weight", f"{block}.gate.weight"]
-    assert "from_pretrained" in convert_checkpoint(folder, "quark", tmp_path / "out").notes[0]
+    with pytest.raises(nf.CheckpointError, match=r"vLLM does not know Quark's names.*--for quark"):
+        convert_checkpoint(folder, "quark", tmp_path / "out")
+    convert_checkpoint(folder, "quark", tmp_path / "out", loaders="quark")
     assert small.stored(tmp_path / "out") == small.stored(folder)
 
 
 def test_what_quark_cannot_load_is_not_quantized(tmp_path):
     with pytest.raises(nf.CheckpointError, match="only linear layers"):
-        quantize_checkpoint(small.write(tmp_path / "a"), "mxfp4", tmp_path / "out", dialect="quark", include="embed*")
+        quantize_checkpoint(
+            small.write(tmp_path / "a"), "mxfp4", tmp_path / "out", dialect="quark", include="embed*", loaders="quark"
+        )
     llama4 = small.write(tmp_path / "b", {f"{EXPERTS}.down_proj": f32(np.ones((2, 32, 32)))}, {"model_type": "llama4"})
     with pytest.raises(nf.CheckpointError, match="a module for each expert"):
-        quantize_checkpoint(llama4, "mxfp4", tmp_path / "out", dialect="quark")
+        quantize_checkpoint(llama4, "mxfp4", tmp_path / "out", dialect="quark", loaders="quark")
 
 
 @pytest.mark.parametrize(

@@ -237,5 +237,5 @@ def test_from_a_checkpoint_through_trainer_to_a_checkpoint(tmp_path):
     merged = nft.merge_lora(reloaded)
     merged.save_pretrained(tmp_path / "merged")
     output = nft.from_pretrained(tmp_path / "merged")(tokens, labels=tokens)
-    torch.testing.assert_close(output.logits, merged(tokens).logits)  # the file holds reciprocals of tensor scales
+    assert torch.equal(output.logits, merged(tokens).logits)
     assert output.loss < 0.9 * before

@@ -39,14 +39,14 @@ def pack_all(tensors, part, scheme):
     [
         ("llama", "nvfp4", "compressed-tensors", 14),
         ("llama", "fp8_row", "compressed-tensors", 14),
-        ("llama", "fp8_block", "fp8", 14),
+        ("llama", "fp8_tensor", "fp8", 14),
         ("llama", "nvfp4", "modelopt", 14),
         ("llama", "mxfp6", "quark", 14),
         ("llama", "nvfp4", "comfyui", 14),
         ("llama", "mxfp4", "mlx", 14),
         ("gpt_oss", "mxfp4", "gpt-oss", 4),
         ("gpt2", "fp8_row", "narrowfloat", 8),
-        ("mixtral", "fp8_tensor", "modelopt", 14),
+        ("mixtral", "mxfp8", "modelopt", 14),
         ("qwen3_moe", "nvfp4", "modelopt", 14),
         ("llava", "mxfp8", "narrowfloat", 28),
         ("t5", "amxfp4", "narrowfloat", 18),
@@ -68,7 +68,7 @@ def test_each_dialect_gives_the_stock_logits_and_is_written_back_byte_for_byte(
 def test_quantizing_while_loading_gives_the_bytes_of_the_command(tmp_path, kind, scheme):
     source = quantized(tmp_path, kind, scheme, exclude=["1.mlp" if kind == "gpt2" else "o_proj"])
     model = nft.from_pretrained(tmp_path / "plain", scheme=scheme, exclude=["1.mlp" if kind == "gpt2" else "o_proj"])
-    model.save_pretrained(tmp_path / "saved")
+    model.save_pretrained(tmp_path / "saved", dialect="narrowfloat")
     assert stored(tmp_path / "saved") == stored(source)
 
 
@@ -129,7 +129,7 @@ def test_a_tied_embedding_is_packed_once(tmp_path, kind):
         assert isinstance(model.lm_head.weight, nft.PackedWeight)
         assert model.lm_head.weight is model.model.embed_tokens.weight
         assert_matches_stock(model, source)
-        model.save_pretrained(tmp_path / "saved")
+        model.save_pretrained(tmp_path / "saved", dialect="narrowfloat")
         assert stored(tmp_path / "saved") == stored(source)
 
 

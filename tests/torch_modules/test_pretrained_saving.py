@@ -57,7 +57,7 @@ def test_scales_of_activations_and_caches_are_not_applied_and_survive(tmp_path):
     edit(source, calibrate, quantization_config=config)
     model = nft.from_pretrained(source)
     assert_matches_stock(model, source)
-    model.save_pretrained(tmp_path / "saved")
+    model.save_pretrained(tmp_path / "saved", loaders="transformers")
     assert stored(tmp_path / "saved") == stored(source)
     saved = nf.load(tmp_path / "saved")
     assert saved.kv_cache == nf.fp8_tensor

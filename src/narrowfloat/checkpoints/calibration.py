@@ -16,7 +16,7 @@ from narrowfloat.checkpoints.entries import Entry
 from narrowfloat.checkpoints.factors import Factor
 from narrowfloat.checkpoints.manifest import CALIBRATION
 from narrowfloat.checkpoints.sources import Source
-from narrowfloat.errors import CheckpointError, check_choice
+from narrowfloat.errors import CheckpointError, check_exact_choice
 from narrowfloat.formats.schemes import Scheme, parse_scheme
 
 _VERSION = "1.0"
@@ -42,7 +42,7 @@ def restore(source: Source, reading: Reading) -> Reading:
         for name, scheme in found["activations"].items():
             entries[name] = replace(entries[name], activations=parse_scheme("activations", scheme))
         for name, scale in found["scales"].items():
-            check_choice(name, "form", scale["form"], ("multiplier", "divisor", "amax"))
+            check_exact_choice(name, "form", scale["form"], ("multiplier", "divisor", "amax"))
             values = np.array(scale["values"], np.float32)
             factor = partial(Factor, values, scale["form"])
             read = partial(read_multiplier, factor)

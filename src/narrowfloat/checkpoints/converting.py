@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from narrowfloat.checkpoints import calibration, extras, manifest, planning, recoding
 from narrowfloat.checkpoints.containers.interface import DTYPE_NAMES, Spec
 from narrowfloat.checkpoints.devices import check_device
@@ -15,6 +17,7 @@ from narrowfloat.checkpoints.dialects import DIALECTS
 from narrowfloat.checkpoints.dialects.encoder import Encoder
 from narrowfloat.checkpoints.dialects.interface import Model, Scale, Weight
 from narrowfloat.checkpoints.entries import Entry
+from narrowfloat.checkpoints.factors import storable
 from narrowfloat.checkpoints.jobs import SHARD_BYTES, Job, Work
 from narrowfloat.checkpoints.layers import Layer, fused_name
 from narrowfloat.checkpoints.loaders import LoaderError, Verdict, check, parse_loaders, refusal, targets
@@ -88,7 +91,7 @@ def write_checkpoint(
     """The same, without loss, for entries that are in memory. Only `checkpoint.source.path` tells jobs apart."""
     job = Job(output, max_shard_bytes, None, None)
     job.check("save")
-    return _run(checkpoint, _Request(to, loaders), job)
+    return _run(checkpoint, _Request(to, loaders, keeps_tensor_scales=True), job)
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,7 @@ class _Request:
     requantize: bool = False
     scale_rule: str | None = None
     device: str = "cpu"
+    keeps_tensor_scales: bool = False
 
 
 @dataclass(frozen=True)
@@ -134,7 +138,15 @@ def _run(checkpoint: Checkpoint, request: _Request, job: Job) -> Conversion:
     for step in plan.steps:
         files.setdefault(homes.get(next(iter(step.entries[0].parts), ""), ""), []).append(step)
     embedded = planning.files_from_header("convert", checkpoint, to, request.loaders)
-    work = Work(encoder, model, files.pop(""), plan.documents, embedded, files)
+    work = Work(
+        encoder,
+        model,
+        files.pop(""),
+        plan.documents,
+        embedded,
+        files,
+        planning.reads_back("convert", plan.verdict.output),
+    )
     tensors, n_resumed = job.run(checkpoint.source, work, (checkpoint.dialect, replace(request, device="cpu")))
     caveats, left_out = checkpoint.caveats() if to != checkpoint.dialect else (), checkpoint.source.left_out
     notes = (*caveats, *plan.notes, *plan.verdict.notes, *extras.notes_on_left_out(left_out))
@@ -153,9 +165,7 @@ def _alternatives(checkpoint: Checkpoint, request: _Request) -> list[str]:
     found = ["--requantize"] * works(requantize=True)
     if not request.scheme and works(to="bfloat16"):
         found.append("--to bfloat16")
-    if request.to in PLAIN_TARGETS:
-        return [*found, "--for narrowfloat" + " instead" * bool(request.loaders)]
-    return [*found, "--to narrowfloat" + " --for narrowfloat instead" * bool(request.loaders)]
+    return found if request.loaders or request.to in PLAIN_TARGETS else [*found, "--to narrowfloat"]
 
 
 def _quantized(checkpoint: Checkpoint, request: _Request) -> _Plan:
@@ -169,6 +179,7 @@ def _quantized(checkpoint: Checkpoint, request: _Request) -> _Plan:
     if not request.scheme and not any(planning.schemes_for(encoder, weight) for weight in candidates):
         raise CheckpointError(_holds_none(checkpoint, request.to, encoder))
     steps: list[Step] = []
+    keeps_tensor_scales = request.keeps_tensor_scales and request.to == "compressed-tensors"
     weights, kept, scales, notes = {}, [], [], []
     for layer in classified:
         entry = entries[layer.name]
@@ -178,7 +189,8 @@ def _quantized(checkpoint: Checkpoint, request: _Request) -> _Plan:
             kept.append(layer)
             steps.append(Copy(entry, layer))
         elif weight := _target(encoder, request, _weight(checkpoint, layer)):
-            weights[layer.name] = replace(weight, has_exponents=True) if _has_exponents(entry, weight) else weight
+            exact = _rounded_tensor_scale(entry, weight) if keeps_tensor_scales else None
+            weights[layer.name] = replace(weight, has_exponents=_has_exponents(entry, weight), exact_tensor_scale=exact)
         else:
             steps.append(expand := _expand(checkpoint, layer, encoder.dtype))
             kept.append(expand.layer)
@@ -230,6 +242,13 @@ def _tensor_scale(entry: Entry | None) -> float | None:
     if not (entry and entry.scheme and entry.scheme.tensor_scaled):
         return None
     return float((entry.factor().to("multiplier") if entry.factor else entry.read().tensor_scale).item())
+
+
+def _rounded_tensor_scale(entry: Entry, weight: Weight) -> float | None:
+    """A matrix's tensor scale, if storing it as a divisor would not give it back."""
+    if entry.scheme != weight.scheme or len(weight.shape) > 2 or (exact := _tensor_scale(entry)) is None:
+        return None
+    return exact if float(storable(np.array(exact, np.float32), "divisor").to("multiplier")) != exact else None
 
 
 def _has_unequal_tensor_scales(group: list[Weight], entries: list[Entry]) -> bool:

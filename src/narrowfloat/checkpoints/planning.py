@@ -1,8 +1,11 @@
 """What `quantize` and `convert` both decide from headers, before anything is written."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from narrowfloat.checkpoints import extras, layers
@@ -12,12 +15,15 @@ from narrowfloat.checkpoints.dialects.interface import SCALE_NAME, Weight
 from narrowfloat.checkpoints.entries import Entry
 from narrowfloat.checkpoints.layers import Layer
 from narrowfloat.checkpoints.loaders import OURS, Verdict
-from narrowfloat.checkpoints.loading import Checkpoint
+from narrowfloat.checkpoints.loaders.interface import Output, listed
+from narrowfloat.checkpoints.loading import Checkpoint, open_checkpoint
 from narrowfloat.checkpoints.sources import NAME_DIALECT, QUANTIZED_KEYS, holds_codes, quantization_evidence
 from narrowfloat.errors import CheckpointError
 from narrowfloat.formats import dtypes
 from narrowfloat.formats.dtypes import DType
 from narrowfloat.formats.schemes import Scheme
+
+_LOOKALIKE = re.compile(r"(scale|biases|zero|g_idx|quant|qweight|packed|blocks|amax)[^.]*$")
 
 
 def check_no_scale_is_ignored(operation: str, checkpoint: Checkpoint) -> None:
@@ -86,6 +92,23 @@ def files_from_header(operation: str, checkpoint: Checkpoint, target: str, loade
             f"{operation}: {str(error).partition(';')[0]}; put the file in a folder with the model's own tokenizer "
             "files and pass that folder, or pass --for narrowfloat to go without a tokenizer"
         ) from None
+
+
+def reads_back(operation: str, output: Output) -> Callable[[Path], None] | None:
+    """A check of the finished output, if its reader could take a parameter for a part of a quantized one."""
+    found = [layer for layer in output.model.kept if _LOOKALIKE.search(layer.name)]
+
+    def verify(folder: Path) -> None:
+        with suppress(CheckpointError):
+            written = open_checkpoint(folder)
+            if all(each.name in written and not is_calibration(written, each.name) for each in found):
+                return
+        raise CheckpointError(
+            f"{operation}: a reader of {output.dialect} would take the model's own {listed(found)} for a part of a "
+            f"quantized tensor; pass {'--to' if operation == 'convert' else '--dialect'} narrowfloat"
+        )
+
+    return verify if found and output.dialect != OURS else None
 
 
 def is_diffusers(config: Mapping[str, Any]) -> bool:

@@ -1,10 +1,8 @@
 """Quantizing a checkpoint: plan everything from the headers, then stream the tensors through one at a time."""
 
 import os
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,17 +15,15 @@ from narrowfloat.checkpoints.dialects.encoder import Encoder
 from narrowfloat.checkpoints.dialects.interface import Model, Weight
 from narrowfloat.checkpoints.jobs import SHARD_BYTES, Job, Work
 from narrowfloat.checkpoints.layers import Layer, Role, Selection
-from narrowfloat.checkpoints.loaders import LoaderError, Verdict, check, parse_loaders, refusal
+from narrowfloat.checkpoints.loaders import LoaderError, Verdict, check, parse_loaders, refusal, targets
 from narrowfloat.checkpoints.loaders.interface import Output, listed
-from narrowfloat.checkpoints.loading import Checkpoint, interpret, open_checkpoint
+from narrowfloat.checkpoints.loading import Checkpoint, interpret
 from narrowfloat.checkpoints.quantizer import Quantizer, choose_rule
 from narrowfloat.checkpoints.report import Report
 from narrowfloat.checkpoints.steps import Copy, Quantize, Step
 from narrowfloat.checkpoints.tasks import Progress
 from narrowfloat.errors import CheckpointError, check_choice
 from narrowfloat.formats.schemes import SCHEMES, Scheme, parse_scheme
-
-_LOOKALIKE = re.compile(r"\.(scales|(input|output|activation|global|q|k|v|kv)_scale)$")
 
 
 def quantize_checkpoint(
@@ -89,7 +85,7 @@ def quantize_checkpoint(
 
     documents = planning.documents(checkpoint, verdict)
     embedded = planning.files_from_header("quantize", checkpoint, dialect, request.loaders)
-    work = Work(encoder, model, steps, documents, embedded, verify=_reads_back(dialect, model))
+    work = Work(encoder, model, steps, documents, embedded, verify=planning.reads_back("quantize", verdict.output))
     tensors, n_resumed = job.run(checkpoint.source, work, (dialect, scheme, quantizer.rule))
     left_out = checkpoint.source.left_out
     notes = (*_notes(selection), *encoder.notes(model), *verdict.notes, *extras.notes_on_left_out(left_out))
@@ -123,9 +119,10 @@ def _alternatives(checkpoint: Checkpoint, classified: list[Layer], request: _Req
 
     def works(**changes: Any) -> bool:
         try:
-            return bool(_choose(checkpoint, classified, replace(request, **changes)))
+            verdict, _ = _choose(checkpoint, classified, replace(request, **changes))
         except CheckpointError:
             return False
+        return "exclude" not in changes or verdict.loaders == targets(request.dialect, request.loaders)
 
     found = []
     if names := [name for name, scheme in SCHEMES.items() if works(scheme=scheme)]:
@@ -136,7 +133,7 @@ def _alternatives(checkpoint: Checkpoint, classified: list[Layer], request: _Req
         found.append(" ".join(f"--exclude {pattern!r}" for pattern in patterns))
     others = ("compressed-tensors", "fp8", "modelopt", "gguf", "mlx") if request.loaders else ("compressed-tensors",)
     found += [f"--dialect {name}" for name in others if works(dialect=name)][:1]
-    return [*found, "--dialect narrowfloat" + " --for narrowfloat instead" * bool(request.loaders)]
+    return found if request.loaders else [*found, "--dialect narrowfloat"]
 
 
 def _open_unquantized(source: str | os.PathLike[str]) -> Checkpoint:
@@ -184,23 +181,6 @@ def _check_held(dialect: str, encoder: Encoder, scheme: Scheme, weights: list[We
         + f", and {len(misfits) - 1} more" * (len(misfits) > 1)
         + f"; {', or '.join([*remedies, 'pass --dialect narrowfloat'])}"
     )
-
-
-def _reads_back(dialect: str, model: Model) -> Callable[[Path], None] | None:
-    """A check of the finished output, if it has a parameter that its reader could take for a quantization scale."""
-    found = [each for each in model.kept if _LOOKALIKE.search(each.name) or sources.QUANTIZED_NAME.search(each.name)]
-
-    def verify(folder: Path) -> None:
-        with suppress(CheckpointError):
-            written = open_checkpoint(folder)
-            if all(each.name in written and not planning.is_calibration(written, each.name) for each in found):
-                return
-        raise CheckpointError(
-            f"quantize: a reader of {dialect} would take the model's own {listed(found)} for a quantization scale; "
-            "pass --dialect narrowfloat"
-        )
-
-    return verify if found and dialect != "narrowfloat" else None
 
 
 def _notes(selection: Selection) -> Iterator[str]:

@@ -6,11 +6,13 @@ from typing import Annotated
 
 import typer
 
+from narrowfloat.checkpoints import hub
 from narrowfloat.cli import display, models, options
 
 _KEPT = "\n\t\u200c\u200d"  # the last two join letters and emoji
 
 
+@hub.one_commit()
 def generate(
     source: options.Source,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="A message, or a text to continue.")],

@@ -3,32 +3,36 @@
 import copy
 import math
 import os
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from narrowfloat.checkpoints import load
+from narrowfloat.checkpoints import extras, filenames
+from narrowfloat.checkpoints.loading import open_checkpoint
 from narrowfloat.errors import CheckpointError, InvalidTypeError, InvalidValueError, require
 
 
 def load_tokenizer(source: str | os.PathLike[str], *, dialect: str | None = None) -> Any:
-    """The tokenizer beside a checkpoint's weights, or None if it has none. The checkpoint's own code is never run."""
+    """The tokenizer beside a checkpoint's weights or in its header, or None. The checkpoint's own code is never run."""
     transformers = require("transformers", "load_tokenizer", extra="models")
-    files = load(source, dialect=dialect).source.companions
-    vocabularies = [path for name, path in files.items() if _is_vocabulary(name)]
-    if not vocabularies:  # transformers would make up an empty one
-        return None
-    try:
-        return transformers.AutoTokenizer.from_pretrained(vocabularies[0].parent, trust_remote_code=False)
-    except Exception as error:  # the tokenizers package raises Exception itself
-        reason = str(error).strip().partition("\n")[0]
-        raise CheckpointError(f"the tokenizer of {source} does not load ({reason}); replace its files") from error
-
-
-def _is_vocabulary(name: str) -> bool:
-    return name.startswith(("tokenizer.json", "tokenizer.model", "tekken", "vocab")) or name.endswith(".model")
+    checkpoint = open_checkpoint(source, dialect)
+    with tempfile.TemporaryDirectory() as scratch:
+        vocabularies = [path for name, path in checkpoint.source.companions.items() if filenames.is_vocabulary(name)]
+        for name, content in extras.embedded_files(checkpoint).items():
+            (path := Path(scratch, name)).parent.mkdir(exist_ok=True)
+            path.write_bytes(content)
+            vocabularies += [path] * filenames.is_vocabulary(name)
+        if not vocabularies:  # transformers would make up an empty one
+            return None
+        try:
+            return transformers.AutoTokenizer.from_pretrained(vocabularies[0].parent, trust_remote_code=False)
+        except Exception as error:  # the tokenizers package raises Exception itself
+            reason = str(error).strip().partition("\n")[0]
+            raise CheckpointError(f"the tokenizer of {source} does not load ({reason}); replace its files") from error
 
 
 def context_length(operation: str, model: Any) -> int | None:

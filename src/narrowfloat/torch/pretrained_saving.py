@@ -279,6 +279,7 @@ def _packed_entry(value: Quantized, activations: Scheme | None, factor: Factor |
     )
     if t is None:
         return entry
-    if not (factor and np.array_equal(factor.to("multiplier").ravel(), t.cpu().numpy().ravel())):
-        factor = Factor(np.array(t.tolist(), np.float32))
+    current = np.array(t.tolist(), np.float32)
+    if not (factor and np.array_equal(factor.to("multiplier").ravel(), current.ravel())):
+        factor = Factor(current)
     return replace(entry, factor=partial(replace, factor), form=factor.form)

@@ -9,14 +9,17 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from narrowfloat.checkpoints import layers
+import numpy as np
+
+from narrowfloat.arrays.quantized import Quantized, assemble
+from narrowfloat.checkpoints import jsonfile, layers
 from narrowfloat.checkpoints.containers.interface import FLOATS
 from narrowfloat.checkpoints.dialects import parts
-from narrowfloat.checkpoints.dialects.compressed_tensors_config import METHOD, Targets, parse
+from narrowfloat.checkpoints.dialects.compressed_tensors_config import EXACT_TENSOR_SCALES, METHOD, Targets, parse
 from narrowfloat.checkpoints.dialects.compressed_tensors_writing import Encoder
 from narrowfloat.checkpoints.dialects.interface import Reading
 from narrowfloat.checkpoints.entries import Entry
-from narrowfloat.checkpoints.factors import Form
+from narrowfloat.checkpoints.factors import Factor, Form
 from narrowfloat.checkpoints.sources import AS_STORED, RESTORE, Source
 from narrowfloat.errors import CheckpointError
 from narrowfloat.formats import schemes
@@ -61,9 +64,24 @@ def read(source: Source) -> Reading:
             name = f"{module}.input_global_scale" if is_global else f"{module}.input_scale"
             parts.stored(source, name, module)
             entries[f"{module}.input_scale"] = parts.scale_entry(source, name, "divisor" if is_global else "multiplier")
-    entries |= parts.cache_scales(source)
+    entries |= _with_exact_tensor_scales(source, entries) | parts.cache_scales(source)
     parts.refuse_surplus(source, entries, _SCALES)
     return Reading(entries, _zero_points(source), _kv_cache(source, config.get("kv_cache_scheme")))
+
+
+def _with_exact_tensor_scales(source: Source, entries: Mapping[str, Entry]) -> dict[str, Entry]:
+    """The weights for which the header has the multiplier that their stored divisor was rounded from."""
+    text, found = source.metadata.get(EXACT_TENSOR_SCALES, "{}"), {}
+    for name, value in jsonfile.parse_object(text.encode(), f"{source.path}: {EXACT_TENSOR_SCALES}").items():
+        entry, exact = entries.get(name), Factor(np.array(value, np.float32))
+        if entry and entry.factor and np.array_equal(exact.to("divisor"), entry.factor().values):
+            read = partial(_read_with_tensor_scale, entry.read, exact)
+            found[name] = replace(entry, read=read, factor=partial(replace, exact), form="multiplier")
+    return found
+
+
+def _read_with_tensor_scale(read: Callable[[], Quantized], factor: Factor) -> Quantized:
+    return assemble(read(), tensor_scale=factor.values)
 
 
 def _configured(source: Source, config: Mapping[str, Any]) -> Callable[[str], _Group]:

@@ -13,6 +13,8 @@ from narrowfloat.formats import dtypes, schemes
 from narrowfloat.formats.schemes import Block, Scheme
 
 METHOD = "compressed-tensors"
+EXACT_TENSOR_SCALES = "narrowfloat.tensor_scales"
+"""A key of the header's metadata: a JSON object of the tensor scales that their stored divisors do not give back."""
 FLOAT_FORMAT = "float-quantized"
 NARROW_FORMATS = {
     schemes.mxfp8: "mxfp8-quantized",

@@ -1,6 +1,7 @@
 """Writing compressed-tensors."""
 
-from collections.abc import Container, Iterable, Sequence
+import json
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from narrowfloat.checkpoints import layers, manifest
 from narrowfloat.checkpoints.containers.interface import Spec
 from narrowfloat.checkpoints.dialects import encoder, parts
 from narrowfloat.checkpoints.dialects.compressed_tensors_config import (
+    EXACT_TENSOR_SCALES,
     FLOAT_FORMAT,
     METHOD,
     NARROW_FORMATS,
@@ -56,6 +58,11 @@ class Encoder(encoder.Encoder):
     def records_calibration(self, model: Model) -> bool:
         has_cache = model.kv_cache is None or _kv_cache_scheme(model) is not None
         return has_cache and all(_activations(weight.activations) == weight.activations for weight in model.weights)
+
+    def headers(self, model: Model, shards: Sequence[tuple[Mapping[str, Spec], Sequence[Weight]]]) -> Iterator[Any]:
+        for _, weights in shards:
+            exact = {each.name: each.exact_tensor_scale for each in weights if each.exact_tensor_scale is not None}
+            yield {"format": "pt", **({EXACT_TENSOR_SCALES: json.dumps(exact)} if exact else {})}
 
     def specs(self, weight: Weight) -> dict[str, Spec]:
         name = weight.name if weight.scheme.element.bits == 8 else f"{weight.name}_packed"

@@ -57,6 +57,7 @@ class Weight:
         has_input_scale: whether that has a fixed scale (for NVFP4, a fixed tensor scale), which is written too.
         form: the one that its tensor scale has in the source.
         has_exponents: whether its scales are known to be powers of two, though of an ordinary dtype.
+        exact_tensor_scale: the multiplier, if the dialect's form would round it and the header is to keep it.
     """
 
     name: str
@@ -70,6 +71,7 @@ class Weight:
     has_input_scale: bool = False
     form: Form = "multiplier"
     has_exponents: bool = False
+    exact_tensor_scale: float | None = None
 
     @property
     def module(self) -> str:

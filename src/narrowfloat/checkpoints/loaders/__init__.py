@@ -111,7 +111,8 @@ def check(output: Output, named: Sequence[str] = ()) -> Verdict:
 
 def refusal(operation: str, error: LoaderError, named: Sequence[str], alternatives: Sequence[str]) -> CheckpointError:
     """The error for a user, given the other options that would work. Naming another loader comes first."""
-    options = [*(f"--for {name}" + " instead" * bool(named) for name in error.other_loaders), *alternatives]
+    others = [f"--for {name}" + " instead" * bool(named) for name in (*error.other_loaders, OURS)]
+    options = [*others[:-1], *alternatives, others[-1]]
     return CheckpointError(f"{operation}: {error}; pass {', or '.join(options)}")
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from narrowfloat.checkpoints import layers
 from narrowfloat.checkpoints.dialects import parts
+from narrowfloat.checkpoints.dialects.gpt_oss import kept_experts
 from narrowfloat.checkpoints.dialects.interface import Model, Weight
 from narrowfloat.checkpoints.dialects.modelopt_writing import algorithm_name, implied_activations
 from narrowfloat.checkpoints.layers import Role
@@ -28,6 +29,8 @@ class Vllm(Loader):
         config, weights = output.encoder.config, output.model.weights
         if "image_size" in config and "vocab_size" not in config and "text_config" not in config:
             yield Problem("vLLM does not serve a model that takes only images")
+        if output.dialect == "gpt-oss" and (kept := kept_experts(output.model)):
+            yield Problem(f"vLLM takes all of gpt-oss's experts for quantized, but {min(kept)!r} would be kept")
         if output.dialect in (PLAIN, "gpt-oss"):
             return
         yield from _fusion_problems(output)
@@ -61,8 +64,8 @@ class Vllm(Loader):
 
     def notes(self, output: Output) -> Iterator[str]:
         weights = output.model.weights
-        if output.dialect == "quark" and any(weight.activations for weight in weights):
-            yield "vLLM and Quark will quantize the activations too, as the config says."
+        if output.dialect == "quark" and any(each.activations and not each.has_input_scale for each in weights):
+            yield "vLLM and Quark will quantize the activations too, with scales that they find as they go."
         implied = (each for each in weights if output.dialect == "modelopt" and implied_activations(each))
         if first := next((each for each in implied if not each.activations), None):
             yield f"{algorithm_name(first)} has servers quantize activations too, as {implied_activations(first)}."
