@@ -19,7 +19,7 @@ from narrowfloat.checkpoints import quantize_checkpoint
 COMMANDS = {
     "quantize": "quantize ../plain --scheme mxfp4 -o out",
     "convert": "convert ../packed --to modelopt -o out",
-    "gguf": "convert ../packed --to gguf -o out",
+    "gguf": "convert ../packed --to gguf --for narrowfloat -o out",
     "plot": "compare ../plain ../packed --plot old.svg",
     "json": "compare ../plain ../packed --json",
     "inspect": "inspect ../packed",
