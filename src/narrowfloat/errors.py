@@ -1,7 +1,8 @@
 """The exceptions. Each derives from `Error` and from the built-in that a caller would expect."""
 
 import importlib
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from contextvars import ContextVar
 from typing import Any
 
 # We use these packages' inner parts, so an older release would fail far from the cause. pyproject.toml has the same.
@@ -9,7 +10,20 @@ _OLDEST = {"transformers": (5, 17), "triton": (3, 6)}
 
 
 class Error(Exception):
-    """Base of every exception that narrowfloat raises on purpose."""
+    """Base of every exception that narrowfloat raises on purpose. Its arguments are its `problem` and its `remedy`."""
+
+    @property
+    def problem(self) -> str:
+        """What is wrong."""
+        return str(self.args[0]) if self.args else ""
+
+    @property
+    def remedy(self) -> str:
+        """What to do about it, or an empty string."""
+        return str(self.args[1]) if len(self.args) > 1 else ""
+
+    def __str__(self) -> str:
+        return f"{self.problem}; {self.remedy}" if self.remedy else self.problem
 
 
 class InvalidValueError(Error, ValueError):
@@ -40,6 +54,19 @@ class CheckpointError(Error, ValueError):
     """A checkpoint cannot be read, or cannot be written as asked."""
 
 
+def _as_keyword(name: str, value: object) -> str:
+    return f"{name}={value!r}"
+
+
+OPTION_SPELLING: ContextVar[Callable[[str, object], str]] = ContextVar("option_spelling", default=_as_keyword)
+"""How `option` spells one. The command line sets a function that gives its own flags."""
+
+
+def option(name: str, value: object = True) -> str:
+    """Spells a keyword argument and its value for a message, as the user would pass it: `dialect='gguf'`."""
+    return OPTION_SPELLING.get()(name, value)
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The remedy for a misspelt name, to end a message with: the closest choice, or else all of them."""
     import difflib
@@ -62,7 +89,7 @@ def check_exact_choice(operation: str, what: str, value: object, choices: Collec
     """Like `check_choice`, for a name that is stored or compared as it was given, and so has only one spelling."""
     if isinstance(value, str) and value in choices:
         return value
-    raise InvalidValueError(f"{operation}: unknown {what} {value!r}; {suggest(str(value), choices)}")
+    raise InvalidValueError(f"{operation}: unknown {what} {value!r}", suggest(str(value), choices))
 
 
 def install_command(extra: str) -> str:
@@ -84,5 +111,5 @@ def require(module: str, purpose: str, extra: str | None = None) -> Any:
     if (oldest := _OLDEST.get(module)) and tuple(map(int, imported.__version__.split(".")[:2])) < oldest:
         command = install_command(extra) if extra else f"`pip install --upgrade {package}`"
         needed = f"{package} {oldest[0]}.{oldest[1]} or later, not {imported.__version__}"
-        raise MissingPackageError(f"{purpose} needs {needed}; upgrade it with {command}")
+        raise MissingPackageError(f"{purpose} needs {needed}", f"upgrade it with {command}")
     return imported

@@ -57,20 +57,20 @@ def assert_close(
     """
     __tracebackhide__ = True
     if rounding not in _DETERMINISTIC:
-        raise InvalidValueError(f"assert_close: rounding is {rounding!r}; choose from {', '.join(_DETERMINISTIC)}")
+        raise InvalidValueError(f"assert_close: rounding is {rounding!r}", f"choose from {', '.join(_DETERMINISTIC)}")
     if not 0 <= rtol < 1 or scale_steps < 0:
         raise InvalidValueError(
-            f"assert_close: rtol is {rtol} and scale_steps {scale_steps}; pass 0 <= rtol < 1 and scale_steps >= 0"
+            f"assert_close: rtol is {rtol} and scale_steps {scale_steps}", "pass 0 <= rtol < 1 and scale_steps >= 0"
         )
     actual, expected = _on_host(actual), _on_host(expected)
     has_values = isinstance(expected, np.ndarray)
     if isinstance(actual, np.ndarray) or not (has_values or type(actual) is type(expected)):
         raise InvalidTypeError(
-            f"assert_close: cannot judge {type(actual).__name__} against {type(expected).__name__}; "
-            "pass a Quantized or a narrow array, then the values or another of the same kind"
+            f"assert_close: cannot judge {type(actual).__name__} against {type(expected).__name__}",
+            "pass a Quantized or a narrow array, then the values or another of the same kind",
         )
     if not has_values and (scale_rule or tensor_scale is not None or rtol):
-        raise InvalidValueError("assert_close: scale_rule, tensor_scale and rtol are for values; pass those instead")
+        raise InvalidValueError("assert_close: scale_rule, tensor_scale and rtol are for values", "pass those instead")
     if (scale_rule or tensor_scale is not None) if isinstance(actual, Array) else not saturate:
         raise InvalidValueError("assert_close: saturate is for a cast, and scale_rule and tensor_scale for a Quantized")
 

@@ -83,17 +83,17 @@ class Array(Node, Producer):
         dtype, packed = narrow_dtype("from_codes", dtype, packed)
         buffer, framework = frameworks.take("from_codes", codes)
         if "int" not in frameworks.dtype_name(buffer) and not isinstance(codes, int | list | tuple):
-            raise InvalidTypeError(f"from_codes: codes are integers, not {buffer.dtype}; for values, use cast")
+            raise InvalidTypeError(f"from_codes: codes are integers, not {buffer.dtype}", "for values, use cast")
         if not frameworks.on_gpu(buffer):
             host = frameworks.as_numpy(buffer)
             if (wrong := host[(host < 0) | (host > (1 << dtype.bits) - 1) | (host != host.round())]).size:
                 raise InvalidValueError(
-                    f"from_codes: {dtype} has codes 0 to {(1 << dtype.bits) - 1}, not {wrong[0]:g}; "
-                    "for packed bytes, use from_bytes"
+                    f"from_codes: {dtype} has codes 0 to {(1 << dtype.bits) - 1}, not {wrong[0]:g}",
+                    "for packed bytes, use from_bytes",
                 )
             buffer = frameworks.hold(host.astype(np.uint8), framework)
         elif frameworks.dtype_name(buffer) != "uint8":
-            raise InvalidTypeError(f"from_codes: codes on a GPU must be uint8, not {buffer.dtype}; convert them")
+            raise InvalidTypeError(f"from_codes: codes on a GPU must be uint8, not {buffer.dtype}", "convert them")
         return from_logical(buffer, dtype, framework, packed)
 
     @staticmethod
@@ -105,15 +105,16 @@ class Array(Node, Producer):
             try:
                 buffer = np.frombuffer(buffer, np.uint8)
             except (TypeError, BufferError) as error:
-                raise InvalidTypeError(f"from_bytes: {error}; pass bytes or a uint8 array") from error
+                raise InvalidTypeError(f"from_bytes: {error}", "pass bytes or a uint8 array") from error
         data, framework = frameworks.take("from_bytes", buffer)
         if frameworks.dtype_name(data) != "uint8":
-            raise InvalidTypeError(f"from_bytes: the buffer holds {data.dtype}; pass bytes, or view it as uint8")
+            raise InvalidTypeError(f"from_bytes: the buffer holds {data.dtype}", "pass bytes, or view it as uint8")
         size, data = math.prod(shape), buffers.contiguous(data).reshape(-1)
         if data.shape[0] != dtype.row_bytes(size, packed):
             raise InvalidValueError(
                 f"from_bytes: {'packed' if packed else 'unpacked'} {dtype} of shape {shape} takes "
-                f"{dtype.row_bytes(size, packed)} bytes but the buffer has {data.shape[0]}; check shape and packed"
+                f"{dtype.row_bytes(size, packed)} bytes but the buffer has {data.shape[0]}",
+                "check shape and packed",
             )
         *leading, columns = shape or (1,)
         if packed and columns * dtype.bits % 8 and size > columns:
@@ -130,7 +131,7 @@ class Array(Node, Producer):
         return f"{self!r}\n  {glimpse(self)}"
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
-        raise InvalidTypeError("an Array does not become a NumPy array by itself; use dequantize, to_numpy or codes")
+        raise InvalidTypeError("an Array does not become a NumPy array by itself", "use dequantize, to_numpy or codes")
 
     def __len__(self) -> int:
         if not self.shape:
@@ -153,7 +154,7 @@ class Array(Node, Producer):
     def __bool__(self) -> bool:
         if self.size != 1:
             raise InvalidValueError(
-                f"bool: an Array of shape {self.shape} has no single truth value; use (a != 0).any() or a.size"
+                f"bool: an Array of shape {self.shape} has no single truth value", "use (a != 0).any() or a.size"
             )
         return bool(_values(self).item())
 
@@ -313,7 +314,7 @@ def _compare(operation: str, compare: Callable[[Any, Any], Any], array: Array, o
             np.broadcast_shapes(array.shape, tuple(other.shape))
         except ValueError:
             raise InvalidValueError(
-                f"{operation}: the shapes {array.shape} and {tuple(other.shape)} do not broadcast; reshape one"
+                f"{operation}: the shapes {array.shape} and {tuple(other.shape)} do not broadcast", "reshape one"
             ) from None
         other = frameworks.beside(other, values)
     result = compare(values, other)
@@ -368,12 +369,14 @@ def narrow_view(buffer: Buffer, framework: str) -> Array | None:
 def narrow_dtype(operation: str, spec: DTypeLike, packed: bool) -> tuple[DType, bool]:
     """The dtype and the packing. A spelling such as `float4_e2m1_unpacked` overrides the default packing."""
     if isinstance(spec, Scheme) or str(spec).lower() in SCHEMES:
-        raise InvalidValueError(f"{operation}: '{spec}' is a scheme, with scales; use quantize, or pass a dtype")
+        raise InvalidValueError(f"{operation}: '{spec}' is a scheme, with scales", "use quantize, or pass a dtype")
     dtype, spelled = parse_dtype(operation, spec)
     if not dtype.is_narrow:
-        raise InvalidValueError(f"{operation}: {dtype} is not a narrow dtype; choose FP8, FP6 or FP4, such as 'e4m3fn'")
+        raise InvalidValueError(
+            f"{operation}: {dtype} is not a narrow dtype", "choose FP8, FP6 or FP4, such as 'e4m3fn'"
+        )
     if spelled and not packed:
-        raise InvalidValueError(f"{operation}: {spec} is packed, but packed=False; pass {dtype.name!r} instead")
+        raise InvalidValueError(f"{operation}: {spec} is packed, but packed=False", f"pass {dtype.name!r} instead")
     return dtype, dtype.bits == 8 or (bool(packed) if spelled is None else spelled)
 
 
@@ -426,5 +429,5 @@ def _check_shape(shape: Any) -> tuple[int, ...]:
     except TypeError:
         lengths = (-1,)
     if any(length < 0 for length in lengths):
-        raise InvalidValueError(f"from_bytes: shape is {shape!r}; pass a tuple of lengths, none negative")
+        raise InvalidValueError(f"from_bytes: shape is {shape!r}", "pass a tuple of lengths, none negative")
     return lengths

@@ -72,7 +72,7 @@ class Received(NamedTuple):
 
 def type_of(name: str) -> Type:
     if name not in TYPES:
-        raise ExchangeError(f"__dlpack__: DLPack has no type for {name}; pass its codes(), or dequantize it")
+        raise ExchangeError(f"__dlpack__: DLPack has no type for {name}", "pass its codes(), or dequantize it")
     return TYPES[name]
 
 
@@ -88,7 +88,7 @@ def receive(operation: str, source: Any, copy: bool | None = None) -> Received:
     except BufferError as error:
         raise ExchangeError(f"{operation}: {error}") from error
     if copy is False and received.flags & IS_COPIED:
-        raise ExchangeError(f"{operation}: copy=False, but the producer has made a copy; leave copy out")
+        raise ExchangeError(f"{operation}: copy=False, but the producer has made a copy", "leave copy out")
     return received
 
 

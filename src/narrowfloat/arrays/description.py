@@ -75,10 +75,10 @@ def rebuild(description: Mapping[str, Any], buffers: Mapping[str, Buffer], frame
     kind = check_choice(_OPERATION, "kind", description.get("kind"), ("array", "quantized"))
     needed = ["elements"] if kind == "array" else {"elements", "scales", *part_names(description)}
     if missing := [name for name in needed if name not in buffers or not isinstance(description.get(name), Mapping)]:
-        raise InvalidValueError(f"{_OPERATION}: the {missing[0]} are missing; pass every part, with its description")
+        raise InvalidValueError(f"{_OPERATION}: the {missing[0]} are missing", "pass every part, with its description")
     parts = {name: _rebuild_part(name, description[name], buffers[name], framework) for name in needed}
     if not isinstance(parts["elements"], Array):
-        raise InvalidValueError(f"{_OPERATION}: the elements are {parts['elements'].dtype}; they must be narrow")
+        raise InvalidValueError(f"{_OPERATION}: the elements are {parts['elements'].dtype}", "they must be narrow")
     if kind == "array":
         return parts["elements"]
     return Quantized(
@@ -96,7 +96,7 @@ def _rebuild_part(name: str, part: Mapping[str, Any], buffer: Buffer, framework:
     dtype = ALL_DTYPES[check_choice(_OPERATION, "dtype", part.get("dtype"), ALL_DTYPES)]
     shape = tuple(_field(part, "shape", list))
     if len(shape) > _MAX_DIMENSIONS or not all(type(length) is int and length >= 0 for length in shape):
-        raise InvalidValueError(f"{_OPERATION}: the {name} have shape {shape}; give up to {_MAX_DIMENSIONS} lengths")
+        raise InvalidValueError(f"{_OPERATION}: the {name} have shape {shape}", f"give up to {_MAX_DIMENSIONS} lengths")
     if not dtype.is_narrow:
         if frameworks.dtype_name(buffer) == "uint8":
             buffer = frameworks.view(_shaped(name, buffer, (math.prod(shape) * dtype.bits // 8,)), dtype.name)
@@ -126,7 +126,7 @@ def _tiling(part: Mapping[str, Any]) -> Tiling | None:
         return None
     repeat = _field(part, "repeat", int, 1)
     if repeat < 1:
-        raise InvalidValueError(f"{_OPERATION}: repeat is {repeat}; it must be positive")
+        raise InvalidValueError(f"{_OPERATION}: repeat is {repeat}", "it must be positive")
     return replace(TILINGS[check_choice(_OPERATION, "tiling", part["tiling"], TILINGS)], repeat=repeat)
 
 
@@ -141,13 +141,13 @@ def _transform(description: Mapping[str, Any]) -> Hadamard | None:
 def _field(description: Mapping[str, Any], key: str, kind: type, default: object = None) -> Any:
     value = description.get(key, default)
     if type(value) is not kind:
-        raise InvalidValueError(f"{_OPERATION}: {key!r} is {value!r}; it must be a {kind.__name__}")
+        raise InvalidValueError(f"{_OPERATION}: {key!r} is {value!r}", f"it must be a {kind.__name__}")
     return value
 
 
 def _check_dtype(name: str, buffer: Buffer, expected: str) -> None:
     if frameworks.dtype_name(buffer) != expected:
-        raise InvalidValueError(f"{_OPERATION}: the {name} come as {buffer.dtype}; pass them as {expected}")
+        raise InvalidValueError(f"{_OPERATION}: the {name} come as {buffer.dtype}", f"pass them as {expected}")
 
 
 def _shaped(name: str, buffer: Buffer, shape: tuple[int, ...]) -> Buffer:

@@ -44,12 +44,12 @@ def offer(array: Array, may_pad: bool, copy: bool | None) -> Offer:
 def pairs(operation: str, array: Array, copy: bool | None) -> Buffer:
     """FP4 as bytes, each a pair from a stored row."""
     if FOREIGN_CODES[array.dtype].torch != FP4_PAIRS:
-        raise InvalidTypeError(f"{operation}: only FP4 comes in pairs, not {array.dtype}; pass the array itself")
+        raise InvalidTypeError(f"{operation}: only FP4 comes in pairs, not {array.dtype}", "pass the array itself")
     array = _as_stored(operation, array)
     if array.stored_shape[-1] % 2:
         raise InvalidValueError(
-            f"{operation}: torch holds FP4 in pairs, and the rows of shape {array.stored_shape} are odd; "
-            "pad them, or use codes()"
+            f"{operation}: torch holds FP4 in pairs, and the rows of shape {array.stored_shape} are odd",
+            "pad them, or use codes()",
         )
     if not array.packed:
         allow_copy(operation, copy, "the array is unpacked")
@@ -91,7 +91,7 @@ def to_numpy(array: Array, copy: bool | None) -> Any:
 def to_torch(array: Array, copy: bool | None) -> Any:
     name = FOREIGN_CODES[array.dtype].torch
     if name is None:
-        raise InvalidTypeError(f"to_torch: torch has no dtype for {array.dtype}; use codes() or dequantize")
+        raise InvalidTypeError(f"to_torch: torch has no dtype for {array.dtype}", "use codes() or dequantize")
     data = (pairs if name == FP4_PAIRS else byte_each)("to_torch", array, copy)
     if copy is False and frameworks.strides(data) is None:
         allow_copy("to_torch", copy, frameworks.ODD_STRIDES)
@@ -100,7 +100,7 @@ def to_torch(array: Array, copy: bool | None) -> Any:
 
 def to_jax(array: Array, copy: bool | None) -> Any:
     if array.dtype.bits == 6 or FOREIGN_CODES[array.dtype].dlpack is None:
-        raise InvalidTypeError(f"to_jax: JAX has no arrays of {array.dtype}; use codes() or dequantize")
+        raise InvalidTypeError(f"to_jax: JAX has no arrays of {array.dtype}", "use codes() or dequantize")
     jax, on_gpu = require("jax", "to_jax"), frameworks.on_gpu(array.data)
     if array.dtype.bits == 4:
         allow_copy("to_jax", copy, "JAX takes FP4 only by copying it")
@@ -122,8 +122,8 @@ def _as_stored(operation: str, array: Array) -> Array:
     *leading, n_bytes = array.data.shape
     if n_bytes * 8 % array.dtype.bits:
         raise ExchangeError(
-            f"{operation}: tiled rows of {n_bytes} bytes hold no whole number of {array.dtype}; "
-            "use the plain layout, or the bytes in .data"
+            f"{operation}: tiled rows of {n_bytes} bytes hold no whole number of {array.dtype}",
+            "use the plain layout, or the bytes in .data",
         )
     return replace(array, shape=(*leading, n_bytes * 8 // array.dtype.bits), transposed=False, tiling=None)
 

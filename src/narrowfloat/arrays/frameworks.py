@@ -25,33 +25,34 @@ def take(operation: str, x: Any) -> tuple[Buffer, str]:
     """
     if isinstance(x, np.ndarray):
         if type(x).__name__ == "MaskedArray":
-            raise InvalidTypeError(f"{operation}: a masked array's mask would be lost; pass x.filled(value)")
+            raise InvalidTypeError(f"{operation}: a masked array's mask would be lost", "pass x.filled(value)")
         return np.asarray(x) if x.dtype.isnative else x.astype(x.dtype.newbyteorder("=")), "numpy"
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     if torch and isinstance(x, torch.Tensor):
         if x.layout != torch.strided or x.is_nested or not (x.is_cuda or x.is_cpu):
             raise InvalidTypeError(
-                f"{operation}: cannot read a {x.layout} tensor on {x.device}; pass a dense one on the CPU or a CUDA GPU"
+                f"{operation}: cannot read a {x.layout} tensor on {x.device}",
+                "pass a dense one on the CPU or a CUDA GPU",
             )
         if type(x).__module__.startswith("torchao."):
-            raise InvalidTypeError(f"{operation}: a {type(x).__name__} has scales; use Quantized.from_torchao")
+            raise InvalidTypeError(f"{operation}: a {type(x).__name__} has scales", "use Quantized.from_torchao")
         torch_wrappers.refuse_jit_trace(operation)
         if torch._C._functorch.is_legacy_batchedtensor(x):
             raise InvalidTypeError(
-                f"{operation}: cannot read the batches of vectorize=True or is_grads_batched=True; "
-                "use torch.func.jacrev, torch.func.jacfwd or torch.vmap"
+                f"{operation}: cannot read the batches of vectorize=True or is_grads_batched=True",
+                "use torch.func.jacrev, torch.func.jacfwd or torch.vmap",
             )
         return (x.clone() if x._is_zerotensor() else x).detach().resolve_neg(), "torch"
     if jax and isinstance(x, jax.Array):
         if isinstance(x, jax.core.Tracer):
-            raise InvalidTypeError(f"{operation}: a traced JAX value has no memory; call this outside jit and grad")
+            raise InvalidTypeError(f"{operation}: a traced JAX value has no memory", "call this outside jit and grad")
         if _on_jax_cpu(x):
             return np.asarray(x), "jax"
     if capsules.is_source(x):
         received = capsules.receive(operation, x)
         dtype = received.narrow_dtype
         if dtype and (dtype.bits < 8 or (received.device != capsules.HOST and not FOREIGN_CODES[dtype].torch)):
-            raise InvalidTypeError(f"{operation}: the input is {dtype}; pass it through asarray or dequantize first")
+            raise InvalidTypeError(f"{operation}: the input is {dtype}", "pass it through asarray or dequantize first")
         return received.view(received.dtype_name, received.shape, received.strides), framework_of(x, received)
     if isinstance(x, np.generic):
         return np.asarray(x), "numpy"
@@ -60,7 +61,9 @@ def take(operation: str, x: Any) -> tuple[Buffer, str]:
             return np.asarray(x).astype(np.float64, casting="same_kind"), "numpy"
         except (TypeError, ValueError) as error:
             raise InvalidTypeError(f"{operation}: the input is not an array of numbers ({error})") from error
-    raise InvalidTypeError(f"{operation}: a {type(x).__name__} is not an array; pass a NumPy, torch, JAX or CuPy array")
+    raise InvalidTypeError(
+        f"{operation}: a {type(x).__name__} is not an array", "pass a NumPy, torch, JAX or CuPy array"
+    )
 
 
 def needs_dlpack(x: Any) -> bool:
@@ -102,7 +105,7 @@ def _on_jax_cpu(x: Any) -> bool:
 def allow_copy(operation: str, copy: bool | None, reason: str) -> None:
     """Raises if the caller has forbidden a copy, which `reason` makes necessary."""
     if copy is False:
-        raise ExchangeError(f"{operation}: copy=False, but {reason}; leave copy out to allow one")
+        raise ExchangeError(f"{operation}: copy=False, but {reason}", "leave copy out to allow one")
 
 
 def give(buffer: Buffer, framework: str) -> Any:
@@ -110,7 +113,7 @@ def give(buffer: Buffer, framework: str) -> Any:
     if framework == "jax":
         jax = require("jax", "to_jax")
         if buffer.itemsize == 8 and not jax.config.jax_enable_x64 and (name := dtype_name(buffer)) != "complex64":
-            raise InvalidValueError(f"JAX would cut {name} to 32 bits; ask for fewer, or set jax_enable_x64")
+            raise InvalidValueError(f"JAX would cut {name} to 32 bits", "ask for fewer, or set jax_enable_x64")
         if on_gpu(buffer):
             return jax.dlpack.from_dlpack(buffer.contiguous())
         return jax.device_put(share_with_numpy(buffer), jax.devices("cpu")[0])
@@ -195,10 +198,10 @@ def _on_host(tensor: Buffer) -> Buffer:
     torch_wrappers.refuse_jit_trace(operation)
     tensor = torch_wrappers.unwrap(operation, tensor.cpu().resolve_neg())
     if type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__:
-        raise InvalidTypeError(f"{operation}: a {type(tensor).__name__} has no plain memory; pass an ordinary tensor")
+        raise InvalidTypeError(f"{operation}: a {type(tensor).__name__} has no plain memory", "pass an ordinary tensor")
     if not tensor.untyped_storage().nbytes() and tensor.numel():
         raise InvalidValueError(
-            f"{operation}: the storage of this {tensor.dtype} {tuple(tensor.shape)} has been freed; restore it first"
+            f"{operation}: the storage of this {tensor.dtype} {tuple(tensor.shape)} has been freed", "restore it first"
         )
     return tensor
 
@@ -225,10 +228,10 @@ def move(buffer: Buffer, device: object) -> Buffer:
         return buffer if is_numpy(buffer) else buffer.cpu()
     kind, _, index = name.partition(":")
     if kind != "cuda" or (index and not index.isdigit()):
-        raise InvalidValueError(f"to: unknown device {device!r}; pass 'cpu', 'cuda' or 'cuda:N'")
+        raise InvalidValueError(f"to: unknown device {device!r}", "pass 'cpu', 'cuda' or 'cuda:N'")
     n_devices = require("torch", "GPU work", "gpu").cuda.device_count()
     if int(index or 0) >= n_devices:
-        raise UnavailableError(f"to: there is no device {name!r}; torch finds {n_devices} GPUs here")
+        raise UnavailableError(f"to: there is no device {name!r}", f"torch finds {n_devices} GPUs here")
     return as_torch(buffer).to(name)
 
 

@@ -19,7 +19,7 @@ def asarray(obj: Any) -> Array:
     """A framework's array of a narrow dtype, or any DLPack producer of one, as an `Array` that shares its memory."""
     array = take_any("asarray", obj)[0]
     if not isinstance(array, Array):
-        raise InvalidTypeError(f"asarray: {array.dtype} is not a narrow dtype; {_REMEDY}")
+        raise InvalidTypeError(f"asarray: {array.dtype} is not a narrow dtype", f"{_REMEDY}")
     return array
 
 
@@ -31,10 +31,10 @@ def from_dlpack(obj: Any, /, *, device: object = None, copy: bool | None = None)
         copy: True always copies, False raises `ExchangeError` rather than copy, and None copies only if it must.
     """
     if not capsules.is_source(obj):
-        raise InvalidTypeError(f"from_dlpack: a {type(obj).__name__} has no __dlpack__; pass an array or a capsule")
+        raise InvalidTypeError(f"from_dlpack: a {type(obj).__name__} has no __dlpack__", "pass an array or a capsule")
     array = take_any("from_dlpack", obj, copy)[0]
     if not isinstance(array, Array):
-        raise ExchangeError(f"from_dlpack: {array.dtype} is not a narrow dtype; {_REMEDY}")
+        raise ExchangeError(f"from_dlpack: {array.dtype} is not a narrow dtype", f"{_REMEDY}")
     if device is not None and (moved := array.to(device)) is not array:
         frameworks.allow_copy("from_dlpack", copy, f"the memory is on {array.device}, not {device}")
         return moved

@@ -29,12 +29,13 @@ def to_parts(q: Quantized, raw: bool) -> tuple[dict[str, Any], Description]:
 
 def from_parts(parts: Mapping[str, Any], description: Mapping[str, Any]) -> Quantized:
     if not isinstance(parts, Mapping) or not isinstance(description, Mapping):
-        raise InvalidTypeError("from_parts: the parts and the description are mappings; pass what to_parts gives")
+        raise InvalidTypeError("from_parts: the parts and the description are mappings", "pass what to_parts gives")
     names = [name for name in part_names(description) if isinstance(description[name], Mapping)]
     if description.get("kind") != "quantized" or "elements" not in names or set(parts) != set(names):
         raise InvalidValueError(
             f"from_parts: the description is of a {description.get('kind')!r} with the parts {names}, "
-            f"and the parts are {list(parts)}; pass both from one call of to_parts"
+            f"and the parts are {list(parts)}",
+            "pass both from one call of to_parts",
         )
     description, buffers, found = dict(description), {}, {}
     for name in names:
@@ -62,6 +63,6 @@ def _check(name: str, part: Any, described: Mapping[str, Any]) -> None:
         fits = tiled or list(part.shape) == described.get("shape")
     if not fits or dtype != described.get("dtype"):
         raise InvalidValueError(
-            f"from_parts: the {name} are {dtype} of shape {tuple(part.shape)}, but are described as {dict(described)}; "
-            "pass them as to_parts gave them"
+            f"from_parts: the {name} are {dtype} of shape {tuple(part.shape)}, but are described as {dict(described)}",
+            "pass them as to_parts gave them",
         )

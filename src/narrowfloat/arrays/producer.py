@@ -57,7 +57,7 @@ class Producer:
         if device != capsules.HOST:
             _make_wait(stream, device)
         elif stream not in (None, -1) and target is None:
-            raise ExchangeError(f"__dlpack__: stream is {stream!r}, but the memory is on the CPU; pass None")
+            raise ExchangeError(f"__dlpack__: stream is {stream!r}, but the memory is on the CPU", "pass None")
         flags = None
         if version >= (1,):
             flags = offer.flags | capsules.IS_COPIED * bool(target)
@@ -104,7 +104,7 @@ def _device_name(device: tuple[int, int]) -> str:
         torch = capsules.torch_for(f"__dlpack__: dl_device {device}")
         if kind == capsules.gpu_type(torch) and 0 <= index < torch.cuda.device_count():
             return f"cuda:{index}"
-    raise ExchangeError(f"__dlpack__: dl_device is {device}; pass (1, 0) for the CPU, or a GPU that torch finds")
+    raise ExchangeError(f"__dlpack__: dl_device is {device}", "pass (1, 0) for the CPU, or a GPU that torch finds")
 
 
 def _make_wait(stream: int | None, device: Device) -> None:
@@ -113,7 +113,9 @@ def _make_wait(stream: int | None, device: Device) -> None:
         return
     default, reserved = (1, (0,)) if device[0] == capsules.CUDA else (0, (1, 2))
     if stream is not None and (not isinstance(stream, int) or stream < 0 or stream in reserved):
-        raise ExchangeError(f"__dlpack__: stream is {stream!r}; pass a stream's address, or {default} for the default")
+        raise ExchangeError(
+            f"__dlpack__: stream is {stream!r}", f"pass a stream's address, or {default} for the default"
+        )
     cuda = sys.modules["torch"].cuda
     current = cuda.current_stream(device[1])
     address = 0 if stream in (None, default) else stream

@@ -65,7 +65,8 @@ class Node:
         if _form(leaf) != form:
             raise InvalidValueError(
                 f"{type(self).__name__}: a tree function turned the leaf {name!r} from {form} into "
-                f"{_form(leaf) or type(leaf).__name__}; keep its shape and dtype, or read it with tree_leaves"
+                f"{_form(leaf) or type(leaf).__name__}",
+                "keep its shape and dtype, or read it with tree_leaves",
             )
         return self.__dict__.setdefault(name, self._from_leaf(leaf))
 

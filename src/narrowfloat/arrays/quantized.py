@@ -77,7 +77,7 @@ class Quantized(Node):
         check_scales_shape("Quantized", tuple(scales.shape), scheme, elements.shape, axis)
 
         if tensor_scale is None and scheme.tensor_scaled:
-            raise InvalidValueError(f"Quantized: {scheme} needs a tensor_scale; pass 1.0 if the tensor has none")
+            raise InvalidValueError(f"Quantized: {scheme} needs a tensor_scale", "pass 1.0 if the tensor has none")
         if tensor_scale is not None:
             tensor_scale = check_tensor_scale("Quantized", tensor_scale, scheme, elements.shape, axis, elements.data)
             tensor_scale = frameworks.give(tensor_scale, elements.framework)
@@ -107,7 +107,7 @@ class Quantized(Node):
         return "\n".join(lines)
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
-        raise InvalidTypeError("a Quantized does not become a NumPy array by itself; use dequantize")
+        raise InvalidTypeError("a Quantized does not become a NumPy array by itself", "use dequantize")
 
     def __len__(self) -> int:
         return len(self.elements)
@@ -134,8 +134,8 @@ class Quantized(Node):
 
     def _needs_values(self, operation: str) -> InvalidTypeError:
         return InvalidTypeError(
-            f"{operation}: {self!r} does not give its values by itself; apply it to nf.dequantize(q), "
-            "or use `is` to test identity"
+            f"{operation}: {self!r} does not give its values by itself",
+            "apply it to nf.dequantize(q), or use `is` to test identity",
         )
 
     @property
@@ -162,8 +162,8 @@ class Quantized(Node):
             return self
         if self.axis < -2 and self.scheme.block[0] != 1 and self.scheme.block != (None, None):
             raise InvalidValueError(
-                f"T: blocks of {self.scheme} along axis {self.axis} also span the last axis, which cannot move; "
-                "transpose before quantizing"
+                f"T: blocks of {self.scheme} along axis {self.axis} also span the last axis, which cannot move",
+                "transpose before quantizing",
             )
         scales = self.scales.T if isinstance(self.scales, Array) else self.scales.swapaxes(-1, -2)
         return assemble(self, elements=self.elements.T, scales=scales, axis={-1: -2, -2: -1}.get(self.axis, self.axis))
@@ -172,15 +172,15 @@ class Quantized(Node):
         """Integers and slices. A selection that would split or reorder blocks is refused."""
         entries = basic_index("Quantized", index, self.shape)
         if entries is None:
-            raise InvalidIndexError(f"Quantized: cannot index with {index!r}; use integers and slices")
+            raise InvalidIndexError(f"Quantized: cannot index with {index!r}", "use integers and slices")
         if self.layout != "plain" and entries[-2:] != [range(length) for length in self.shape[-2:]]:
             raise InvalidIndexError(
-                f"Quantized: {index!r} cuts a matrix in the {self.layout} layout; call with_layout('plain') first"
+                f"Quantized: {index!r} cuts a matrix in the {self.layout} layout", "call with_layout('plain') first"
             )
         if not entries:
             return self
         if isinstance(entries[self.axis], int):
-            raise InvalidIndexError(f"Quantized: {index!r} removes the blocked axis; slice it on block boundaries")
+            raise InvalidIndexError(f"Quantized: {index!r} removes the blocked axis", "slice it on block boundaries")
         blocks = [self._blocks(axis - self.ndim, entry) for axis, entry in enumerate(entries)]
         axis = -sum(isinstance(entry, range) for entry in entries[self.axis :])
 
@@ -197,7 +197,7 @@ class Quantized(Node):
                 self, elements=elements, scales=select(self.scales, blocks), axis=axis, tensor_scale=tensor_scale
             )
         except InvalidValueError as error:
-            raise InvalidIndexError(f"Quantized: {index!r} leaves scales that do not fit; slice instead") from error
+            raise InvalidIndexError(f"Quantized: {index!r} leaves scales that do not fit", "slice instead") from error
         return result
 
     def _blocks(self, axis: int, entry: int | range) -> int | range:
@@ -223,8 +223,8 @@ class Quantized(Node):
                 range(entry.start // side * per_block, -(-entry.stop // side) * per_block) if side else range(per_block)
             )
         raise InvalidIndexError(
-            f"Quantized: {entry} of axis {axis} splits the blocks of {self.scheme}; "
-            f"slice with step 1 on multiples of {math.lcm(side or 1, runs)}, or dequantize first"
+            f"Quantized: {entry} of axis {axis} splits the blocks of {self.scheme}",
+            f"slice with step 1 on multiples of {math.lcm(side or 1, runs)}, or dequantize first",
         )
 
     def with_layout(self, name: str) -> Quantized:
@@ -326,7 +326,9 @@ def check_axis(operation: str, axis: Any, shape: tuple[int, ...]) -> int:
     """`axis` counted from the end."""
     ndim = len(shape) or 1
     if not isinstance(axis, int | np.integer) or not -ndim <= axis < ndim:
-        raise InvalidValueError(f"{operation}: axis is {axis!r} but the shape is {shape}; pass {-ndim} to {ndim - 1}")
+        raise InvalidValueError(
+            f"{operation}: axis is {axis!r} but the shape is {shape}", f"pass {-ndim} to {ndim - 1}"
+        )
     return int(axis) % ndim - ndim
 
 
@@ -337,8 +339,8 @@ def check_scales_shape(
     per_matrix = scheme.block == (None, None) and axis >= -2 and found == (*shape[:-2], *expected[-2:])
     if found != expected and not per_matrix:
         raise InvalidValueError(
-            f"{operation}: {scheme} of shape {shape} along axis {axis} has scales of shape {expected}, not {found}; "
-            "check the scheme and the axis, or reshape the scales"
+            f"{operation}: {scheme} of shape {shape} along axis {axis} has scales of shape {expected}, not {found}",
+            "check the scheme and the axis, or reshape the scales",
         )
 
 
@@ -347,19 +349,19 @@ def check_tensor_scale(
 ) -> Buffer:
     """`value` as a float32 buffer beside `like`."""
     if not scheme.tensor_scaled:
-        raise InvalidValueError(f"{operation}: {scheme} has no tensor scale; leave tensor_scale out")
+        raise InvalidValueError(f"{operation}: {scheme} has no tensor scale", "leave tensor_scale out")
     buffer = frameworks.take(operation, value)[0]
     if isinstance(value, int | float | list | tuple):
         buffer = _from_numbers(buffer, float32, like)
     if frameworks.dtype_of(buffer) != float32:
-        raise InvalidTypeError(f"{operation}: tensor_scale is {buffer.dtype}; pass a float or a float32 array")
+        raise InvalidTypeError(f"{operation}: tensor_scale is {buffer.dtype}", "pass a float or a float32 array")
     leading = shape[:-2] if axis >= -2 else ()
     if buffer.shape != leading and math.prod(buffer.shape) == 1:
         buffer = buffer.reshape(())
     if buffer.shape not in ((), leading):
         raise InvalidValueError(
-            f"{operation}: tensor_scale has shape {tuple(buffer.shape)}; pass one value"
-            + (f", or one per leading index, of shape {leading}" if leading else "")
+            f"{operation}: tensor_scale has shape {tuple(buffer.shape)}",
+            "pass one value" + (f", or one per leading index, of shape {leading}" if leading else ""),
         )
     return frameworks.beside(buffer, like)
 
@@ -384,12 +386,12 @@ def _part(name: str, value: Any, dtype: DType, scheme: Scheme, elements: Array |
             remedy = "wrap bit patterns with Array.from_codes or Array.from_bytes"
         elif elements is None and not found.is_narrow:
             remedy = "for values, use quantize"
-        raise InvalidTypeError(f"Quantized: the {name} of {scheme} are {dtype}, not {found or buffer.dtype}; {remedy}")
+        raise InvalidTypeError(f"Quantized: the {name} of {scheme} are {dtype}, not {found or buffer.dtype}", remedy)
     if elements is None:
         return array
     if (device := frameworks.device_of(buffer)) != elements.device:
         raise InvalidValueError(
-            f"Quantized: the elements are on {elements.device} but the {name} on {device}; move one"
+            f"Quantized: the elements are on {elements.device} but the {name} on {device}", "move one"
         )
     return frameworks.give(buffer, elements.framework) if array is None else with_framework(array, elements.framework)
 
@@ -400,18 +402,20 @@ def _in_tiling(name: str, part: Array, shape: tuple[int, ...], axis: int, tiling
     if part.tiling == tiling and (tiling is None or part.transposed == transposed):
         return part
     if part.tiling or tiling is None:
-        raise InvalidValueError(f"Quantized: the {name} are not in the {layout} layout; pass the layout that they have")
+        raise InvalidValueError(
+            f"Quantized: the {name} are not in the {layout} layout", "pass the layout that they have"
+        )
     *leading, rows, columns = swap_last(shape) if transposed else shape
     stored = (*leading, *tiling.padded(rows, part.dtype.row_bytes(columns)))
     if part.nbytes != math.prod(stored) or not part.packed:
         raise InvalidValueError(
-            f"Quantized: in the {layout} layout the {name} take {math.prod(stored)} packed bytes, not {part.nbytes}; "
-            f"if they are row-major, leave layout out and call with_layout({layout!r})"
+            f"Quantized: in the {layout} layout the {name} take {math.prod(stored)} packed bytes, not {part.nbytes}",
+            f"if they are row-major, leave layout out and call with_layout({layout!r})",
         )
     if not buffers.is_contiguous(part.data):
         raise InvalidValueError(
-            f"Quantized: the {name} are a strided view, so their order in the {layout} layout is unclear; "
-            "pass the stored bytes, and take .T of the result if you need it"
+            f"Quantized: the {name} are a strided view, so their order in the {layout} layout is unclear",
+            "pass the stored bytes, and take .T of the result if you need it",
         )
     return Array(part.data.reshape(stored), part.dtype, shape, True, transposed, tiling, part.framework)
 

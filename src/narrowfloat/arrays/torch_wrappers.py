@@ -27,8 +27,8 @@ def unwrap(operation: str, tensor: Any) -> Any:
     while functorch.is_functorch_wrapped_tensor(tensor):
         if functorch.is_batchedtensor(tensor):
             raise InvalidTypeError(
-                f"{operation}: torch.vmap cannot batch this call, whose input has the shape {tuple(tensor.shape)}; "
-                "call it outside vmap, on the whole batch or on each sample"
+                f"{operation}: torch.vmap cannot batch this call, whose input has the shape {tuple(tensor.shape)}",
+                "call it outside vmap, on the whole batch or on each sample",
             )
         if functorch.is_functionaltensor(tensor):
             raise functionalize_error(operation)
@@ -37,11 +37,11 @@ def unwrap(operation: str, tensor: Any) -> Any:
 
 
 def functionalize_error(operation: str) -> InvalidTypeError:
-    return InvalidTypeError(f"{operation}: torch.func.functionalize cannot follow this call; use torch.export")
+    return InvalidTypeError(f"{operation}: torch.func.functionalize cannot follow this call", "use torch.export")
 
 
 def refuse_jit_trace(operation: str) -> None:
     if sys.modules["torch"]._C._is_tracing():
         raise InvalidTypeError(
-            f"{operation}: torch.jit.trace would record the result as a constant; use torch.export or torch.compile"
+            f"{operation}: torch.jit.trace would record the result as a constant", "use torch.export or torch.compile"
         )

@@ -34,12 +34,12 @@ def to_torchao(q: Quantized, dtype: DTypeLike) -> Any:
     scheme, block = q.scheme, q.scheme.block[1] or 0
     is_mx = scheme.element in _MX_ELEMENTS and scheme == _mx_scheme(scheme.element, block or 1)
     if not is_mx and replace(scheme, tensor_scaled=scheme.scale == nvfp4.scale) != nvfp4:
-        raise InvalidValueError(f"to_torchao: torchao has no tensor for {scheme}; use an MX scheme or nvfp4")
+        raise InvalidValueError(f"to_torchao: torchao has no tensor for {scheme}", "use an MX scheme or nvfp4")
     if q.transform:
-        raise InvalidValueError(f"to_torchao: torchao would not undo {q.transform}; quantize without a transform")
+        raise InvalidValueError(f"to_torchao: torchao would not undo {q.transform}", "quantize without a transform")
     _check_shape(q, is_mx, block)
     if (values := parse_dtype("to_torchao", dtype)[0]).is_narrow:
-        raise InvalidValueError(f"to_torchao: dtype is {values}; pass that of the values, such as bfloat16")
+        raise InvalidValueError(f"to_torchao: dtype is {values}", "pass that of the values, such as bfloat16")
     require("torchao", "to_torchao")
     torch, module = sys.modules["torch"], require(_MX_MODULE if is_mx else _NVFP4_MODULE, "to_torchao")
 
@@ -73,13 +73,15 @@ def from_torchao(tensor: Any) -> Quantized:
         elements_by_name = {name: element for element, name in _MX_ELEMENTS.items()}
         element = elements_by_name.get(str(tensor.elem_dtype).removeprefix("torch."))
         if element is None:
-            raise InvalidValueError(f"from_torchao: unknown elements {tensor.elem_dtype}; dequantize the tensor")
+            raise InvalidValueError(f"from_torchao: unknown elements {tensor.elem_dtype}", "dequantize the tensor")
         scheme = _mx_scheme(element, tensor.block_size)
     elif frameworks.is_instance(tensor, _NVFP4_MODULE, "NVFP4Tensor"):
         scheme = replace(nvfp4, block=(1, tensor.block_size))
         t = 1.0 if tensor.per_tensor_scale is None else tensor.per_tensor_scale.reshape(-1)
     else:
-        raise InvalidTypeError(f"from_torchao: the input is a {type(tensor).__name__}; pass an MXTensor or NVFP4Tensor")
+        raise InvalidTypeError(
+            f"from_torchao: the input is a {type(tensor).__name__}", "pass an MXTensor or NVFP4Tensor"
+        )
 
     data, scales = (frameworks.take("from_torchao", part)[0] for part in (tensor.qdata, tensor.scale))
     data, scales = frameworks.view(data, "uint8"), frameworks.view(scales, "uint8")
@@ -90,7 +92,8 @@ def from_torchao(tensor: Any) -> Quantized:
     if (elements.T if transposed else elements).shape != tuple(tensor.shape):
         raise InvalidValueError(
             f"from_torchao: a tensor of shape {tuple(tensor.shape)} has data of shape {tuple(tensor.qdata.shape)} and "
-            f"strides {tensor.qdata.stride()}, so its blocked axis is unclear; convert it before taking views"
+            f"strides {tensor.qdata.stride()}, so its blocked axis is unclear",
+            "convert it before taking views",
         )
 
     layout = "cublas" if tensor.is_swizzled_scales else "plain"

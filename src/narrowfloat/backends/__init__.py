@@ -31,7 +31,7 @@ def load(name: str) -> Backend:
     try:
         return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
     except ImportError as error:
-        raise UnavailableError(f"the {name} back end cannot be loaded ({error}); {_REMEDIES[name]}") from error
+        raise UnavailableError(f"the {name} back end cannot be loaded ({error})", f"{_REMEDIES[name]}") from error
 
 
 def backends_available() -> dict[str, str]:

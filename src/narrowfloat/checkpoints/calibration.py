@@ -37,7 +37,7 @@ def restore(source: Source, reading: Reading) -> Reading:
         return reading
     entries, what = dict(reading.entries), f"{source.path}: {CALIBRATION}"
     if not str(version := found.get("version")).startswith("1."):
-        raise CheckpointError(f"{what} is in version {version}, and this release reads {_VERSION}; upgrade it")
+        raise CheckpointError(f"{what} is in version {version}, and this release reads {_VERSION}", "upgrade it")
     try:
         for name, scheme in found["activations"].items():
             entries[name] = replace(entries[name], activations=parse_scheme("activations", scheme))
@@ -49,5 +49,5 @@ def restore(source: Source, reading: Reading) -> Reading:
             entries[name] = Entry("float32", values.shape, (), values.nbytes, read, factor=factor, form=scale["form"])
         kv_cache = parse_scheme("kv_cache", found["kv_cache"]) if found["kv_cache"] else reading.kv_cache
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        raise CheckpointError(f"{what} does not fit the checkpoint ({error!r}); restore it, or remove it") from None
+        raise CheckpointError(f"{what} does not fit the checkpoint ({error!r})", "restore it, or remove it") from None
     return replace(reading, entries=entries, kv_cache=kv_cache)

@@ -70,9 +70,9 @@ def convert_checkpoint(
     to = _parse_target(to)
     wish = None if scheme is None else parse_scheme("convert", scheme)
     if to in PLAIN_TARGETS and wish:
-        raise InvalidValueError(f"convert: {to} has no scheme, so {wish} has no use; name a dialect, or drop it")
+        raise InvalidValueError(f"convert: {to} has no scheme, so {wish} has no use", "name a dialect, or drop it")
     if scale_rule is not None and not requantize:
-        raise InvalidValueError(f"convert: the scale rule {scale_rule!r} is only for requantizing; pass --requantize")
+        raise InvalidValueError(f"convert: the scale rule {scale_rule!r} is only for requantizing", "pass --requantize")
     device = check_device("convert", device)
     request = _Request(to, parse_loaders("convert", loaders), wish, bool(requantize), scale_rule, device)
     job = Job(Path(output).expanduser(), max_shard_bytes, executor, progress)
@@ -131,8 +131,8 @@ def _run(checkpoint: Checkpoint, request: _Request, job: Job) -> Conversion:
     encoder, model = plan.verdict.output.encoder, plan.verdict.output.model
     if homes and (encoder.IS_ONE_FILE or not encoder.IS_INDEXED):
         raise CheckpointError(
-            f"convert: {to} has no place for the second file of weights {min(homes.values())}; "
-            "move it out of the folder, or choose another dialect"
+            f"convert: {to} has no place for the second file of weights {min(homes.values())}",
+            "move it out of the folder, or choose another dialect",
         )
     files: dict[str, list[Step]] = {"": []}
     for step in plan.steps:
@@ -171,7 +171,7 @@ def _alternatives(checkpoint: Checkpoint, request: _Request) -> list[str]:
 def _quantized(checkpoint: Checkpoint, request: _Request) -> _Plan:
     encoder, entries = planning.make_encoder(DIALECTS[request.to].Encoder, checkpoint), checkpoint.entries
     if not any(entry.scheme for entry in entries.values()):
-        raise CheckpointError(f"{checkpoint.path} has no quantized weight; use quantize --dialect {request.to}")
+        raise CheckpointError(f"{checkpoint.path} has no quantized weight", f"use quantize --dialect {request.to}")
     classified = planning.classify(checkpoint)
     candidates = (
         replace(_weight(checkpoint, each), transform=None) for each in classified if entries[each.name].scheme
@@ -314,11 +314,12 @@ def _target(encoder: Encoder, request: _Request, source: Weight) -> Weight | Non
         return replace(source, scheme=best, per_matrix=source.per_matrix and keeps_span)
     best = min(choices(replace(source, transform=None)), key=distance, default=None) if is_matrix else None
     if best is None and request.scheme:
-        raise CheckpointError(f"{request.to} has no {request.scheme} for {what}; choose another scheme, or none")
+        raise CheckpointError(f"{request.to} has no {request.scheme} for {what}", "choose another scheme, or none")
     if not request.requantize:
         raise CheckpointError(
-            f"{request.scheme or request.to} cannot hold {what}, without losing precision; pass --requantize to store "
-            f"it as {best or encoder.dtype}, or {'drop --scheme' if request.scheme else 'convert to narrowfloat'}"
+            f"{request.scheme or request.to} cannot hold {what}, without losing precision",
+            f"pass --requantize to store "
+            f"it as {best or encoder.dtype}, or {'drop --scheme' if request.scheme else 'convert to narrowfloat'}",
         )
     return planning.to_be_quantized(encoder, replace(source, scheme=best)) if best else None
 

@@ -42,8 +42,8 @@ def with_quantized_second_weights(checkpoint: Checkpoint) -> tuple[Checkpoint, d
             continue
         if twice := source.tensors.keys() & file.tensors.keys():
             raise CheckpointError(
-                f"{alone.path} is quantized, and has the tensor {min(twice)!r} that the model has too; "
-                "move it out of the folder, and convert it on its own"
+                f"{alone.path} is quantized, and has the tensor {min(twice)!r} that the model has too",
+                "move it out of the folder, and convert it on its own",
             )
         companions = {key: path for key, path in source.companions.items() if key != name}
         source = replace(

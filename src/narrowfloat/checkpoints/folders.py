@@ -22,15 +22,17 @@ def check_unused(output: Path) -> None:
         raise CheckpointError(f"{output} names a file, but the output is a folder, with the weights and a config.json")
     if not _is_unused(output):
         _remove_stopped_jobs(output.resolve())  # one may have been killed just after it had finished
-        raise CheckpointError(f"{output} already exists; remove it, or choose another output")
+        raise CheckpointError(f"{output} already exists", "remove it, or choose another output")
     if output.exists() and (output.samefile(Path.cwd()) or os.path.ismount(output)):
-        raise CheckpointError(f"{output} is the working folder or a mount point; name a new folder inside it")
+        raise CheckpointError(f"{output} is the working folder or a mount point", "name a new folder inside it")
 
 
 def check_outside(output: Path, source: Path) -> None:
     """Refuses an output in the source's folder."""
     if any(folder.exists() and folder.samefile(source) for folder in (output, *output.resolve().parents)):
-        raise CheckpointError(f"{output} is inside the source, {source}, which is never changed; choose another output")
+        raise CheckpointError(
+            f"{output} is inside the source, {source}, which is never changed", "choose another output"
+        )
 
 
 def check_room(output: Path, folder: Path, n_bytes: int) -> None:
@@ -139,11 +141,11 @@ def _scratch_beside(path: Path) -> Iterator[Path]:
 
 
 def busy(output: Path) -> CheckpointError:
-    return CheckpointError(f"another process is writing {output}; wait for it, or stop it")
+    return CheckpointError(f"another process is writing {output}", "wait for it, or stop it")
 
 
 def not_written(output: Path, error: OSError, sequel: str) -> CheckpointError:
-    return CheckpointError(f"could not write {output}: {error.strerror or error}; {sequel}")
+    return CheckpointError(f"could not write {output}: {error.strerror or error}", sequel)
 
 
 def sync(path: Path) -> None:

@@ -216,7 +216,7 @@ def _split_path(name: HubName, commit: _Commit, names: Collection[str]) -> tuple
     weights = filter(None, map(filenames.weight_file, names))
     choices = sorted({part for each in weights for part in (each.name, each.folder) if part})
     remedy = suggest(name.path, choices) if choices else "that repository has no weights"
-    raise CheckpointError(f"{name} does not exist here, and {name.repo} on the hub has no {name.path}; {remedy}")
+    raise CheckpointError(f"{name} does not exist here, and {name.repo} on the hub has no {name.path}", remedy)
 
 
 def _cached_part(
@@ -298,7 +298,7 @@ def _explained(name: HubName) -> Iterator[None]:
     except Exception as error:  # as in `_commit`
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
             raise CheckpointError(
-                f"could not store {name}'s files: {error.strerror}; make room, or point HF_HOME at another disk"
+                f"could not store {name}'s files: {error.strerror}", "make room, or point HF_HOME at another disk"
             ) from error
         raise _not_fetched(name, error) from error
 
@@ -315,12 +315,12 @@ def _not_fetched(name: HubName, error: BaseException) -> CheckpointError:
         )
     if isinstance(error, errors.RevisionNotFoundError):
         return CheckpointError(
-            f"{name.repo} on the hub has no revision {name.revision!r}; "
-            "name a branch, a tag or a commit, and write a / in a branch's name as %2F"
+            f"{name.repo} on the hub has no revision {name.revision!r}",
+            "name a branch, a tag or a commit, and write a / in a branch's name as %2F",
         )
     if isinstance(error, errors.RepositoryNotFoundError):
         return CheckpointError(
-            f"{name} does not exist, here or on the hub; check the name, and for a private model run `hf auth login`"
+            f"{name} does not exist, here or on the hub", "check the name, and for a private model run `hf auth login`"
         )
     if isinstance(error, errors.OfflineModeIsEnabled):
         remedy = "check the name, or unset HF_HUB_OFFLINE"
@@ -329,7 +329,7 @@ def _not_fetched(name: HubName, error: BaseException) -> CheckpointError:
     else:
         remedy = "check the name and the network, and for a private or gated model run `hf auth login`"
     return CheckpointError(
-        f"{name} does not exist here, and could not be fetched from the hub ({_reason(error)}); {remedy}"
+        f"{name} does not exist here, and could not be fetched from the hub ({_reason(error)})", remedy
     )
 
 
@@ -338,9 +338,9 @@ def _incomplete(name: HubName, commit: _Commit, lacking: str) -> CheckpointError
     snapshot = _cache(name.repo) / "snapshots" / commit.sha
     others = sorted(each.name for each in snapshot.parent.iterdir() if each != snapshot and each.is_dir())
     return CheckpointError(
-        f"{name} could not be fetched from the hub ({_reason(commit.failure)}), and the cache lacks {lacking}; "
+        f"{name} could not be fetched from the hub ({_reason(commit.failure)}), and the cache lacks {lacking}",
         f"try again when the hub answers. What the cache has is in {snapshot}, which can be passed as a folder"
-        + (f", and it also has files of {name._replace(revision=others[0])}" if others else "")
+        + (f", and it also has files of {name._replace(revision=others[0])}" if others else ""),
     )
 
 

@@ -49,8 +49,8 @@ def parse(text: str) -> HubName | None:
         if not is_address:
             return None
         raise CheckpointError(
-            f"{text} is not the address of a model on the hub ({error}); pass owner/name, or download the file first"
+            f"{text} is not the address of a model on the hub ({error})", "pass owner/name, or download the file first"
         ) from None
     if uri.type != "model":
-        raise CheckpointError(f"{text} is a {uri.type}, not a model; fetch it with `hf download`, and pass the path")
+        raise CheckpointError(f"{text} is a {uri.type}, not a model", "fetch it with `hf download`, and pass the path")
     return HubName(uri.id, uri.revision, uri.path_in_repo)

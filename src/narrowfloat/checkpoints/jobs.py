@@ -70,7 +70,7 @@ class Job:
     def check(self, operation: str) -> None:
         tasks.check_executor(operation, self.executor)
         if self.max_shard_bytes < 1:
-            raise InvalidValueError(f"{operation}: max_shard_bytes is {self.max_shard_bytes}; pass a positive number")
+            raise InvalidValueError(f"{operation}: max_shard_bytes is {self.max_shard_bytes}", "pass a positive number")
         folders.check_unused(self.output)
 
     def run(self, source: Source, work: Work, options: object) -> tuple[tuple[TensorReport, ...], int]:
@@ -85,7 +85,7 @@ class Job:
         written = {*documents, *(shard.name for shard in shards), f"{encoder.stem}.safetensors.index.json"}
         if taken := written.intersection(source.companions):
             raise CheckpointError(
-                f"{source.companions[min(taken)]} is no part of the model, but the output needs its name; rename it"
+                f"{source.companions[min(taken)]} is no part of the model, but the output needs its name", "rename it"
             )
         plan = [(shard.name, shard.specs) for shard in shards]
         stamps = [(each.path.name, each.stamp) for each in source.origins]
@@ -122,7 +122,7 @@ class Job:
                         record(*finished)
             for name, path in source.companions.items():
                 if not path.exists():  # which would be taken for a failure to write
-                    raise CheckpointError(f"{path} was removed meanwhile; start again once the source is whole")
+                    raise CheckpointError(f"{path} was removed meanwhile", "start again once the source is whole")
                 (result / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, result / name)
             for name, content in work.generated_files.items():
@@ -146,7 +146,7 @@ def _split(work: Work, max_bytes: int) -> list[_Shard]:
     open_until = len(steps) if encoder.IS_ONE_FILE else 0  # the last step that has to be in this shard
     for index, (step, specs) in enumerate(zip(steps, all_specs, strict=True)):
         if twice := names.intersection(specs):
-            raise CheckpointError(f"the output would have two tensors named {min(twice)!r}; rename or --exclude one")
+            raise CheckpointError(f"the output would have two tensors named {min(twice)!r}", "rename or --exclude one")
         names.update(specs)
         nbytes = sum(spec.nbytes for spec in specs.values())
         if index > open_until and shards[-1].nbytes + nbytes > max_bytes:

@@ -40,7 +40,7 @@ def parse_object(text: bytes | memoryview, what: str, may_repeat: bool = True) -
     except CheckpointError:
         raise
     except RecursionError:
-        raise CheckpointError(f"{what} is nested too deeply to be read; {RESTORE}") from None
+        raise CheckpointError(f"{what} is nested too deeply to be read", RESTORE) from None
     except ValueError as error:
         raise CheckpointError(f"{what} {impostor(start) or f'is not valid JSON: {error}'}") from None
     if not isinstance(value, dict):

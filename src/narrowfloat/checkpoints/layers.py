@@ -201,9 +201,10 @@ def matching(flag: str, patterns: Sequence[str], what: str, names: list[str]) ->
         if not (matches := {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")}):
             kinds = list(dict.fromkeys(map(family, names)))
             raise CheckpointError(
-                f"{flag} {pattern!r} matches no {what}; patterns are globs over whole parts of names such as "
+                f"{flag} {pattern!r} matches no {what}",
+                "patterns are globs over whole parts of names such as "
                 + ", ".join(map(repr, kinds[:4]))
-                + (" (a head that is tied to the embedding is not stored)" if pattern.strip("*.") in HEADS else "")
+                + (" (a head that is tied to the embedding is not stored)" if pattern.strip("*.") in HEADS else ""),
             )
         found |= matches
     return found

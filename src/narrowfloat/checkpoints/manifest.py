@@ -125,10 +125,10 @@ def of_file(where: str, name: str, names: Collection[str], fetch: Fetch, may_be_
     """The manifest of the file `name` on its own, or None if it opens with its folder, `where`, which holds `names`."""
     file = weight_file(name)
     if name.lower().endswith(".json") and not is_index(name):
-        raise CheckpointError(f"{where}/{name} is not a file of tensors; pass one, or the model's folder")
+        raise CheckpointError(f"{where}/{name} is not a file of tensors", "pass one, or the model's folder")
     if file and file.suffix == "safetensors" and file.is_one_of_several:
         if not may_be_shard:
-            raise CheckpointError(f"{where}/{name} is one shard of several; pass the folder that holds them all")
+            raise CheckpointError(f"{where}/{name} is one shard of several", "pass the folder that holds them all")
     elif file and _belongs_to_folder(file, names, fetch):
         return None
     return Manifest(name, {}, gguf.split_names(name), {}, {}, {})
@@ -162,8 +162,8 @@ def entry_point(where: str, names: Collection[str], config: Mapping[str, Any] | 
     if configured := _configured_weights(where, config or {}):
         if configured not in names:
             raise CheckpointError(
-                f"{where} lacks {configured}, which its config names as transformers_weights; "
-                "restore that file, or remove the key"
+                f"{where} lacks {configured}, which its config names as transformers_weights",
+                "restore that file, or remove the key",
             )
         return configured
     files = [file for file in _weight_files(names) if not file.folder and not file.is_adapter]
@@ -174,8 +174,8 @@ def entry_point(where: str, names: Collection[str], config: Mapping[str, Any] | 
         candidates = [file for file in candidates if _rank(file) == best]
         if pickled_model and not candidates[0].has_model_stem:
             raise CheckpointError(
-                f"{where} has its model in {pickled_model}, a pickle, which could run code and is never opened; "
-                f"convert it to safetensors or, if {candidates[0].name} holds the same model, rename that to {WEIGHTS}"
+                f"{where} has its model in {pickled_model}, a pickle, which could run code and is never opened",
+                f"convert it to safetensors or, if {candidates[0].name} holds the same model, rename that to {WEIGHTS}",
             )
         return _only_model(where, candidates)
     ggufs = [file for file in files if file.suffix == "gguf"]
@@ -183,8 +183,8 @@ def entry_point(where: str, names: Collection[str], config: Mapping[str, Any] | 
     models = sorted({(file.family, file.shard and file.shard[1]): file.name for file in reversed(ggufs)}.values())
     if len(models) > 1:
         raise CheckpointError(
-            f"{where} has {len(models)} GGUF models, such as {models[0]} and {models[1]}; "
-            f"pass one's file, as in {where}/{models[0]}"
+            f"{where} has {len(models)} GGUF models, such as {models[0]} and {models[1]}",
+            f"pass one's file, as in {where}/{models[0]}",
         )
     if models:
         return models[0]
@@ -225,12 +225,12 @@ def _only_model(where: str, files: list[WeightFile]) -> str:
         return names[0]
     if any(file.shard for file in found):
         raise CheckpointError(
-            f"{where} has {names[0]} but no {INDEX} to say which files make up the model; "
-            "restore the index, or pass one whole file"
+            f"{where} has {names[0]} but no {INDEX} to say which files make up the model",
+            "restore the index, or pass one whole file",
         )
     raise CheckpointError(
-        f"{where} has {names[0]} and {names[1]}, but no {INDEX} to say which files make up the model; "
-        f"restore the index, or pass one whole file, as in {where}/{names[0]}"
+        f"{where} has {names[0]} and {names[1]}, but no {INDEX} to say which files make up the model",
+        f"restore the index, or pass one whole file, as in {where}/{names[0]}",
     )
 
 
@@ -293,7 +293,8 @@ def _configured_weights(where: str, config: Mapping[str, Any]) -> str | None:
     if file is None or file.suffix != "safetensors" or file.is_adapter or _leads_outside(name):
         raise CheckpointError(
             f"{where}: its config has the transformers_weights {name!r}, which is no model's safetensors file or index "
-            "inside the folder; correct the key, or remove it"
+            "inside the folder",
+            "correct the key, or remove it",
         )
     return str(PurePosixPath(name))
 

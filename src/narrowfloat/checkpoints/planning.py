@@ -31,8 +31,8 @@ def check_no_scale_is_ignored(operation: str, checkpoint: Checkpoint) -> None:
     source = checkpoint.source
     if checkpoint.dialect == "plain" and holds_codes(source) and (evidence := quantization_evidence(source)):
         raise CheckpointError(
-            f"{operation}: {source.path} is quantized ({evidence}), and read as plain its scales would not be applied; "
-            f"{NAME_DIALECT}, or start from the original model"
+            f"{operation}: {source.path} is quantized ({evidence}), and read as plain its scales would not be applied",
+            f"{NAME_DIALECT}, or start from the original model",
         )
 
 
@@ -59,7 +59,7 @@ def model_dtype(checkpoint: Checkpoint) -> DType:
         name = max(sizes, key=sizes.__getitem__)
     dtype = dtypes.ALL_DTYPES.get(str(name))
     if dtype is None or dtype.is_narrow:
-        raise CheckpointError(f"config.json has the dtype {name!r}; set it to bfloat16, float16 or float32")
+        raise CheckpointError(f"config.json has the dtype {name!r}", "set it to bfloat16, float16 or float32")
     return dtypes.float32 if dtype == dtypes.float64 else dtype
 
 
@@ -89,8 +89,9 @@ def files_from_header(operation: str, checkpoint: Checkpoint, target: str, loade
         if tuple(loaders) == (OURS,):
             return {}
         raise CheckpointError(
-            f"{operation}: {str(error).partition(';')[0]}; put the file in a folder with the model's own tokenizer "
-            "files and pass that folder, or pass --for narrowfloat to go without a tokenizer"
+            f"{operation}: {str(error).partition(';')[0]}",
+            "put the file in a folder with the model's own tokenizer "
+            "files and pass that folder, or pass --for narrowfloat to go without a tokenizer",
         ) from None
 
 
@@ -105,7 +106,8 @@ def reads_back(operation: str, output: Output) -> Callable[[Path], None] | None:
                 return
         raise CheckpointError(
             f"{operation}: a reader of {output.dialect} would take the model's own {listed(found)} for a part of a "
-            f"quantized tensor; pass {'--to' if operation == 'convert' else '--dialect'} narrowfloat"
+            f"quantized tensor",
+            f"pass {'--to' if operation == 'convert' else '--dialect'} narrowfloat",
         )
 
     return verify if found and output.dialect != OURS else None
@@ -122,7 +124,7 @@ def spec_of(name: str, entry: Entry) -> Spec:
         return Spec("F32", entry.shape)
     if entry.dtype not in DTYPE_NAMES:
         entry.read()  # one that this release cannot read says so
-        raise CheckpointError(f"tensor {name!r} is {entry.dtype}, which safetensors has no name for; use nf.save")
+        raise CheckpointError(f"tensor {name!r} is {entry.dtype}, which safetensors has no name for", "use nf.save")
     return Spec(DTYPE_NAMES[entry.dtype], entry.shape)
 
 

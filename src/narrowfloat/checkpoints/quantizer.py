@@ -103,8 +103,8 @@ def _finite(name: str, piece: Quantized) -> Quantized:
     scales = dequantize(piece.scales) if piece.scheme.scale.is_narrow else np.asarray(piece.scales)
     if not np.isfinite(scales).all():  # a block with NaN or infinity gets a NaN scale
         raise CheckpointError(
-            f"tensor {name!r} holds NaN or infinity (as float32), so the source is probably damaged; "
-            "repair it, or keep the tensor as it is with --exclude"
+            f"tensor {name!r} holds NaN or infinity (as float32), so the source is probably damaged",
+            "repair it, or keep the tensor as it is with --exclude",
         )
     return piece
 
@@ -122,7 +122,8 @@ def _check_in_range(name: str, scheme: Scheme, errors: Errors) -> None:
     if scheme.scale.exponent_bits < 8 and is_fine_grained and sqnr < 6 * element.mantissa_bits + 8:
         raise CheckpointError(
             f"tensor {name!r} is too small or too large for the {scheme.scale} scales of this output, and would "
-            f"keep an SQNR of only {sqnr:.1f} dB; pass --scheme mxfp{element.bits}, whose scales have a wider range"
+            f"keep an SQNR of only {sqnr:.1f} dB",
+            f"pass --scheme mxfp{element.bits}, whose scales have a wider range",
         )
 
 

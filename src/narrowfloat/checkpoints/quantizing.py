@@ -147,7 +147,7 @@ def _open_unquantized(source: str | os.PathLike[str]) -> Checkpoint:
             evidence = evidence or f"it has the {tensor.spec.dtype} tensor {name!r}"
     if evidence:
         raise CheckpointError(
-            f"{opened.path} is already quantized: {evidence}; start from the original model, or use convert"
+            f"{opened.path} is already quantized: {evidence}", "start from the original model, or use convert"
         )
     return interpret(opened)
 
@@ -170,7 +170,8 @@ def _check_held(dialect: str, encoder: Encoder, scheme: Scheme, weights: list[We
     if misfits[0].role is Role.CONV1D:
         raise CheckpointError(
             f"{dialect} cannot hold {listed(misfits)}, stored (in, out) like GPT-2's Conv1D, so that its loaders "
-            "scale them correctly; pass --dialect narrowfloat"
+            "scale them correctly",
+            "pass --dialect narrowfloat",
         )
     fitting = [name for name, other in SCHEMES.items() if next(refused(other), None) is None]
     remedies = [f"choose from {', '.join(fitting)}"] if fitting else []

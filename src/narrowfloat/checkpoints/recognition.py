@@ -30,27 +30,27 @@ def recognize(source: Source) -> str:
     if len(found) == 1:
         return found[0]
     if found:
-        raise CheckpointError(f"{source.path} shows signs of both {found[0]} and {found[1]}; {NAME_DIALECT}")
+        raise CheckpointError(f"{source.path} shows signs of both {found[0]} and {found[1]}", NAME_DIALECT)
 
     method = quantization_config(source).get("quant_method")
     by_name = (maker for name in source.tensors for end, maker in _INTEGER_NAMES.items() if name.endswith(end))
     if maker := method if str(method).lower() in _INTEGER_METHODS else next(by_name, None):
         raise CheckpointError(
-            f"{source.path} is quantized by {maker}, whose elements are not FP8, FP6 or FP4; "
-            "start from the original model"
+            f"{source.path} is quantized by {maker}, whose elements are not FP8, FP6 or FP4",
+            "start from the original model",
         )
     if method:
-        raise CheckpointError(f"{source.path} has the quant_method {method!r}, which is not understood; {AS_STORED}")
+        raise CheckpointError(f"{source.path} has the quant_method {method!r}, which is not understood", AS_STORED)
     evidence = quantization_evidence(source)
     if not evidence and not holds_codes(source):
         return "plain"
     if lacking := [f"as {name} it lacks {what}" for name, each in DIALECTS.items() if (what := each.lacks(source))]:
         raise CheckpointError(
-            f"{source.path} is quantized, but does not say how: {', and '.join(lacking)}; "
-            f"restore that, or {NAME_DIALECT}"
+            f"{source.path} is quantized, but does not say how: {', and '.join(lacking)}",
+            f"restore that, or {NAME_DIALECT}",
         )
     if evidence:
-        raise CheckpointError(f"{source.path} is quantized in an unknown dialect: {evidence}; {AS_STORED}")
+        raise CheckpointError(f"{source.path} is quantized in an unknown dialect: {evidence}", AS_STORED)
     return "plain"
 
 
@@ -83,8 +83,8 @@ def _check_leftovers(source: Source, dialect: str, names: list[str]) -> None:
     for name in names:
         stored = source.tensors[name].spec.dtype
         if QUANTIZED_NAME.search(name):
-            raise CheckpointError(f"{source.path}: {name!r} has no meaning that we know in {dialect}; {AS_STORED}")
+            raise CheckpointError(f"{source.path}: {name!r} has no meaning that we know in {dialect}", AS_STORED)
         if name.endswith(".weight") and (stored not in FLOATS or FLOATS[stored].is_narrow):
             raise CheckpointError(
-                f"{source.path}: {name!r} is {stored}, but has no scale that {dialect} knows; {AS_STORED}"
+                f"{source.path}: {name!r} is {stored}, but has no scale that {dialect} knows", AS_STORED
             )

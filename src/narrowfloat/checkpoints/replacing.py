@@ -74,7 +74,7 @@ def _swap(folder: Path, scratch: Path) -> None:
     for name in incoming - outgoing:
         if os.path.lexists(folder / name) and not _is_overwritten(name):
             raise CheckpointError(
-                f"{folder / name} is no part of a model there, but the new one needs its name; move it"
+                f"{folder / name} is no part of a model there, but the new one needs its name", "move it"
             )
     outgoing |= {name for name in incoming if os.path.lexists(folder / name)}
     inside = Path(_SCRATCH)
@@ -117,7 +117,7 @@ def _moves(folder: Path) -> list[tuple[str, str]]:
     moves = list(jsonfile.read_object(journal).items())
     for name in chain(*moves):
         if not (isinstance(name, str) and name.isprintable() and Path(name).name and _is_inside(folder / name, root)):
-            raise CheckpointError(f"{journal} names {name!r}, which is outside its folder; remove {journal.parent}")
+            raise CheckpointError(f"{journal} names {name!r}, which is outside its folder", f"remove {journal.parent}")
     return moves
 
 

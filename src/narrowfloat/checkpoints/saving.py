@@ -35,7 +35,7 @@ def save(
     container = containers.for_writing(path)
     strings = _check_metadata(metadata or {})
     if not isinstance(tensors, Mapping):
-        raise InvalidTypeError(f"save: tensors is a {type(tensors).__name__}; pass a mapping of names to tensors")
+        raise InvalidTypeError(f"save: tensors is a {type(tensors).__name__}", "pass a mapping of names to tensors")
 
     # Each tensor is looked up twice, so that a lazy mapping never has more than one in memory.
     specs: dict[str, Spec] = {}
@@ -57,16 +57,16 @@ def save(
 
 def _store(name: object, tensors: Mapping[str, Any], dtypes: Container[str]) -> Stored:
     if not _is_text(name):
-        raise InvalidTypeError(f"save: the name {name!r} is not text; use strings that UTF-8 can encode")
+        raise InvalidTypeError(f"save: the name {name!r} is not text", "use strings that UTF-8 can encode")
     assert isinstance(name, str)
     value, operation = tensors[name], f"save: tensor {name!r}"
     if not isinstance(value, Array | Quantized):
         if isinstance(value, int | float | list | tuple) and not hasattr(value, "dtype"):
-            raise InvalidTypeError(f"{operation} is a {type(value).__name__}, which has no dtype; make it an array")
+            raise InvalidTypeError(f"{operation} is a {type(value).__name__}, which has no dtype", "make it an array")
         value = take_any(operation, getattr(value, "resolve_conj", lambda: value)())[0]
         if not isinstance(value, Array):
             if (dtype := DTYPE_NAMES.get(frameworks.dtype_name(value))) not in dtypes:
-                raise InvalidTypeError(f"{operation} is {value.dtype}, which the file has no name for; convert it")
+                raise InvalidTypeError(f"{operation} is {value.dtype}, which the file has no name for", "convert it")
             return Stored({}, {name: Spec(str(dtype), tuple(value.shape))}, {name: value})
     return narrowfloat.store(name, value, dtypes, tensors)
 
@@ -81,9 +81,9 @@ def _kept_metadata(loaded: Checkpoint, specs: Mapping[str, Spec]) -> dict[str, s
 
 def _check_metadata(metadata: Mapping[str, str]) -> dict[str, str]:
     if not (isinstance(metadata, Mapping) and all(_is_text(key) and _is_text(metadata[key]) for key in metadata)):
-        raise InvalidTypeError(f"save: metadata is {metadata!r}; pass a mapping of strings to strings")
+        raise InvalidTypeError(f"save: metadata is {metadata!r}", "pass a mapping of strings to strings")
     if narrowfloat.KEY in metadata:
-        raise InvalidValueError(f"save: the metadata key {narrowfloat.KEY!r} holds our description; choose another")
+        raise InvalidValueError(f"save: the metadata key {narrowfloat.KEY!r} holds our description", "choose another")
     return dict(metadata)
 
 

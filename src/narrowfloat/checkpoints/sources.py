@@ -94,7 +94,7 @@ def open_source(source: str | os.PathLike[str], *, headers_only: bool = False) -
     path = Path(os.path.expanduser(source))  # noqa: PTH111  (Path's own raises for ~name if there is no such user)
     if not os.path.exists(path):  # noqa: PTH110  (Path's own raises for a URL that is too long to be a path)
         if not (name := isinstance(source, str) and hub_names.parse(source)):
-            raise CheckpointError(f"{path} does not exist; pass a file, a folder or a hub id (owner/name)")
+            raise CheckpointError(f"{path} does not exist", "pass a file, a folder or a hub id (owner/name)")
         if not headers_only:
             return _open(*hub.fetch(name))
         with tempfile.TemporaryDirectory() as scratch:
@@ -102,7 +102,7 @@ def open_source(source: str | os.PathLike[str], *, headers_only: bool = False) -
     if path.is_dir():
         return _open_folder(path)
     if not path.is_file():
-        raise CheckpointError(f"{path} is not a file of tensors; pass one, or the model's folder")
+        raise CheckpointError(f"{path} is not a file of tensors", "pass one, or the model's folder")
     folder, beside = path.parent, [each.name for each in path.parent.glob("*")]
     if lone := manifest.of_file(str(folder), path.name, beside, folder.joinpath, may_be_shard=headers_only):
         return replace(_open(folder, lone, str(folder), may_be_shard=headers_only), path=path)
@@ -191,7 +191,7 @@ def _is_needed(name: str) -> bool:
 
 def _check_present(path: Path) -> None:
     if not path.exists():
-        raise CheckpointError(f"{path} is a link to a file that is missing; {RESTORE}")
+        raise CheckpointError(f"{path} is a link to a file that is missing", RESTORE)
     if path.is_file():
         with path.open("rb") as file:
             if (start := file.read(64)).startswith(jsonfile.LFS_POINTER):
@@ -215,16 +215,16 @@ def _read_shards(folder: Path, found: manifest.Manifest) -> dict[Path, File]:
     index, files, names = folder / found.entry, {}, set[str]()
     for shard in map(folder.joinpath, found.weights):
         if not shard.is_file():
-            raise CheckpointError(f"{shard} is missing, though {index.name} lists it; {RESTORE}")
+            raise CheckpointError(f"{shard} is missing, though {index.name} lists it", RESTORE)
         files[shard] = containers.read(shard)
         if twice := names.intersection(files[shard].tensors):
-            raise CheckpointError(f"tensor {min(twice)!r} is in {shard} and also in another shard; {RESTORE}")
+            raise CheckpointError(f"tensor {min(twice)!r} is in {shard} and also in another shard", RESTORE)
         names.update(files[shard].tensors)
     listed = {Path(name).name.lower() for name in set(found.weight_map.values())}
     is_replaced = listed.isdisjoint(shard.name.lower() for shard in files)
     if not is_replaced and (missing := found.weight_map.keys() - names):
         raise CheckpointError(
-            f"{index} lists tensor {min(missing)!r}, which no shard holds; "
-            f"remove the index if it is an older model's, or else {RESTORE}"
+            f"{index} lists tensor {min(missing)!r}, which no shard holds",
+            f"remove the index if it is an older model's, or else {RESTORE}",
         )
     return files

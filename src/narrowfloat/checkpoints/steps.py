@@ -105,7 +105,7 @@ class Expand(_Kept):
         values = values_of(slab, dtype)
         may_overflow = dtype == float16 and (values.view(np.uint16) & 0x7FFF).max(initial=0) >= _FLOAT16_INFINITY
         if may_overflow and (np.isinf(values) > np.isinf(values_of(slab, float64))).any():
-            raise CheckpointError(f"tensor {self.name!r} has values beyond float16's range; convert to bfloat16")
+            raise CheckpointError(f"tensor {self.name!r} has values beyond float16's range", "convert to bfloat16")
         return values
 
 
@@ -189,8 +189,8 @@ class Convert(_Quantized):
         if not self.quantizer:
             why = " under the tensor scale that fused projections share" * (is_shared and len(self.entries) > 1)
             raise CheckpointError(
-                f"the {source} scales of {misfits[0].name!r} do not fit {target}{why}, so it would lose precision; "
-                f"pass --requantize, or choose a dialect that has {source}"
+                f"the {source} scales of {misfits[0].name!r} do not fit {target}{why}, so it would lose precision",
+                f"pass --requantize, or choose a dialect that has {source}",
             )
         return None
 
@@ -208,7 +208,7 @@ def factor_of(entry: Entry) -> Factor:
 def _rounding(factor: Factor, form: Form) -> str:
     error = factor.error(form)
     if error > 2**-23:
-        raise CheckpointError(f"the tensor scale {factor.values} is out of float32's range as a {form}; repair it")
+        raise CheckpointError(f"the tensor scale {factor.values} is out of float32's range as a {form}", "repair it")
     return f"its {factor.form} was rounded to a {form}, in float32's last bit" if error else ""
 
 

@@ -13,9 +13,9 @@ Result = TypeVar("Result")
 
 def check_executor(operation: str, executor: object) -> None:
     if hasattr(executor, "get_executor"):
-        raise InvalidTypeError(f"{operation}: a Dask client is no Executor; pass client.get_executor(pure=False)")
+        raise InvalidTypeError(f"{operation}: a Dask client is no Executor", "pass client.get_executor(pure=False)")
     if executor is not None and not callable(getattr(executor, "submit", None)):
-        raise InvalidTypeError(f"{operation}: executor is {executor!r}; pass a concurrent.futures.Executor")
+        raise InvalidTypeError(f"{operation}: executor is {executor!r}", "pass a concurrent.futures.Executor")
 
 
 def run(

@@ -70,8 +70,8 @@ def compare(
     if min_sqnr is not None and (failed := comparison.below(min_sqnr)):
         worst = failed[0].problem or f"{failed[0].sqnr:.2f} dB"
         raise CheckpointError(
-            f"{len(failed)} of {len(comparison.tensors)} tensors are below --min-sqnr {min_sqnr:g}; "
-            f"the worst is {failed[0].name!r} ({worst})"
+            f"{len(failed)} of {len(comparison.tensors)} tensors are below --min-sqnr {min_sqnr:g}",
+            f"the worst is {failed[0].name!r} ({worst})",
         )
 
 
@@ -81,7 +81,7 @@ def _read(file: Path, max_tokens: int) -> str:
             pieces = iter(lambda: stream.read(_CHARACTERS_PER_TOKEN), "")
             return "".join(piece for _, piece in zip(range(max_tokens), pieces, strict=False))
     except UnicodeDecodeError as error:
-        raise InvalidValueError(f"{file} is not UTF-8 text ({error.reason}); pass a plain text file") from error
+        raise InvalidValueError(f"{file} is not UTF-8 text ({error.reason})", "pass a plain text file") from error
 
 
 def _run_both(
@@ -91,7 +91,7 @@ def _run_both(
     (a, dialect_a), (b, dialect_b) = sources
     tokenizer, other = models.tokenizer_of(a, dialect_a), nft.load_tokenizer(b, dialect=dialect_b)
     if other is not None and other.get_vocab() != tokenizer.get_vocab():
-        raise CheckpointError(f"{a} and {b} have different vocabularies, so KL means nothing; leave out --text")
+        raise CheckpointError(f"{a} and {b} have different vocabularies, so KL means nothing", "leave out --text")
     pair = [nft.from_pretrained(source, dialect=dialect, **loading) for source, dialect in sources]
     with Progress("Running", unit="windows") as progress:
         return nft.compare_models(

@@ -28,5 +28,5 @@ def tokenizer_of(source: str, dialect: str | None) -> Any:
     from narrowfloat.torch import load_tokenizer
 
     if (tokenizer := load_tokenizer(source, dialect=dialect)) is None:
-        raise CheckpointError(f"{source} has no tokenizer; copy the model's tokenizer files beside its weights")
+        raise CheckpointError(f"{source} has no tokenizer", "copy the model's tokenizer files beside its weights")
     return tokenizer

@@ -20,7 +20,7 @@ def check(path: Path) -> None:
     """Finds what would fail, before the long part."""
     if path.suffix.lower() not in _FORMATS or not path.parent.is_dir() or path.is_dir():
         raise InvalidValueError(
-            f"compare: cannot plot to {path}; name a {', '.join(_FORMATS)} file in an existing folder"
+            f"compare: cannot plot to {path}", f"name a {', '.join(_FORMATS)} file in an existing folder"
         )
     require("matplotlib", "--plot")
 

@@ -50,8 +50,9 @@ class DType:
             is_served = self.name in ("bfloat16", "float16", "float32", "float64")
         if not is_served:
             raise InvalidValueError(
-                f"DType: no kernel encodes {self.name}; give it a sign, a mantissa, 2 to 5 exponent bits, a bias from "
-                "1 to 2^exponent_bits, and 4 or 6 bits in all, or 8 with a NaN"
+                f"DType: no kernel encodes {self.name}",
+                "give it a sign, a mantissa, 2 to 5 exponent bits, a bias from "
+                "1 to 2^exponent_bits, and 4 or 6 bits in all, or 8 with a NaN",
             )
 
     def __repr__(self) -> str:
@@ -189,7 +190,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     """NumPy's own dtype, or else ml_dtypes', which is imported only now since that takes longer than NumPy does."""
     scalar: type[np.generic] | None = getattr(np if hasattr(np, name) else import_module("ml_dtypes"), name, None)
     if scalar is None:
-        raise InvalidTypeError(f"neither NumPy nor ml_dtypes has a dtype for {name}; use codes() or dequantize")
+        raise InvalidTypeError(f"neither NumPy nor ml_dtypes has a dtype for {name}", "use codes() or dequantize")
     return np.dtype(scalar)
 
 

@@ -111,9 +111,9 @@ def hardware(device: object = None) -> Hardware:
         require("torch", f"hardware: device {name!r}", "gpu")
         if architecture := _gpu_architecture(name.replace("rocm", "cuda")):
             return hardware(architecture)
-        raise UnavailableError(f"hardware: torch finds no device {name!r}; name an architecture such as 'sm_90'")
+        raise UnavailableError(f"hardware: torch finds no device {name!r}", "name an architecture such as 'sm_90'")
     raise InvalidValueError(
-        f"hardware: unknown device {device!r}; pass 'cpu', 'cuda:0' or a name like 'sm_90', 'gfx942'"
+        f"hardware: unknown device {device!r}", "pass 'cpu', 'cuda:0' or a name like 'sm_90', 'gfx942'"
     )
 
 

@@ -86,11 +86,13 @@ def parse_layout(operation: str, name: object, scheme: Scheme, ndim: int, axis: 
     ):
         raise InvalidValueError(
             f"{operation}: the {name} layout holds one byte of scale per block, as MX and NVFP4 have, "
-            f"and {scheme} does not fit it; use layout='plain'"
+            f"and {scheme} does not fit it",
+            "use layout='plain'",
         )
     if ndim < 2 or axis < -2:
         raise InvalidValueError(
             f"{operation}: the {name} layout is for matrices blocked along one of their last two axes, "
-            f"not axis {axis} of {ndim}; reshape the tensor or use layout='plain'"
+            f"not axis {axis} of {ndim}",
+            "reshape the tensor or use layout='plain'",
         )
     return layout if across == 1 else replace(layout, scales=replace(layout.scales, repeat=across))

@@ -48,13 +48,13 @@ class Scheme:
     ) -> None:
         element, scale = parse_dtype("Scheme", element)[0], parse_dtype("Scheme", scale)[0]
         if not (element.is_narrow and element.signed):
-            raise InvalidValueError(f"Scheme: {element} cannot be an element; choose a signed FP8, FP6 or FP4 dtype")
+            raise InvalidValueError(f"Scheme: {element} cannot be an element", "choose a signed FP8, FP6 or FP4 dtype")
         if not scale.has_nan or scale.bits > 32:
-            raise InvalidValueError(f"Scheme: {scale} cannot be a scale; choose FP8, float16, bfloat16 or float32")
+            raise InvalidValueError(f"Scheme: {scale} cannot be a scale", "choose FP8, float16, bfloat16 or float32")
         if tensor_scaled and scale.exponent_bits >= dtypes.float32.exponent_bits:
             raise InvalidValueError(
-                f"Scheme: {scale} scales span float32's range, so a tensor scale adds nothing; "
-                "pass tensor_scaled=False or a scale such as float8_e4m3fn"
+                f"Scheme: {scale} scales span float32's range, so a tensor scale adds nothing",
+                "pass tensor_scaled=False or a scale such as float8_e4m3fn",
             )
         self.__dict__.update(
             element=element,
@@ -131,7 +131,7 @@ def _check_block(block: object) -> Block:
         if all(side is None or (isinstance(side, Integral) and int(side) > 0) for side in block):
             return (across and int(across), along and int(along))
     raise InvalidValueError(
-        f"Scheme: block is {block!r}; pass two positive integers such as (1, 32), with None for a whole axis"
+        f"Scheme: block is {block!r}", "pass two positive integers such as (1, 32), with None for a whole axis"
     )
 
 
@@ -169,8 +169,8 @@ def parse_scheme(operation: str, spec: object) -> Scheme:
         return spec
     if not isinstance(spec, str):
         raise InvalidTypeError(
-            f"{operation}: {spec!r} is not a scheme; pass a name such as 'mxfp4' or a Scheme "
-            "(to convert to a dtype without scales, use cast)"
+            f"{operation}: {spec!r} is not a scheme",
+            "pass a name such as 'mxfp4' or a Scheme (to convert to a dtype without scales, use cast)",
         )
     if match := _COMPOSED_NAME.fullmatch(name := spec.lower()):
         element, across, along, scale, tensor, signed = match.groups()
@@ -180,10 +180,12 @@ def parse_scheme(operation: str, spec: object) -> Scheme:
         return SCHEMES[name]
     if width := _WIDTH.fullmatch(name):
         names = ", ".join(each for each, preset in SCHEMES.items() if preset.element.bits == int(width[1]))
-        raise InvalidValueError(f"{operation}: {spec!r} is a width, not a scheme; the FP{width[1]} schemes are {names}")
+        raise InvalidValueError(
+            f"{operation}: {spec!r} is a width, not a scheme", f"the FP{width[1]} schemes are {names}"
+        )
     if _OTHER_FORMAT.fullmatch(name):
         raise InvalidValueError(
-            f"{operation}: {spec.upper()} is another format, which narrowfloat does not write; it has FP8, FP6 and FP4 "
-            "schemes, such as nvfp4 or mxfp4 for 4 bits and fp8_row or mxfp8 for 8"
+            f"{operation}: {spec.upper()} is another format, which narrowfloat does not write",
+            "it has FP8, FP6 and FP4 schemes, such as nvfp4 or mxfp4 for 4 bits and fp8_row or mxfp8 for 8",
         )
     return SCHEMES[check_choice(operation, "scheme", spec, SCHEMES)]

@@ -65,7 +65,7 @@ def parse_dtype(operation: str, spec: DTypeLike) -> tuple[DType, bool | None]:
     name = _PREFIX.sub("", spelling.lower())
     if spelling == "f4":
         raise InvalidValueError(
-            f"{operation}: 'f4' is ambiguous; say 'float32' (what NumPy means) or 'float4_e2m1fn' (safetensors' F4)"
+            f"{operation}: 'f4' is ambiguous", "say 'float32' (what NumPy means) or 'float4_e2m1fn' (safetensors' F4)"
         )
     if name in _NAMES:
         return _NAMES[name], None
@@ -75,10 +75,11 @@ def parse_dtype(operation: str, spec: DTypeLike) -> tuple[DType, bool | None]:
             return found, packed if found.bits < 8 else None
     if name in ("e4m3", "fp8_e4m3"):
         raise InvalidValueError(
-            f"{operation}: {spelling!r} is ambiguous; say 'float8_e4m3fn' (maximum 448, no infinity: what PTX and "
-            "safetensors mean) or 'float8_e4m3' (maximum 240, with infinity: what ml_dtypes and DLPack mean)"
+            f"{operation}: {spelling!r} is ambiguous",
+            "say 'float8_e4m3fn' (maximum 448, no infinity: what PTX and "
+            "safetensors mean) or 'float8_e4m3' (maximum 240, with infinity: what ml_dtypes and DLPack mean)",
         )
-    raise InvalidValueError(f"{operation}: unknown dtype {spelling!r}; {_remedy(name)}")
+    raise InvalidValueError(f"{operation}: unknown dtype {spelling!r}", f"{_remedy(name)}")
 
 
 def _remedy(name: str) -> str:
@@ -97,6 +98,6 @@ def _spelling(operation: str, spec: object) -> str:
     if isinstance(spec, type) and (issubclass(spec, np.generic) or isinstance(getattr(spec, "dtype", None), np.dtype)):
         return np.dtype(spec).name  # a scalar type of NumPy, ml_dtypes or JAX
     raise InvalidTypeError(
-        f"{operation}: a {type(spec).__name__} is not a dtype; pass a name such as 'float8_e4m3fn', "
-        "or a NumPy, ml_dtypes, torch or JAX dtype"
+        f"{operation}: a {type(spec).__name__} is not a dtype",
+        "pass a name such as 'float8_e4m3fn', or a NumPy, ml_dtypes, torch or JAX dtype",
     )

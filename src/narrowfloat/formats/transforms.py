@@ -27,7 +27,7 @@ class Hadamard:
         if self.seed is None:
             return
         if not (isinstance(self.seed, Integral) and 0 <= int(self.seed) < 1 << 64):
-            raise InvalidValueError(f"Hadamard: seed is {self.seed!r}; pass None or an int from 0 to 2**64 - 1")
+            raise InvalidValueError(f"Hadamard: seed is {self.seed!r}", "pass None or an int from 0 to 2**64 - 1")
         object.__setattr__(self, "seed", int(self.seed))
 
     @cached_property
@@ -49,6 +49,6 @@ def parse_transform(operation: str, spec: object) -> Hadamard | None:
     if spec is None or isinstance(spec, Hadamard):
         return spec
     if not isinstance(spec, str):
-        raise InvalidTypeError(f"{operation}: transform is {spec!r}; pass None, 'hadamard' or Hadamard(seed)")
+        raise InvalidTypeError(f"{operation}: transform is {spec!r}", "pass None, 'hadamard' or Hadamard(seed)")
     check_choice(operation, "transform", spec, ("hadamard",))
     return Hadamard()

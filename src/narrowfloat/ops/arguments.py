@@ -16,13 +16,13 @@ from narrowfloat.formats.rules import parse_rounding
 def take_values(operation: str, x: Any) -> tuple[Buffer, str]:
     """A buffer of ordinary floats, and its framework."""
     if isinstance(x, Array | Quantized):
-        raise InvalidTypeError(f"{operation}: the input is already narrow ({x!r}); dequantize it first")
+        raise InvalidTypeError(f"{operation}: the input is already narrow ({x!r})", "dequantize it first")
     buffer, framework = frameworks.take(operation, x)
     dtype = frameworks.dtype_of(buffer)
     if dtype is None or dtype.is_narrow:
         raise InvalidTypeError(
-            f"{operation}: the input is {buffer.dtype}; "
-            + ("dequantize it first" if dtype else "convert it to float64, float32, float16 or bfloat16")
+            f"{operation}: the input is {buffer.dtype}",
+            +("dequantize it first" if dtype else "convert it to float64, float32, float16 or bfloat16"),
         )
     return buffer, framework
 
@@ -31,10 +31,12 @@ def check_rounding(operation: str, mode: object, seed: Any, stream: int) -> Roun
     mode = parse_rounding(operation, mode)
     if mode != "stochastic":
         if seed is not None:
-            raise InvalidValueError(f"{operation}: a seed has no effect on {mode} rounding; pass rounding='stochastic'")
+            raise InvalidValueError(
+                f"{operation}: a seed has no effect on {mode} rounding", "pass rounding='stochastic'"
+            )
         return Rounding(mode)
     if seed is None:
-        raise InvalidValueError(f"{operation}: stochastic rounding needs a seed; pass an int or an int64 tensor")
+        raise InvalidValueError(f"{operation}: stochastic rounding needs a seed", "pass an int or an int64 tensor")
     if getattr(seed, "is_cuda", False):
         if frameworks.dtype_name(seed) == "int64" and seed.numel() == 1:
             return Rounding(mode, seed, stream)
@@ -42,7 +44,7 @@ def check_rounding(operation: str, mode: object, seed: Any, stream: int) -> Roun
         return Rounding(mode, seed.item() % (1 << 64), stream)
     elif isinstance(seed, int) and -(1 << 63) <= seed < 1 << 64:
         return Rounding(mode, operator.index(seed) % (1 << 64), stream)
-    raise InvalidValueError(f"{operation}: seed is {seed!r}; pass an int of up to 64 bits, or an int64 tensor of one")
+    raise InvalidValueError(f"{operation}: seed is {seed!r}", "pass an int of up to 64 bits, or an int64 tensor of one")
 
 
 def send_rounding(way: Route, rounding: Rounding) -> Rounding:

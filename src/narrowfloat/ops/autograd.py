@@ -102,8 +102,8 @@ class _Derivatives(torch.autograd.Function):  # type: ignore[misc]
         if gradient is not None and context.needs_input_grad[learner]:
             if _versions(weight) != context.versions:
                 raise InvalidValueError(
-                    f"{operation}: the weight was changed in place after the forward pass; "
-                    "change it after the backward pass, or pass a copy"
+                    f"{operation}: the weight was changed in place after the forward pass",
+                    "change it after the backward pass, or pass a copy",
                 )
             prepared = gradients.prepare(operation, weight, gradient, context.dtype)
             found = products.backward(operation, learner == _W, len(context.shape), weight, context.offsets, prepared)
@@ -118,7 +118,7 @@ class _Derivatives(torch.autograd.Function):  # type: ignore[misc]
         call, offsets, (*tensors, output) = context.call, context.offsets, context.saved_tensors
         x, w = (narrow if each is None else each for each, narrow in zip(tensors, context.narrow_operands, strict=True))
         if any(each is not None for each in tangents[5:]):
-            raise InvalidValueError(f"{call.operation}: the scales of an operand have a tangent; detach them")
+            raise InvalidValueError(f"{call.operation}: the scales of an operand have a tangent", "detach them")
         exact = replace(call, options={**call.options, "activations": None, "out_dtype": "float32"})
         terms = []
         if tangents[_X] is not None:
@@ -167,6 +167,6 @@ class _TransformedProduct(_Derivatives):
         ]
         if not isinstance(results[0], Tensor):
             raise InvalidTypeError(
-                f"{call.operation}: torch.vmap cannot batch a {type(results[0]).__name__}; pass torch's activations"
+                f"{call.operation}: torch.vmap cannot batch a {type(results[0]).__name__}", "pass torch's activations"
             )
         return torch.stack(results)[: info.batch_size], 0

@@ -39,14 +39,14 @@ def dequantize(x: Any, dtype: DTypeLike = "float32") -> Any:
             return shortcut(x.data)
     out = parse_dtype("dequantize", dtype)[0]
     if out.is_narrow:
-        raise InvalidValueError(f"dequantize: dtype is {out}; choose float64, float32, float16 or bfloat16")
+        raise InvalidValueError(f"dequantize: dtype is {out}", "choose float64, float32, float16 or bfloat16")
     if isinstance(x, Quantized):
         return frameworks.give(_scaled_values(x, out), x.elements.framework)
     array = take_any("dequantize", x)[0]
     if not isinstance(array, Array):
         raise InvalidTypeError(
-            f"dequantize: the input is {getattr(x, 'dtype', type(x).__name__)}; pass a Quantized or a narrow array "
-            "(Array.from_codes makes one from bit patterns)"
+            f"dequantize: the input is {getattr(x, 'dtype', type(x).__name__)}",
+            "pass a Quantized or a narrow array (Array.from_codes makes one from bit patterns)",
         )
     return frameworks.give(_values(array, out), array.framework)
 

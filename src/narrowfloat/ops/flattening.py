@@ -52,7 +52,8 @@ def flatten(operation: str, name: str, value: Any) -> Flat:
     elements = value.elements if isinstance(value, Quantized) else value
     if not isinstance(elements, Array) or elements.framework != "torch":
         raise InvalidTypeError(
-            f"{operation}: {name} is not torch's, so it cannot be traced; pass a tensor, or call .to_torch() beforehand"
+            f"{operation}: {name} is not torch's, so it cannot be traced",
+            "pass a tensor, or call .to_torch() beforehand",
         )
     words = (" unpacked" if not elements.packed else "") + (" transposed" if elements.transposed else "")
     if isinstance(value, Array):
@@ -79,7 +80,7 @@ def read_format(text: str) -> Format:
     name, *words = text.split()
     found = {key: value for key, _, value in (word.partition("=") for word in words)}
     if unknown := found.keys() - {"axis", "layout", "hadamard", *_FLAGS}:
-        raise InvalidValueError(f"the format {text!r} has the unknown {min(unknown)!r}; upgrade narrowfloat")
+        raise InvalidValueError(f"the format {text!r} has the unknown {min(unknown)!r}", "upgrade narrowfloat")
     unpacked, transposed, scales_transposed = (flag in found for flag in _FLAGS)
     if name in ALL_DTYPES:
         return Format(ALL_DTYPES[name], None, -1, PLAIN, None, unpacked, transposed, False)

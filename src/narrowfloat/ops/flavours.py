@@ -36,12 +36,12 @@ def to_ocp(q: Quantized) -> Quantized:
 @in_default_modes
 def _move(operation: str, q: Quantized, twins: dict[DType, DType]) -> Quantized:
     if not isinstance(q, Quantized):
-        raise InvalidTypeError(f"{operation}: a {type(q).__name__} has no scale to change; pass a Quantized")
+        raise InvalidTypeError(f"{operation}: a {type(q).__name__} has no scale to change", "pass a Quantized")
     old = q.scheme.element
     if old in twins.values():
         return q
     if old not in twins:
-        raise InvalidValueError(f"{operation}: {old} elements have no twin; only e4m3 and e5m2 have both flavours")
+        raise InvalidValueError(f"{operation}: {old} elements have no twin", "only e4m3 and e5m2 have both flavours")
     new = twins[old]
     factor = 2.0 ** (new.bias - old.bias)
     changes = {"elements": _recode(operation, q.elements, new, factor), "scheme": replace(q.scheme, element=new)}
@@ -62,7 +62,7 @@ def _recode(operation: str, elements: Array, new: DType, factor: float) -> Array
             data[found] = 0 if value == 0 else new.nan_code
         elif found.any():
             raise InvalidValueError(
-                f"{operation}: the element {value:g} has no code in {new} at this scale; dequantize and quantize anew"
+                f"{operation}: the element {value:g} has no code in {new} at this scale", "dequantize and quantize anew"
             )
     return replace(elements, data=data, dtype=new)
 
@@ -81,7 +81,7 @@ def _times(operation: str, scales: Any, factor: float) -> Any:
     wrong = before[(after / factor != before) & (before == before)]
     if len(wrong):
         raise InvalidValueError(
-            f"{operation}: the scale {float(wrong[0]):g} times {factor:g} does not fit its dtype; "
-            "dequantize and quantize anew"
+            f"{operation}: the scale {float(wrong[0]):g} times {factor:g} does not fit its dtype",
+            "dequantize and quantize anew",
         )
     return result

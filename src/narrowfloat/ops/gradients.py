@@ -17,7 +17,7 @@ def needs_gradient(*arguments: Any) -> bool:
 
 def refuse_learning_weight(operation: str, learns: bool) -> None:
     if learns:
-        raise InvalidValueError(f"{operation}: a weight gets no gradient here; detach it, or use torch's own product")
+        raise InvalidValueError(f"{operation}: a weight gets no gradient here", "detach it, or use torch's own product")
 
 
 def prepare(operation: str, w: Any, gradient: Any, x_dtype: Any) -> Any:
@@ -25,8 +25,8 @@ def prepare(operation: str, w: Any, gradient: Any, x_dtype: Any) -> Any:
     weight = take_side(operation, "w", w)
     if getattr(weight.value, "transform", None) is not None:
         raise InvalidValueError(
-            f"{operation}: the weight is {weight} with a transform, which does not cancel in the backward "
-            "direction; for gradients, quantize it without one"
+            f"{operation}: the weight is {weight} with a transform, which does not cancel in the backward direction",
+            "for gradients, quantize it without one",
         )
     if gradient.dtype == x_dtype:
         return gradient

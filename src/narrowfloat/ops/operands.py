@@ -50,11 +50,11 @@ def take_side(operation: str, name: str, value: Any) -> Side:
             if dtype and 16 <= dtype.bits <= 32:
                 return Side(value, value, dtype, framework)
             raise InvalidTypeError(
-                f"{operation}: {name} is {value.dtype}; sums are float32, so pass float32, float16 or bfloat16"
+                f"{operation}: {name} is {value.dtype}", "sums are float32, so pass float32, float16 or bfloat16"
             )
     elements = value.elements if isinstance(value, Quantized) else value
     if not elements.dtype.signed:
-        raise InvalidTypeError(f"{operation}: {name} is {elements.dtype}, which holds scales; dequantize it first")
+        raise InvalidTypeError(f"{operation}: {name} is {elements.dtype}, which holds scales", "dequantize it first")
     return Side(value, elements.data, elements.dtype, elements.framework)
 
 
@@ -68,7 +68,7 @@ def check_pair(operation: str, names: tuple[str, str], a: Side, b: Side, b_axis:
         problem = "they are on different devices; move one with .to(device)"
     elif not (a.dtype.is_narrow or b.dtype.is_narrow or a.dtype == b.dtype):
         raise InvalidTypeError(
-            f"{operation}: {names[0]} is {a} and {names[1]} is {b}; convert one to the other's dtype"
+            f"{operation}: {names[0]} is {a} and {names[1]} is {b}", "convert one to the other's dtype"
         )
     elif (transform := _transform(a, -1)) != _transform(b, b_axis) or transform is NotImplemented:
         problem = "their transforms do not cancel; quantize both with one transform, along the summed axis"

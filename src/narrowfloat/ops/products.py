@@ -67,7 +67,7 @@ def linear(
         return shortcut(x, bias)
     left, right = take_side("linear", "x", x), take_side("linear", "w", w)
     if right.value.ndim != 2 or not left.value.ndim:
-        raise InvalidValueError(f"linear: x is {left} and w is {right}; w must be a matrix and x at least a vector")
+        raise InvalidValueError(f"linear: x is {left} and w is {right}", "w must be a matrix and x at least a vector")
     remember = partial(shortcuts.remember_linear, x, w, bias) if is_usual else None
     return _multiply(
         _Options("linear", activations, accumulate, out_dtype, remember), ("x", "w"), left, right, -1, bias
@@ -96,10 +96,10 @@ def matmul(
     left, right = take_side("matmul", "a", a), take_side("matmul", "b", b)
     options = _Options("matmul", activations, accumulate, out_dtype)
     if not (left.value.ndim and right.value.ndim):
-        raise InvalidValueError(f"matmul: a is {left} and b is {right}; each must be at least a vector")
+        raise InvalidValueError(f"matmul: a is {left} and b is {right}", "each must be at least a vector")
     if right.value.ndim == 1:
         if right.dtype.is_narrow:
-            raise InvalidValueError(f"matmul: b is {right}; quantize it as a row, x[None], and use linear")
+            raise InvalidValueError(f"matmul: b is {right}", "quantize it as a row, x[None], and use linear")
         return matmul(a, frameworks.give(right.value[:, None], right.framework), **keywords)[..., 0]
     if left.dtype.is_narrow and left.value.ndim > 1 and not right.dtype.is_narrow:  # the weight is on the left
         if activations is None or left.shape[-1] != right.shape[-2]:  # quantizing b may yet give it a's transform
@@ -133,7 +133,7 @@ def grouped_linear(
         return _differentiable(mode, "grouped_linear", x, w, bias, offsets, activations, accumulate, out_dtype)
     left, right = take_side("grouped_linear", "x", x), take_side("grouped_linear", "w", w)
     if (left.value.ndim, right.value.ndim) != (2, 3):
-        raise InvalidValueError(f"grouped_linear: x is {left} and w is {right}; pass [M, K] and [experts, N, K]")
+        raise InvalidValueError(f"grouped_linear: x is {left} and w is {right}", "pass [M, K] and [experts, N, K]")
     options = _Options("grouped_linear", activations, accumulate, out_dtype)
     return _multiply(options, ("x", "w"), left, right, -1, bias, _check_offsets(offsets, left, right))
 
@@ -142,7 +142,7 @@ def which_kernel(product: Callable[..., Any], *arguments: Any, **keywords: Any) 
     """What `product(*arguments, **keywords)` would run, such as `which_kernel(linear, x, w)`. It multiplies nothing."""
     if not callable(product):
         raise InvalidTypeError(
-            f"which_kernel: the first argument is a {type(product).__name__}; pass linear, matmul or grouped_linear"
+            f"which_kernel: the first argument is a {type(product).__name__}", "pass linear, matmul or grouped_linear"
         )
     names: list[str] = []
     token = _ASKED.set(names)
@@ -206,7 +206,7 @@ def _multiply(
     if out_dtype is not None:
         out = parse_dtype(operation, out_dtype)[0]
         if out.bits > 32:
-            raise InvalidValueError(f"{operation}: out_dtype is {out}, but sums are float32; convert the result")
+            raise InvalidValueError(f"{operation}: out_dtype is {out}, but sums are float32", "convert the result")
     if accumulate is not None:
         check_choice(operation, "accumulate", accumulate, ("float32",))
     leading = None
@@ -266,7 +266,7 @@ def _run_batch(options: _Options, x: Side, w: Side, w_axis: int, out: DType, bia
         batch = np.broadcast_shapes(x_batch, w_batch)
     except ValueError:
         raise InvalidValueError(
-            f"{options.operation}: the leading axes of {x} and of {w} do not broadcast; reshape one"
+            f"{options.operation}: the leading axes of {x} and of {w} do not broadcast", "reshape one"
         ) from None
     shape = (*batch, *x.shape[-2:-1], w.shape[-3 - w_axis])
     if x_batch == w_batch and not x.dtype.is_narrow and 0 not in x.shape:  # groups of equal size
@@ -297,10 +297,12 @@ def _without_terms(x: Side, shape: tuple[int, ...], out: DType, bias: Buffer, of
 
 def _round_activations(operation: str, activations: str | Scheme, x: Side, w: Side, w_axis: int) -> Side:
     if x.dtype.is_narrow:
-        raise InvalidValueError(f"{operation}: the activations are already {x}; leave activations={activations!r} out")
+        raise InvalidValueError(
+            f"{operation}: the activations are already {x}", f"leave activations={activations!r} out"
+        )
     if activations == "int8":
         if frameworks.on_gpu(x.buffer):
-            raise InvalidValueError(f"{operation}: activations='int8' is for a CPU; on a GPU pass 'fp8_row'")
+            raise InvalidValueError(f"{operation}: activations='int8' is for a CPU", "on a GPU pass 'fp8_row'")
         return x
     transform = w.value.transform if isinstance(w.value, Quantized) and w.value.axis == w_axis else None
     scheme = parse_scheme(operation, activations)
@@ -310,11 +312,11 @@ def _round_activations(operation: str, activations: str | Scheme, x: Side, w: Si
 def _check_bias(operation: str, bias: Any, w: Side) -> Buffer:
     side = take_side(operation, "bias", bias)
     if side.dtype.is_narrow:
-        raise InvalidTypeError(f"{operation}: bias is {side}; dequantize it first")
+        raise InvalidTypeError(f"{operation}: bias is {side}", "dequantize it first")
     if side.shape not in (w.shape[:-1], w.shape[-2:-1]) or frameworks.device_of(side.buffer) != frameworks.device_of(
         w.buffer
     ):
-        raise InvalidValueError(f"{operation}: bias is {side} and w is {w}; pass shape {w.shape[:-1]} on w's device")
+        raise InvalidValueError(f"{operation}: bias is {side} and w is {w}", f"pass shape {w.shape[:-1]} on w's device")
     return side.buffer
 
 
@@ -323,7 +325,7 @@ def take_offsets(offsets: Any) -> Buffer:
         try:
             offsets = np.asarray(offsets)
         except (TypeError, ValueError, RuntimeError) as error:
-            raise InvalidTypeError(f"grouped_linear: offsets are not integers ({error}); pass one array") from error
+            raise InvalidTypeError(f"grouped_linear: offsets are not integers ({error})", "pass one array") from error
     return frameworks.take("grouped_linear", offsets)[0]
 
 
@@ -331,12 +333,12 @@ def _check_offsets(offsets: Any, x: Side, w: Side) -> Buffer:
     buffer = take_offsets(offsets)
     if frameworks.dtype_name(buffer) not in ("int32", "int64") or buffer.shape != (w.shape[0] + 1,):
         raise InvalidValueError(
-            f"grouped_linear: offsets are {buffer.dtype} {tuple(buffer.shape)} and w is {w}; "
-            f"pass {w.shape[0] + 1} int32 or int64 values: where each group starts, and where the last one ends"
+            f"grouped_linear: offsets are {buffer.dtype} {tuple(buffer.shape)} and w is {w}",
+            f"pass {w.shape[0] + 1} int32 or int64 values: where each group starts, and where the last one ends",
         )
     if frameworks.on_gpu(buffer) and frameworks.on_gpu(x.buffer):
         return buffer
     host = frameworks.as_numpy(buffer).astype(np.int64)
     if (np.diff(host, prepend=0, append=x.shape[0]) < 0).any():
-        raise InvalidValueError(f"grouped_linear: offsets are {host} and x is {x}; they must ascend within its rows")
+        raise InvalidValueError(f"grouped_linear: offsets are {host} and x is {x}", "they must ascend within its rows")
     return host

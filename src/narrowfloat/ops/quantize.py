@@ -113,7 +113,7 @@ def quantize_both(
         )
     values, framework = take_values("quantize_both", x)
     if values.ndim < 2:
-        raise InvalidValueError(f"quantize_both: shape {tuple(values.shape)} has no columns; use quantize")
+        raise InvalidValueError(f"quantize_both: shape {tuple(values.shape)} has no columns", "use quantize")
     shared = not (isinstance(tensor_scale, tuple) and len(tensor_scale) == 2)
     sides = ((-1, None, False), (-2, transform, bool(store_transposed)))
     requests = [
@@ -140,7 +140,7 @@ def tensor_scale(arrays: Iterable[Any], scheme: str | Scheme, *, scale_rule: str
         return traced.tensor_scale(arrays, scheme, scale_rule)
     scheme = parse_scheme("tensor_scale", scheme)
     if not scheme.tensor_scaled:
-        raise InvalidValueError(f"tensor_scale: {scheme} has no tensor scale; only schemes like nvfp4 do")
+        raise InvalidValueError(f"tensor_scale: {scheme} has no tensor scale", "only schemes like nvfp4 do")
     rule = parse_rule("tensor_scale", scheme, scale_rule)
     largest, framework = None, "numpy"
     for x in arrays:
@@ -152,7 +152,7 @@ def tensor_scale(arrays: Iterable[Any], scheme: str | Scheme, *, scale_rule: str
             own = way.backend.tensor_scale(way.send(values).reshape(plan.shape), plan)
             largest = largest.clip(min=frameworks.beside(own, largest))
     if largest is None:
-        raise InvalidValueError("tensor_scale: there are no arrays; pass at least one")
+        raise InvalidValueError("tensor_scale: there are no arrays", "pass at least one")
     return frameworks.give(largest.reshape(()), framework)
 
 
@@ -175,9 +175,11 @@ def _check(
     tilings = parse_layout(operation, layout, scheme, len(shape), axis)
     if scales is not None:
         if scale_rule is not None:
-            raise InvalidValueError(f"{operation}: scales are given, so scale_rule={scale_rule!r} has no use; drop one")
+            raise InvalidValueError(
+                f"{operation}: scales are given, so scale_rule={scale_rule!r} has no use", "drop one"
+            )
         if scheme.tensor_scaled and tensor_scale is None:
-            raise InvalidValueError(f"{operation}: given {scheme} scales mean nothing alone; pass tensor_scale too")
+            raise InvalidValueError(f"{operation}: given {scheme} scales mean nothing alone", "pass tensor_scale too")
         scales = _given_scales(scales, scheme, shape, axis)
     if tensor_scale is not None:
         given = frameworks.take(operation, tensor_scale)[0]
@@ -187,7 +189,7 @@ def _check(
         like = np.empty(0) if on_host else values
         tensor_scale = check_tensor_scale(operation, tensor_scale, scheme, shape, axis, like)
         if on_host and not (np.isfinite(tensor_scale) & (tensor_scale > 0)).all():
-            raise InvalidValueError(f"{operation}: tensor_scale is {tensor_scale}; pass a positive, finite float32")
+            raise InvalidValueError(f"{operation}: tensor_scale is {tensor_scale}", "pass a positive, finite float32")
         # A copy, because delayed scaling updates the caller's in place while the result is still in use.
         tensor_scale = frameworks.beside(buffers.copy(tensor_scale), values)
     plan = geometry.make_plan(
@@ -220,12 +222,14 @@ def _given_scales(scales: Any, scheme: Scheme, shape: tuple[int, ...], axis: int
         may_round = not dtype.is_narrow and not hasattr(scales, "dtype")
         changed = host[(after != before) & ~(may_round & np.isfinite(after) & (after != 0))]
         if changed.size:
-            raise InvalidValueError(f"quantize: the scale {changed[0]} is not a {dtype}; round the scales to it first")
+            raise InvalidValueError(
+                f"quantize: the scale {changed[0]} is not a {dtype}", "round the scales to it first"
+            )
         buffer = rounded
     else:
         raise InvalidTypeError(
-            f"quantize: the scales of {scheme} are {dtype}, not {found or buffer.dtype}; "
-            + ("convert them" if found else "wrap bit patterns with Array.from_codes")
+            f"quantize: the scales of {scheme} are {dtype}, not {found or buffer.dtype}",
+            +("convert them" if found else "wrap bit patterns with Array.from_codes"),
         )
     expected = scheme.scales_shape(shape, axis)
     if math.prod(buffer.shape) == math.prod(expected) == 1:

@@ -164,8 +164,8 @@ def _dequantize_shape(*arguments: Any) -> Tensor:
 def _product(operation: str, *arguments: Any) -> Tensor:
     if torch.autograd.forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
         raise InvalidTypeError(
-            f"{operation}: an exported or compiled graph would drop the tangents of forward-mode AD; "
-            "call the original module or function"
+            f"{operation}: an exported or compiled graph would drop the tangents of forward-mode AD",
+            "call the original module or function",
         )
     bias, offsets, activations, accumulate, out_dtype = arguments[_BIAS:]
     x = unflatten(*arguments[:_W])
@@ -187,7 +187,7 @@ def _product_shape(operation: str, *arguments: Any) -> Tensor:
     dtype = arguments[-1] or next((each.dtype for each in (x, w) if isinstance(each, Tensor)), torch.float32)
     empty = partial(arguments[_X].new_empty, dtype=dtype)
     if not x.ndim or w.ndim < {"matmul": 1, "linear": 2, "grouped_linear": 3}[operation]:
-        raise InvalidValueError(f"{operation}: the shapes {tuple(x.shape)} and {tuple(w.shape)} lack an axis; add it")
+        raise InvalidValueError(f"{operation}: the shapes {tuple(x.shape)} and {tuple(w.shape)} lack an axis", "add it")
     if operation != "matmul":
         return empty((*x.shape[:-1], w.shape[-2]))
     batch = torch.broadcast_shapes(x.shape[:-2], w.shape[:-2])

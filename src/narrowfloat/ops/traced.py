@@ -89,7 +89,7 @@ def dequantize(x: Any, dtype: DTypeLike) -> Tensor:
         return dequantize(x.T, dtype).mT  # as it is stored, which saves a copy
     name, is_narrow = _dtype("dequantize", _spelling(dtype))
     if is_narrow:
-        raise InvalidValueError(f"dequantize: dtype is {name}; choose float64, float32, float16 or bfloat16")
+        raise InvalidValueError(f"dequantize: dtype is {name}", "choose float64, float32, float16 or bfloat16")
     return _OPERATORS.dequantize.default(*flatten("dequantize", "the input", x), getattr(torch, name))
 
 
@@ -157,7 +157,9 @@ class _Result:
 
 def _values(operation: str, x: Any) -> Tensor:
     if not isinstance(x, Tensor):
-        raise InvalidTypeError(f"{operation}: a {type(x).__name__} cannot be traced; pass a tensor of ordinary floats")
+        raise InvalidTypeError(
+            f"{operation}: a {type(x).__name__} cannot be traced", "pass a tensor of ordinary floats"
+        )
     return x.detach()
 
 
@@ -166,7 +168,7 @@ def _seed(operation: str, seed: Any, x: Tensor) -> Tensor | None:
     if seed is None or isinstance(seed, Tensor):
         return None if seed is None else seed.to(x.device)
     if not (isinstance(seed, int | torch.SymInt) and -(1 << 63) <= seed < 1 << 64):
-        raise InvalidValueError(f"{operation}: seed is {seed!r}; pass an int of up to 64 bits, or an int64 tensor")
+        raise InvalidValueError(f"{operation}: seed is {seed!r}", "pass an int of up to 64 bits, or an int64 tensor")
     return torch.full((), seed - (1 << 64) if seed >= 1 << 63 else seed, dtype=torch.int64, device=x.device)
 
 
@@ -174,7 +176,7 @@ def _tensor_scale(operation: str, t: Any, x: Tensor) -> Tensor | None:
     if t is None or isinstance(t, Tensor):
         return None if t is None else t.detach().to(x.device)
     if not (isinstance(t, int | float) and 2.0**-149 <= t <= torch.finfo(torch.float32).max):
-        raise InvalidValueError(f"{operation}: tensor_scale is {t!r}; pass a positive, finite float, or a tensor")
+        raise InvalidValueError(f"{operation}: tensor_scale is {t!r}", "pass a positive, finite float, or a tensor")
     return torch.full((), t, dtype=torch.float32, device=x.device)
 
 

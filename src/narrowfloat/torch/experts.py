@@ -44,8 +44,9 @@ class Experts(nn.Module):
         first = next((names for names in _FIRST if {*names, "down_proj"} == set(projections)), None)
         if first is None or len({each.weight.shape[0] for each in projections.values()}) != 1:
             raise InvalidValueError(
-                f"Experts: the projections are {list(projections)}; pass down_proj with gate_up_proj, with gate_proj "
-                "and up_proj, or with up_proj, all for the same experts"
+                f"Experts: the projections are {list(projections)}",
+                "pass down_proj with gate_up_proj, with gate_proj "
+                "and up_proj, or with up_proj, all for the same experts",
             )
         for name in (*first, "down_proj"):
             self.add_module(name, projections[name])

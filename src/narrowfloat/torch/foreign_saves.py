@@ -29,5 +29,5 @@ def check_caller() -> None:
             return
         if package in _REMEDIES and frame.f_code.co_name in _SAVING_FUNCTIONS:
             raise InvalidTypeError(
-                f"save: {package} cannot save packed weights so that it loads them again; {_REMEDIES[package]}"
+                f"save: {package} cannot save packed weights so that it loads them again", f"{_REMEDIES[package]}"
             )

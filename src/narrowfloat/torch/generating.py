@@ -32,13 +32,13 @@ def load_tokenizer(source: str | os.PathLike[str], *, dialect: str | None = None
             return transformers.AutoTokenizer.from_pretrained(vocabularies[0].parent, trust_remote_code=False)
         except Exception as error:  # the tokenizers package raises Exception itself
             reason = str(error).strip().partition("\n")[0]
-            raise CheckpointError(f"the tokenizer of {source} does not load ({reason}); replace its files") from error
+            raise CheckpointError(f"the tokenizer of {source} does not load ({reason})", "replace its files") from error
 
 
 def context_length(operation: str, model: Any) -> int | None:
     """The most tokens that a causal language model takes, if its config says."""
     if not getattr(model, "can_generate", bool)() or model.config.is_encoder_decoder:
-        raise InvalidTypeError(f"{operation}: the model is a {type(model).__name__}; pass a causal language model")
+        raise InvalidTypeError(f"{operation}: the model is a {type(model).__name__}", "pass a causal language model")
     length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     return length if length and length > 0 else None
 
@@ -46,7 +46,8 @@ def context_length(operation: str, model: Any) -> int | None:
 def check_tokens(operation: str, model: Any, tokens: torch.Tensor) -> None:
     if (largest := int(tokens.max())) >= (size := model.config.get_text_config().vocab_size):
         raise InvalidValueError(
-            f"{operation}: the tokenizer gives token {largest}, but the model has {size}; use the model's own tokenizer"
+            f"{operation}: the tokenizer gives token {largest}, but the model has {size}",
+            "use the model's own tokenizer",
         )
 
 
@@ -77,13 +78,13 @@ def generate_text(
     transformers = require("transformers", "generate_text", extra="models")
     sampling = _sampling(temperature, top_p, top_k, seed)
     if max_tokens < 1:
-        raise InvalidValueError(f"generate_text: max_tokens is {max_tokens}; pass at least 1")
+        raise InvalidValueError(f"generate_text: max_tokens is {max_tokens}", "pass at least 1")
     context = context_length("generate_text", model)
     tokens = _encode(tokenizer, prompt, chat)
     room = context - tokens.shape[1] if context else max_tokens
     if not tokens.numel() or room < 1:
         remedy = f"pass fewer than the {context} that the model takes" if tokens.numel() else "pass some text"
-        raise InvalidValueError(f"generate_text: the prompt has {tokens.shape[1]} tokens; {remedy}")
+        raise InvalidValueError(f"generate_text: the prompt has {tokens.shape[1]} tokens", remedy)
     check_tokens("generate_text", model, tokens)
 
     end_tokens = _end_tokens(model, tokenizer)
@@ -185,23 +186,23 @@ def _sampling(temperature: float, top_p: float, top_k: int, seed: int | None) ->
         ("seed", seed, seed is None or 0 <= seed < 2**64, "an unsigned int of up to 64 bits"),
     ):
         if not is_valid:
-            raise InvalidValueError(f"generate_text: {name} is {value}; pass {remedy}")
+            raise InvalidValueError(f"generate_text: {name} is {value}", f"pass {remedy}")
     if temperature:
         return {"do_sample": True, "temperature": float(temperature), "top_p": top_p, "top_k": top_k}
     if top_p != 1 or top_k:
-        raise InvalidValueError("generate_text: top_p and top_k have no effect at temperature 0; pass a temperature")
+        raise InvalidValueError("generate_text: top_p and top_k have no effect at temperature 0", "pass a temperature")
     return {"do_sample": False}
 
 
 def _encode(tokenizer: Any, prompt: str, chat: bool) -> torch.Tensor:
     if any("\ud800" <= char <= "\udfff" for char in prompt):  # how Python holds an argument's undecodable bytes
-        raise InvalidValueError("generate_text: the prompt is not valid Unicode; pass UTF-8 text")
+        raise InvalidValueError("generate_text: the prompt is not valid Unicode", "pass UTF-8 text")
     if is_chat := chat and bool(tokenizer.chat_template):
         message = {"role": "user", "content": prompt}
         try:
             prompt = tokenizer.apply_chat_template([message], add_generation_prompt=True, tokenize=False)
         except Exception as error:  # a template can raise anything
             raise InvalidValueError(
-                f"generate_text: the chat template failed ({error}); pass chat=False (--no-chat)"
+                f"generate_text: the chat template failed ({error})", "pass chat=False (--no-chat)"
             ) from error
     return torch.tensor([tokenizer.encode(prompt, add_special_tokens=not is_chat)], dtype=torch.long)

@@ -36,9 +36,9 @@ def add_lora(model: nn.Module, adapter: Any = None, **options: Any) -> Any:
     from narrowfloat.torch import lora_layer
 
     if any(hasattr(module, "peft_config") for module in model.modules()):
-        raise InvalidValueError("add_lora: the model already has an adapter; call merge_lora, or its unload(), first")
+        raise InvalidValueError("add_lora: the model already has an adapter", "call merge_lora, or its unload(), first")
     if adapter is not None and options:
-        raise InvalidValueError(f"add_lora: the adapter has its own settings; leave out {', '.join(options)}")
+        raise InvalidValueError("add_lora: the adapter has its own settings", f"leave out {', '.join(options)}")
     folder = _find_folder(adapter) if isinstance(adapter, str | os.PathLike) else None
     config = peft.LoraConfig(**options) if adapter is None else _copy_config(peft, folder or adapter)
     lora_layer.check_config(config)
@@ -70,8 +70,8 @@ def _find_folder(adapter: str | os.PathLike[str]) -> Path:
         folder = _download(name)
     if not (folder / _CONFIG_FILE).is_file() or not any((folder / name).is_file() for name in _WEIGHT_FILES):
         raise CheckpointError(
-            f"add_lora: {adapter} lacks {_CONFIG_FILE} or {_WEIGHT_FILES[0]}; pass the folder that save_pretrained "
-            "wrote"
+            f"add_lora: {adapter} lacks {_CONFIG_FILE} or {_WEIGHT_FILES[0]}",
+            "pass the folder that save_pretrained wrote",
         )
     return folder
 
@@ -88,8 +88,8 @@ def _download(name: hub_names.HubName) -> Path:
     except Exception as error:  # the client raises its HTTP library's errors too
         reason = str(error).strip().partition("\n")[0]
         raise CheckpointError(
-            f"add_lora: {name} is not a folder, and could not be fetched from the hub ({reason}); pass the folder that "
-            f"holds {_CONFIG_FILE}"
+            f"add_lora: {name} is not a folder, and could not be fetched from the hub ({reason})",
+            f"pass the folder that holds {_CONFIG_FILE}",
         ) from error
 
 
@@ -99,7 +99,7 @@ def _copy_config(peft: Any, adapter: Any) -> Any:
         adapter = peft.PeftConfig.from_pretrained(str(adapter))
         adapter.inference_mode = False
     if type(adapter) is not peft.LoraConfig:
-        raise InvalidTypeError(f"add_lora: the adapter is a {type(adapter).__name__}; pass a LoraConfig or a folder")
+        raise InvalidTypeError(f"add_lora: the adapter is a {type(adapter).__name__}", "pass a LoraConfig or a folder")
     return copy.deepcopy(adapter)
 
 
@@ -113,7 +113,7 @@ def _linear_layers(model: nn.Module) -> set[str]:
     }
     left_out = (layers.Role.HEAD, layers.Role.ROUTER)
     if not (names := {layer.module for layer in layers.classify(specs, {}) if layer.role not in left_out} - {""}):
-        raise InvalidValueError("add_lora: the model has no linear layer but heads and routers; pass target_modules")
+        raise InvalidValueError("add_lora: the model has no linear layer but heads and routers", "pass target_modules")
     return names
 
 
@@ -163,13 +163,13 @@ def _check_attached(peft: Any, model: nn.Module) -> None:
         is_copied = isinstance(module, peft.utils.ModulesToSaveWrapper)
         if is_copied and any(isinstance(each, PackedWeight) for each in module.modules()):
             raise InvalidValueError(
-                f"add_lora: {name} is in modules_to_save, but a packed weight cannot be trained; exclude it from "
-                "quantizing"
+                f"add_lora: {name} is in modules_to_save, but a packed weight cannot be trained",
+                "exclude it from quantizing",
             )
         if module is head and isinstance(getattr(module, "base_layer", None), Linear):
             raise InvalidValueError(
-                f"add_lora: {name} is a packed output head, whose weight PEFT would save in the adapter; leave it out "
-                "of target_modules, or exclude it from quantizing"
+                f"add_lora: {name} is a packed output head, whose weight PEFT would save in the adapter",
+                "leave it out of target_modules, or exclude it from quantizing",
             )
 
 
@@ -189,5 +189,5 @@ def _load(peft: Any, tuned: Any, folder: Path) -> None:
             parameter.detach().copy_(values)
         reason = " ".join(str(error).split())[:300]
         raise CheckpointError(
-            f"add_lora: {folder} does not fit this model ({reason}); pass an adapter that was made for it"
+            f"add_lora: {folder} does not fit this model ({reason})", "pass an adapter that was made for it"
         ) from error

@@ -26,21 +26,22 @@ def check_config(config: LoraConfig) -> None:
     if config.target_parameters:
         raise InvalidValueError(
             f"add_lora: experts and routers (PEFT's target_parameters) cannot have adapters, and "
-            f"{', '.join(sorted(config.target_parameters))} is among them; target only linear layers"
+            f"{', '.join(sorted(config.target_parameters))} is among them",
+            "target only linear layers",
         )
     if config.init_lora_weights not in _INITIALIZATIONS:
         raise InvalidValueError(
-            f"add_lora: init_lora_weights={config.init_lora_weights!r} is not supported on packed weights; "
-            f"choose from {', '.join(map(repr, _INITIALIZATIONS))}"
+            f"add_lora: init_lora_weights={config.init_lora_weights!r} is not supported on packed weights",
+            f"choose from {', '.join(map(repr, _INITIALIZATIONS))}",
         )
     plain = LoraConfig(init_lora_weights=config.init_lora_weights)
     for name in (field.name for field in fields(config) if field.name not in _SUPPORTED):
         if (value := getattr(config, name)) and value != getattr(plain, name):
-            raise InvalidValueError(f"add_lora: {name}={value!r} is not supported on packed weights; leave it out")
+            raise InvalidValueError(f"add_lora: {name}={value!r} is not supported on packed weights", "leave it out")
 
 
 def refuse_merge(*_: Any, **__: Any) -> NoReturn:
-    raise InvalidTypeError("merge: PEFT cannot add an adapter to packed weights; call narrowfloat.torch.merge_lora")
+    raise InvalidTypeError("merge: PEFT cannot add an adapter to packed weights", "call narrowfloat.torch.merge_lora")
 
 
 class PackedLora(lora.Linear):
@@ -55,7 +56,7 @@ class PackedLora(lora.Linear):
 
 def _refuse_target(module: nn.Module, *_: Any, target_name: str, **__: Any) -> NoReturn:
     kind = "packed experts" if isinstance(module, Experts | GroupedLinear) else f"a packed {type(module).__name__}"
-    raise InvalidValueError(f"add_lora: {target_name} is {kind}, which cannot have an adapter; do not target it")
+    raise InvalidValueError(f"add_lora: {target_name} is {kind}, which cannot have an adapter", "do not target it")
 
 
 WRAPPERS = {Linear: PackedLora, **dict.fromkeys((Embedding, Experts, GroupedLinear, PackedWeight), _refuse_target)}

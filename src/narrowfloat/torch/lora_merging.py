@@ -63,7 +63,7 @@ def merge_lora(model: nn.Module, *, rounding: str | None = None, seed: int | Non
     """
     peft = require("peft", "merge_lora", extra="lora")
     if not isinstance(model, peft.PeftModel) or not isinstance(model.base_model, peft.LoraModel):
-        raise InvalidTypeError(f"merge_lora: the model is a {type(model).__name__}; pass what add_lora returned")
+        raise InvalidTypeError(f"merge_lora: the model is a {type(model).__name__}", "pass what add_lora returned")
     seed = _choose_seed(rounding, seed)
     base = model.get_base_model()
     adapted = {name: each for name, each in base.named_modules() if isinstance(each, peft.tuners.lora.LoraLayer)}
@@ -89,14 +89,16 @@ def _choose_seed(rounding: str | None, seed: int | None) -> int | None:
     if rounding == "nearest_even" and seed is None:
         return None
     raise InvalidValueError(
-        f"merge_lora: rounding is {rounding!r} and seed is {seed!r}; pass 'stochastic' with an int, 'nearest_even' "
-        "without a seed, or neither"
+        f"merge_lora: rounding is {rounding!r} and seed is {seed!r}",
+        "pass 'stochastic' with an int, 'nearest_even' without a seed, or neither",
     )
 
 
 def _check(model: nn.Module, adapted: dict[str, Any]) -> None:
     if not adapted or any(layer.disable_adapters for layer in adapted.values()):
-        raise InvalidValueError("merge_lora: the adapter is disabled or already merged; pass a model that is using one")
+        raise InvalidValueError(
+            "merge_lora: the adapter is disabled or already merged", "pass a model that is using one"
+        )
     # A base layer counts as the adapter layer around it, which may well be reached by several names.
     owners: dict[object, dict[nn.Module, str]] = defaultdict(dict)
     for path, module in model.named_modules(remove_duplicate=False):
@@ -107,22 +109,24 @@ def _check(model: nn.Module, adapted: dict[str, Any]) -> None:
         if len(tied := owners[getattr(layer.get_base_layer(), "weight", None)]) > 1:
             raise InvalidValueError(
                 f"merge_lora: {' and '.join(tied.values())} share a weight, which cannot take the adapter of {name} "
-                "alone; keep the adapter unmerged"
+                "alone",
+                "keep the adapter unmerged",
             )
         if not all(parameter.isfinite().all() for parameter in layer.parameters()):
-            raise InvalidValueError(f"merge_lora: the adapter of {name} has NaN or infinity; load an earlier one")
+            raise InvalidValueError(f"merge_lora: the adapter of {name} has NaN or infinity", "load an earlier one")
 
 
 def _check_finite(name: str, weight: Tensor) -> None:
     if not weight.isfinite().all():
-        raise InvalidValueError(f"merge_lora: the sum for {name} overflows {weight.dtype}; keep the adapter unmerged")
+        raise InvalidValueError(f"merge_lora: the sum for {name} overflows {weight.dtype}", "keep the adapter unmerged")
 
 
 def _report_loss(share: float, rounding: str | None) -> None:
     if rounding is None:
         raise InvalidValueError(
             f"merge_lora: only {share:.0%} of the update would survive rounding, as it is tiny beside the steps of the "
-            "weights; keep the adapter unmerged, or pass rounding='stochastic' to merge it all the same"
+            "weights",
+            "keep the adapter unmerged, or pass rounding='stochastic' to merge it all the same",
         )
     remedy = ", or merge with the default stochastic rounding" * (rounding != "stochastic")
     warnings.warn(

@@ -50,7 +50,7 @@ class Linear(nn.Module):
     ) -> Self:
         """From an `nn.Linear` or transformers' Conv1D, with which it shares the bias. `options` go to `nf.quantize`."""
         if not (isinstance(module, nn.Linear) or is_conv1d(module)):
-            raise InvalidTypeError(f"Linear.from_module: the module is a {type(module).__name__}; pass an nn.Linear")
+            raise InvalidTypeError(f"Linear.from_module: the module is a {type(module).__name__}", "pass an nn.Linear")
         weight = quantize(module.weight.T if is_conv1d(module) else module.weight, scheme, **options)
         return cls(weight, module.bias, activations=activations, dtype=module.weight.dtype, is_conv1d=is_conv1d(module))
 
@@ -72,7 +72,7 @@ class Embedding(nn.Module):
         super().__init__()
         self.weight = as_weight(weight, 2, "Embedding", dtype)
         if self.weight.axis != -1:
-            raise InvalidValueError("Embedding: the weight is blocked along its columns; quantize it with axis=-1")
+            raise InvalidValueError("Embedding: the weight is blocked along its columns", "quantize it with axis=-1")
         self.num_embeddings, self.embedding_dim = self.weight.shape
         self.padding_idx = padding_idx
 
@@ -96,6 +96,6 @@ def as_bias(owner: str, bias: Tensor | None, weight: PackedWeight) -> nn.Paramet
     if not isinstance(bias, Tensor) or not bias.is_floating_point() or bias.shape != weight.shape[:-1]:
         found = f"{bias.dtype} {tuple(bias.shape)}" if isinstance(bias, Tensor) else f"a {type(bias).__name__}"
         raise InvalidValueError(
-            f"{owner}: the bias is {found}; pass a float tensor of shape {tuple(weight.shape[:-1])}"
+            f"{owner}: the bias is {found}", f"pass a float tensor of shape {tuple(weight.shape[:-1])}"
         )
     return bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias.detach().clone())

@@ -109,7 +109,8 @@ def companions_for(folder: Path, origin: Origin, scratch: Path, is_gguf: bool) -
         if is_shared and not any(_is_same(own[name], found[name]) for name in common):
             raise CheckpointError(
                 f"save_pretrained: {folder} has the tokenizer of a model in another format, which is not known to be "
-                "this model's; choose another folder"
+                "this model's",
+                "choose another folder",
             )
         own = {name: path for name, path in own.items() if "processor" in name}
     companions = own | found
@@ -123,7 +124,8 @@ def companions_for(folder: Path, origin: Origin, scratch: Path, is_gguf: bool) -
         elif holds_other and name.endswith(_READ_BY_LOADERS) and not (is_intact and _is_same(file.path, folder / name)):
             raise CheckpointError(
                 f"save_pretrained: {folder / name} belongs to the model that is there, and this model has another file "
-                "of that name; remove it, or choose another folder"
+                "of that name",
+                "remove it, or choose another folder",
             )
     if not any(map(filenames.is_vocabulary, companions)):
         notes.append("No tokenizer was saved, since none is known for this model.")
@@ -134,7 +136,8 @@ def _check_folder(folder: Path, names: list[str], replaced: list[str], is_gguf: 
     if ADAPTER_CONFIG in names:
         raise CheckpointError(
             f"save_pretrained: {folder} holds a PEFT adapter, which transformers would apply to the saved model, even "
-            "if it has been merged into it; choose another folder"
+            "if it has been merged into it",
+            "choose another folder",
         )
     if replaced:
         return
@@ -143,12 +146,13 @@ def _check_folder(folder: Path, names: list[str], replaced: list[str], is_gguf: 
     if others and (manifest.CONFIG in names or is_gguf) and any(map(_is_read_with_config, others)):
         raise CheckpointError(
             f"save_pretrained: {folder} holds a model in another format, {others[0]}, which loaders would mix up with "
-            "this one; choose another folder"
+            "this one",
+            "choose another folder",
         )
     if stale := [name for name in manifest.DOCUMENTS[1:] if name in names]:
         raise CheckpointError(
-            f"save_pretrained: {folder / stale[0]} belongs to another model, and would be read as this one's; "
-            "move it, or choose another folder"
+            f"save_pretrained: {folder / stale[0]} belongs to another model, and would be read as this one's",
+            "move it, or choose another folder",
         )
 
 

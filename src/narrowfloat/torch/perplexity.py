@@ -53,10 +53,10 @@ def compare_models(
     """
     for name, value in (("window", window), ("max_tokens", max_tokens)):
         if value is not None and value < 2:
-            raise InvalidValueError(f"compare_models: {name} is {value}; pass at least 2")
+            raise InvalidValueError(f"compare_models: {name} is {value}", "pass at least 2")
     window = min(window, *(context_length("compare_models", model) or window for model in (a, b)))
     if a.training or b.training:
-        raise InvalidValueError("compare_models: a model is in training mode, where dropout applies; call its eval()")
+        raise InvalidValueError("compare_models: a model is in training mode, where dropout applies", "call its eval()")
     windows = _windows(tokenizer, text, max_tokens, window)
     for model in (a, b):
         check_tokens("compare_models", model, torch.cat(windows))
@@ -75,7 +75,7 @@ def _windows(tokenizer: Any, text: str, max_tokens: int | None, window: int) -> 
     start = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
     tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)[:max_tokens]
     if len(start + tokens) < 2:
-        raise InvalidValueError(f"compare_models: the text has {len(tokens)} tokens, so none to predict; pass more")
+        raise InvalidValueError(f"compare_models: the text has {len(tokens)} tokens, so none to predict", "pass more")
     step = window - len(start)
     windows = (start + tokens[first : first + step] for first in range(0, len(tokens), step))
     return [torch.tensor(each) for each in windows if len(each) > 1]
@@ -88,8 +88,8 @@ def _sums(a: Any, b: Any, tokens: Tensor) -> Tensor:
     )
     if logits_a.shape != logits_b.shape:
         raise InvalidValueError(
-            f"compare_models: A chooses among {logits_a.shape[1]} tokens and B among {logits_b.shape[1]}; "
-            "pass models with one vocabulary"
+            f"compare_models: A chooses among {logits_a.shape[1]} tokens and B among {logits_b.shape[1]}",
+            "pass models with one vocabulary",
         )
     device = logits_a.device
     sums = torch.zeros(4, dtype=torch.float64, device=device)

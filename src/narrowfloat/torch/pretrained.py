@@ -66,19 +66,19 @@ def from_pretrained(
         scheme = parse_scheme("from_pretrained", scheme)
         recipe = Recipe(scheme, choose_rule("from_pretrained", scheme, scale_rule), include, exclude)
     elif scale_rule or include or exclude:
-        raise InvalidValueError("from_pretrained: scale_rule, include and exclude are for quantizing; pass a scheme")
+        raise InvalidValueError("from_pretrained: scale_rule, include and exclude are for quantizing", "pass a scheme")
 
     checkpoint = load(source, framework="torch", dialect=dialect)
     checkpoint.source.check_no_adapter("from_pretrained")
     if layout := checkpoint._reading.foreign_layout:
         raise CheckpointError(
-            f"from_pretrained: transformers would misread the tensors of {source}, since {layout}; "
-            "start from the original model"
+            f"from_pretrained: transformers would misread the tensors of {source}, since {layout}",
+            "start from the original model",
         )
     if recipe and checkpoint.dialect != "plain" and any(each.dtype in DTYPES for each in checkpoint.entries.values()):
         raise CheckpointError(
-            f"from_pretrained: {source} is already quantized ({checkpoint.dialect}); drop scheme=, or change its "
-            "scheme with `narrowfloat convert`"
+            f"from_pretrained: {source} is already quantized ({checkpoint.dialect})",
+            "drop scheme=, or change its scheme with `narrowfloat convert`",
         )
     planning.check_no_scale_is_ignored("from_pretrained", checkpoint)
     name = (
@@ -105,23 +105,24 @@ def _config(checkpoint: Checkpoint, given: Any, model_class: Any, settings: Mapp
     if given is None:
         values = PreTrainedConfig._decode_special_floats(planning.plain_config(checkpoint))
         if not values:
-            raise CheckpointError(f"from_pretrained: {checkpoint.path} has no config.json; pass config=")
+            raise CheckpointError(f"from_pretrained: {checkpoint.path} has no config.json", "pass config=")
         name = values.get("model_type")
         kind = CONFIG_MAPPING[name] if name in CONFIG_MAPPING else getattr(model_class, "config_class", None)
         if kind is None:
             raise CheckpointError(
                 f"from_pretrained: transformers has no model of the type {name!r}, and a checkpoint's own code is "
-                "never run; upgrade transformers, or import the model's class and pass model_class="
+                "never run",
+                "upgrade transformers, or import the model's class and pass model_class=",
             )
     elif isinstance(given, PreTrainedConfig):
         kind, values = type(given), {key: each for key, each in given.to_dict().items() if key not in QUANTIZED_KEYS}
     else:
-        raise InvalidTypeError(f"from_pretrained: config is a {type(given).__name__}; pass what AutoConfig gives")
+        raise InvalidTypeError(f"from_pretrained: config is a {type(given).__name__}", "pass what AutoConfig gives")
     config, unused = kind.from_dict(values, return_unused_kwargs=True, **settings)
     if unknown := settings.keys() & unused.keys():
         raise InvalidTypeError(
-            f"from_pretrained: {min(unknown)!r} is neither an argument nor an attribute of {kind.__name__}; "
-            + ("pass device=" if "device_map" in unknown else "drop it")
+            f"from_pretrained: {min(unknown)!r} is neither an argument nor an attribute of {kind.__name__}",
+            +("pass device=" if "device_map" in unknown else "drop it"),
         )
     return config
 
@@ -138,10 +139,12 @@ def _model_class(given: Any, config: Any) -> tuple[Any, Any]:
     if (classes := getattr(given, "_model_mapping", None)) is not None:
         if type(config) not in classes:
             raise InvalidValueError(
-                f"from_pretrained: {given.__name__} has no model for {config.model_type!r}; pass another model_class"
+                f"from_pretrained: {given.__name__} has no model for {config.model_type!r}", "pass another model_class"
             )
         given = _get_model_class(config, classes)
     if not (isinstance(given, type) and issubclass(given, transformers.PreTrainedModel)):
-        raise InvalidTypeError(f"from_pretrained: model_class is {given!r}; pass a class such as AutoModelForCausalLM")
+        raise InvalidTypeError(
+            f"from_pretrained: model_class is {given!r}", "pass a class such as AutoModelForCausalLM"
+        )
     is_text_part = getattr(given, "config_class", type(config)) is config.sub_configs.get("text_config")
     return given, config.get_text_config() if is_text_part else config

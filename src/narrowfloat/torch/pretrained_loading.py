@@ -215,8 +215,8 @@ class Loader:
 
     def _refusal(self, problem: str) -> CheckpointError:
         return CheckpointError(
-            f"from_pretrained: {self.checkpoint.path} does not fit {type(self._names.model).__name__}: {problem}; "
-            "check its config and its files, or pass another model_class"
+            f"from_pretrained: {self.checkpoint.path} does not fit {type(self._names.model).__name__}: {problem}",
+            "check its config and its files, or pass another model_class",
         )
 
     def finish(self, model: Any, report: Mapping[str, Any]) -> Any:
@@ -311,7 +311,7 @@ class Loader:
             return stack([self._quantize(name, matrix) for matrix in weight])
         weight = weight.to(self.device)
         if not is_finite(weight):
-            raise CheckpointError(f"from_pretrained: {name} holds NaN or infinity; repair it, or exclude it")
+            raise CheckpointError(f"from_pretrained: {name} holds NaN or infinity", "repair it, or exclude it")
         return quantize(weight, self.recipe.scheme, scale_rule=self.recipe.rule, tensor_scale=t)
 
 

@@ -35,7 +35,7 @@ class PackedQuantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         if not callable(self.quantization_config.prepare):
-            raise CheckpointError("transformers cannot load packed weights by itself; use nft.from_pretrained")
+            raise CheckpointError("transformers cannot load packed weights by itself", "use nft.from_pretrained")
         self.quantization_config.prepare(model)
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:

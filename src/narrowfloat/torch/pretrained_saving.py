@@ -74,7 +74,7 @@ def _as_method(
     if getattr(model, "_hf_peft_config_loaded", False):  # then transformers saves only the adapter
         return type(model).save_pretrained(model, save_directory, is_main_process, **others)
     if unknown := [key for key, value in others.items() if value and key not in ("safe_serialization", "token")]:
-        raise InvalidTypeError(f"save_pretrained: {unknown[0]} is not supported for packed weights; drop it")
+        raise InvalidTypeError(f"save_pretrained: {unknown[0]} is not supported for packed weights", "drop it")
     if not is_main_process:
         return None
     max_shard_bytes = convert_file_size_to_int(max_shard_size or SHARD_BYTES)
@@ -107,9 +107,9 @@ def save_pretrained(
     _check_model(model)
     folder, origin = Path(folder).expanduser(), _origin(model)
     if folder.exists() and not folder.is_dir():
-        raise CheckpointError(f"save_pretrained: {folder} is a file; name a folder")
+        raise CheckpointError(f"save_pretrained: {folder} is a file", "name a folder")
     if any(each.name == "snapshots" and each.parent.name.startswith("models--") for each in folder.resolve().parents):
-        raise CheckpointError(f"save_pretrained: {folder} is in the hub's cache, which others share; choose another")
+        raise CheckpointError(f"save_pretrained: {folder} is in the hub's cache, which others share", "choose another")
     entries, candidates = _entries(model, origin), [dialect] if dialect else _default_dialects(origin, named)
     with replacing.replacing_model(folder) as scratch:
         failures = []
@@ -151,21 +151,22 @@ def _refusal(error: CheckpointError, dialect: str, named: tuple[str, ...]) -> Ch
     others = error.other_loaders if isinstance(error, LoaderError) else ()
     options = [f"dialect={dialect!r} with loaders=[{name!r}]" for name in others]
     options.append(f"dialect={OURS!r}" + " without loaders" * bool(named))
-    return CheckpointError(f"save_pretrained: {_reason(error)}; pass {', or '.join(options)}")
+    return CheckpointError(f"save_pretrained: {_reason(error)}", f"pass {', or '.join(options)}")
 
 
 def _check_model(model: Any) -> None:
     if not (isinstance(model, nn.Module) and hasattr(model, "all_tied_weights_keys")):
         raise InvalidTypeError(
-            f"save_pretrained: the model is a {type(model).__name__}; pass a transformers model, or save its state_dict"
+            f"save_pretrained: the model is a {type(model).__name__}",
+            "pass a transformers model, or save its state_dict",
         )
     if adapted := next((name for name, each in model.named_modules() if hasattr(each, "base_layer")), None):
         raise InvalidValueError(
-            f"save_pretrained: {adapted} has an adapter; call nft.merge_lora first, or save the adapter alone with "
-            "the PEFT model's save_pretrained"
+            f"save_pretrained: {adapted} has an adapter",
+            "call nft.merge_lora first, or save the adapter alone with the PEFT model's save_pretrained",
         )
     if not any(isinstance(each, PackedWeight) for each in model.modules()):
-        raise InvalidValueError("save_pretrained: the model has no packed weight; use its own save_pretrained")
+        raise InvalidValueError("save_pretrained: the model has no packed weight", "use its own save_pretrained")
 
 
 def _source(model: Any, origin: Origin, folder: Path, scratch: Path, is_gguf: bool) -> tuple[Source, list[str]]:
@@ -252,7 +253,9 @@ def _stored(names: "Saving", name: str, values: list[Quantized]) -> Iterator[tup
     elif len(values) == 1:
         yield names.whole(name).removesuffix(".weight") + ".weight", first
     else:
-        raise InvalidValueError(f"save_pretrained: this model's checkpoints have {name} in one piece; join its halves")
+        raise InvalidValueError(
+            f"save_pretrained: this model's checkpoints have {name} in one piece", "join its halves"
+        )
 
 
 def _plain_entry(name: str, tensor: Tensor) -> Entry:

@@ -56,8 +56,8 @@ def quantize_model(
         for weight in matrices.values():
             if weight.is_meta or not is_finite(weight):
                 raise InvalidValueError(
-                    f"quantize_model: {names[0]} has {'no values' if weight.is_meta else 'NaN or infinity'}; "
-                    "load or repair it, or exclude it"
+                    f"quantize_model: {names[0]} has {'no values' if weight.is_meta else 'NaN or infinity'}",
+                    "load or repair it, or exclude it",
                 )
 
     for group in fused.values():

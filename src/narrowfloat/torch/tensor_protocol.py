@@ -24,8 +24,8 @@ _ADDRESSES = ("data_ptr", "const_data_ptr", "storage", "untyped_storage")  # a t
 
 def refuse_write(operation: str) -> NoReturn:
     raise InvalidTypeError(
-        f"{operation}: a packed weight cannot be changed in place; exclude its module from quantizing, or set "
-        "module.weight = nft.PackedWeight(nf.quantize(values, scheme))"
+        f"{operation}: a packed weight cannot be changed in place",
+        "exclude its module from quantizing, or set module.weight = nft.PackedWeight(nf.quantize(values, scheme))",
     )
 
 

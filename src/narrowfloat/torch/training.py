@@ -104,7 +104,7 @@ def convert_for_training(
     chosen = tuple(name for name in modules if name not in skipped)
     if not chosen:
         raise InvalidValueError(
-            f"convert_for_training: nothing to convert ({summarize(skipped)}); pass a model that has nn.Linear layers"
+            f"convert_for_training: nothing to convert ({summarize(skipped)})", "pass a model that has nn.Linear layers"
         )
     for name in chosen:
         modules[name].__class__, modules[name].scheme = TrainingLinear, recipe
@@ -190,8 +190,8 @@ def _refuse_transforms(*operands: Tensor | None) -> None:
         each is not None and torch.autograd.forward_ad.unpack_dual(each).tangent is not None for each in operands
     ):
         raise InvalidTypeError(
-            "TrainingLinear: it does not run under torch.func, torch.vmap or forward-mode AD; "
-            "use backward() or torch.autograd.grad, or exclude the layer from convert_for_training"
+            "TrainingLinear: it does not run under torch.func, torch.vmap or forward-mode AD",
+            "use backward() or torch.autograd.grad, or exclude the layer from convert_for_training",
         )
 
 
@@ -199,12 +199,12 @@ def _check(x: Tensor, weight: Tensor) -> torch.dtype:
     """The products' dtype. Under autocast the operands are quantized as they are, which saves a pass and a rounding."""
     if x.ndim == 0 or x.shape[-1] != weight.shape[1]:
         raise InvalidValueError(
-            f"TrainingLinear: the input has the shape {tuple(x.shape)}; pass one that ends in {weight.shape[1]}"
+            f"TrainingLinear: the input has the shape {tuple(x.shape)}", f"pass one that ends in {weight.shape[1]}"
         )
     autocast = autocast_dtype(x)
     if x.dtype not in _FLOATS or weight.dtype not in _FLOATS or (autocast is None and x.dtype != weight.dtype):
         raise InvalidTypeError(
-            f"TrainingLinear: the input is {x.dtype} and the weight {weight.dtype}; "
-            "use float32, bfloat16 or float16, and the same for both except under autocast"
+            f"TrainingLinear: the input is {x.dtype} and the weight {weight.dtype}",
+            "use float32, bfloat16 or float16, and the same for both except under autocast",
         )
     return x.dtype if autocast is None else autocast

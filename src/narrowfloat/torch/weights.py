@@ -41,10 +41,12 @@ class PackedWeight(TensorLike):
     def __init__(self, value: Quantized, dtype: torch.dtype | None = None) -> None:
         super().__init__()
         if not isinstance(value, Quantized):
-            raise InvalidTypeError(f"PackedWeight: the weight is a {type(value).__name__}; pass what nf.quantize gives")
+            raise InvalidTypeError(
+                f"PackedWeight: the weight is a {type(value).__name__}", "pass what nf.quantize gives"
+            )
         if value.ndim < 2 or value.axis < -2 or value.transform:
             raise InvalidValueError(
-                f"PackedWeight: the weight is {value!r}; pass matrices blocked along one of their axes, untransformed"
+                f"PackedWeight: the weight is {value!r}", "pass matrices blocked along one of their axes, untransformed"
             )
         value = value.to_torch().with_layout("plain")
         self.scheme, self.axis, self.shape = value.scheme, value.axis, torch.Size(value.shape)
@@ -152,7 +154,8 @@ class PackedWeight(TensorLike):
             if not torch.allclose(found, wanted, rtol=2**-20, atol=0, equal_nan=True):
                 raise InvalidValueError(
                     f"{operation}: the scales of this {self.scheme} weight cannot be multiplied by {factor:g} without "
-                    "changing its values; exclude its module from quantizing, or use a scheme with float32 scales"
+                    "changing its values",
+                    "exclude its module from quantizing, or use a scheme with float32 scales",
                 )
             del old  # or `_own` would take it for a caller's view
             self._own(name).copy_(_bits(part))
@@ -174,8 +177,8 @@ class PackedWeight(TensorLike):
     def _as_tensor(self) -> Tensor:
         if self._is_conv1d:
             raise InvalidTypeError(
-                f"PackedWeight: this Conv1D's weight is packed transposed, as {tuple(self.shape)}; call its module, "
-                "use weight.dequantize().T, or exclude that module from quantizing"
+                f"PackedWeight: this Conv1D's weight is packed transposed, as {tuple(self.shape)}",
+                "call its module, use weight.dequantize().T, or exclude that module from quantizing",
             )
         return self.dequantize()
 
@@ -279,7 +282,7 @@ def view_bits(
 def as_weight(weight: Quantized | PackedWeight, ndim: int, owner: str, dtype: torch.dtype | None) -> PackedWeight:
     packed = weight if isinstance(weight, PackedWeight) else PackedWeight(weight, dtype)
     if packed.ndim != ndim:
-        raise InvalidValueError(f"{owner}: the weight has the shape {tuple(packed.shape)}; pass one of {ndim} axes")
+        raise InvalidValueError(f"{owner}: the weight has the shape {tuple(packed.shape)}", f"pass one of {ndim} axes")
     return packed
 
 

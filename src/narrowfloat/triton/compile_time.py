@@ -73,7 +73,7 @@ def nvidia_from(name: str, capability: int) -> bool:
 @compile_time
 def rounding_mode(mode: str, has_noise: bool) -> str:
     if (parse_rounding("encode", mode) == "stochastic") != has_noise:
-        raise InvalidValueError(f"encode: rounding is {mode!r}; pass noise if it is stochastic, and only then")
+        raise InvalidValueError(f"encode: rounding is {mode!r}", "pass noise if it is stochastic, and only then")
     return mode
 
 
@@ -83,7 +83,7 @@ def describe_dtype(spec: Any) -> Constants:
         return spec
     dtype = parse_dtype("narrowfloat.triton", spec)[0]
     if not dtype.is_narrow:
-        raise InvalidValueError(f"narrowfloat.triton: {dtype} is not a narrow dtype; convert to it with x.to()")
+        raise InvalidValueError(f"narrowfloat.triton: {dtype} is not a narrow dtype", "convert to it with x.to()")
     return dtype_constants(dtype)
 
 

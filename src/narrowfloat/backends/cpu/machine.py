@@ -61,12 +61,13 @@ def _parse(target: str | None, threads: str | None) -> tuple[str, int]:
     """Zero threads stands for as many as the affinity mask allows at the time of a call."""
     if threads and not (threads.strip().isdecimal() and 1 <= int(threads) <= _native.MAX_THREADS):
         raise InvalidValueError(
-            f"{_THREADS_VARIABLE} is {threads!r}; set it to a whole number from 1 to {_native.MAX_THREADS}, or unset it"
+            f"{_THREADS_VARIABLE} is {threads!r}",
+            f"set it to a whole number from 1 to {_native.MAX_THREADS}, or unset it",
         )
     return _parse_target(_TARGET_VARIABLE, target) if target else targets()[-1], int(threads or 0)
 
 
 def _parse_target(origin: str, name: str) -> str:
     if name not in targets():
-        raise InvalidValueError(f"{origin}: this machine has no target {name!r}; choose from {', '.join(targets())}")
+        raise InvalidValueError(f"{origin}: this machine has no target {name!r}", f"choose from {', '.join(targets())}")
     return name

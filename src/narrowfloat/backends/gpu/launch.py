@@ -43,7 +43,9 @@ def target_of(buffer: Buffer) -> Target:
     if INTERPRETING:
         return Target("interpreter", -1, 4, 0)
     if not buffer.is_cuda:
-        raise UnavailableError("the gpu back end got data on the host; move it to a GPU, or unset NARROWFLOAT_BACKEND")
+        raise UnavailableError(
+            "the gpu back end got data on the host", "move it to a GPU, or unset NARROWFLOAT_BACKEND"
+        )
     return _target(buffer.get_device())
 
 

@@ -36,5 +36,5 @@ def read(path: Path) -> File:
 def for_writing(path: Path) -> Container:
     """The container that a suffix stands for."""
     if (name := path.suffix[1:].lower()) not in _WRITTEN:
-        raise CheckpointError(f"save: the suffix of {path} names no container; end it in .safetensors or .ptd")
+        raise CheckpointError(f"save: the suffix of {path} names no container", "end it in .safetensors or .ptd")
     return cast(Container, importlib.import_module(f"{__name__}.{name}"))

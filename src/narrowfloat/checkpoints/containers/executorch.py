@@ -67,7 +67,7 @@ class Reader:
     def need(self, n_bytes: int) -> None:
         if len(self.mapped) < n_bytes:
             sizes = f"it has {len(self.mapped):,} bytes, not {n_bytes:,}"
-            raise CheckpointError(f"{self.path} is truncated: {sizes}; {RESTORE}")
+            raise CheckpointError(f"{self.path} is truncated: {sizes}", RESTORE)
 
     def header(self, magic: bytes, least: int) -> list[int] | None:
         """The first `least` to four uint64 of the header, which follow `magic` and the header's length."""

@@ -52,7 +52,7 @@ class FlatBuffer:
             raise self.damaged(f"reuses its own parts to describe over {MAX_REUSE} times what it holds")
 
     def damaged(self, fault: str) -> CheckpointError:
-        return CheckpointError(f"{self.path} is damaged or truncated: its header {fault}; {RESTORE}")
+        return CheckpointError(f"{self.path} is damaged or truncated: its header {fault}", RESTORE)
 
 
 class Table:

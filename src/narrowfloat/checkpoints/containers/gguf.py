@@ -232,12 +232,12 @@ def read(path: Path) -> File:
             raise CheckpointError(f"{path}: tensor {name!r} {fault}: it starts at byte {offset:,}, not {position:,}")
         if (end := data_start + offset + spec.nbytes) > len(mapped):
             raise CheckpointError(
-                f"{path} is truncated: it has {len(mapped):,} bytes, and {name!r} ends at {end:,}; {RESTORE}"
+                f"{path} is truncated: it has {len(mapped):,} bytes, and {name!r} ends at {end:,}", RESTORE
             )
         tensors[name] = Tensor(spec, mapped, data_start + offset)
         position = _aligned(offset + spec.nbytes, int(alignment))
     if len(mapped) > data_start + position:
-        raise CheckpointError(f"{path} has data after its last tensor; {RESTORE}")
+        raise CheckpointError(f"{path} has data after its last tensor", RESTORE)
     metadata = {key: str(value) for key, value in header.fields.items() if not isinstance(value, Encoded)}
     return File(tensors, metadata, fields=header.fields)
 
@@ -265,7 +265,7 @@ def split_names(name: str) -> list[str]:
 def split_fields(index: int, count: int, n_tensors: int) -> dict[str, Value]:
     """What each file of several says of them all."""
     if count >= 1 << 16:
-        raise CheckpointError(f"GGUF cannot be split into {count:,} files; raise the shard size")
+        raise CheckpointError(f"GGUF cannot be split into {count:,} files", "raise the shard size")
     return {"split.no": np.uint16(index), "split.count": np.uint16(count), "split.tensors.count": np.int32(n_tensors)}
 
 
@@ -278,7 +278,7 @@ def read_split(path: Path) -> dict[Path, File]:
     for part in map(path.with_name, split_names(path.name)):
         if not part.is_file():
             raise CheckpointError(
-                f"{part} is missing, though {path.name} is a part of the same model; put all the parts in one folder"
+                f"{part} is missing, though {path.name} is a part of the same model", "put all the parts in one folder"
             )
         files[part] = first if part == path else read(part)
         if twice := names.intersection(files[part].tensors):
@@ -288,8 +288,8 @@ def read_split(path: Path) -> dict[Path, File]:
         for key, value in split_fields(index, len(files), len(names)).items():
             if (found := file.metadata.get(key)) != str(value):
                 raise CheckpointError(
-                    f"{part} has {key} = {found}, but the files make it {value}; a split model needs all its own "
-                    "parts, named like model-00001-of-00002.gguf"
+                    f"{part} has {key} = {found}, but the files make it {value}",
+                    "a split model needs all its own parts, named like model-00001-of-00002.gguf",
                 )
     return files
 
@@ -309,7 +309,7 @@ class Writer(PlacedWriter):
             position = _aligned(position + spec.nbytes)
         text = b"".join(header)
         if len(text) > MAX_HEADER_BYTES or len(specs) > MAX_TENSORS:
-            raise CheckpointError(f"the header would take {len(text):,} bytes, over the limit; write several files")
+            raise CheckpointError(f"the header would take {len(text):,} bytes, over the limit", "write several files")
         super().__init__(path, text.ljust(_aligned(len(text)), b"\0"), places, position)
 
 
@@ -321,7 +321,7 @@ def _text(text: str) -> bytes:
     try:
         data = text.encode()
     except UnicodeEncodeError:
-        raise CheckpointError(f"GGUF holds only UTF-8, and {text[:100]!r} has a lone surrogate; rename it") from None
+        raise CheckpointError(f"GGUF holds only UTF-8, and {text[:100]!r} has a lone surrogate", "rename it") from None
     return _LENGTH.pack(len(data)) + data
 
 

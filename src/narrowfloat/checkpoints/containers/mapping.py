@@ -63,7 +63,7 @@ def map_file(path: Path) -> Mapped:
     with path.open("rb") as file:
         status = os.fstat(file.fileno())
         if not status.st_size:
-            raise CheckpointError(f"{path} is empty; {RESTORE}")
+            raise CheckpointError(f"{path} is empty", RESTORE)
         flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
         mapping = _Mapping(-1, status.st_size, flags, mmap.PROT_READ)
         mapping.origin = Origin.of(path, status)
@@ -80,7 +80,9 @@ def map_again(origin: Origin) -> Mapped:
     """In another process, which may be on another machine."""
     if (file := _MAPPED_AGAIN.get(origin)) is None:
         if not origin.path.exists() or Origin.of(origin.path).stamp != origin.stamp:
-            raise CheckpointError(f"{origin.path} is missing here, or has changed; all workers must see the same files")
+            raise CheckpointError(
+                f"{origin.path} is missing here, or has changed", "all workers must see the same files"
+            )
         file = _MAPPED_AGAIN[origin] = map_file(origin.path)
     return file
 
@@ -117,4 +119,4 @@ def check_unchanged(origins: Iterable[Origin]) -> None:
 
 
 def _changed(origin: Origin, how: str) -> CheckpointError:
-    return CheckpointError(f"{origin.path} was {how} while it was being read; start again once it is whole")
+    return CheckpointError(f"{origin.path} was {how} while it was being read", "start again once it is whole")

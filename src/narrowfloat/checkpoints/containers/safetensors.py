@@ -37,7 +37,7 @@ def read(path: Path) -> File:
         tensors[name], position = Tensor(spec, mapped, data_start + begin), end
     if (expected := data_start + position) != file_bytes:
         fault = "is truncated" if file_bytes < expected else "has data after its last tensor"
-        raise CheckpointError(f"{path} {fault}: it has {file_bytes:,} bytes, not {expected:,}; {jsonfile.RESTORE}")
+        raise CheckpointError(f"{path} {fault}: it has {file_bytes:,} bytes, not {expected:,}", f"{jsonfile.RESTORE}")
     return File(tensors, metadata)
 
 
@@ -49,7 +49,7 @@ def _header_length(path: Path, start: bytes, file_bytes: int) -> int:
         too_long = f"claims a header of {length:,} bytes, and the limit is {jsonfile.MAX_BYTES:,}"
         raise CheckpointError(f"{path} {jsonfile.impostor(start) or too_long}")
     if _LENGTH_BYTES + length > file_bytes:
-        raise CheckpointError(f"{path} is truncated: it ends inside its header; {jsonfile.RESTORE}")
+        raise CheckpointError(f"{path} is truncated: it ends inside its header", f"{jsonfile.RESTORE}")
     return length
 
 
@@ -76,7 +76,7 @@ def _parse_entry(path: Path, name: str, entry: object) -> tuple[tuple[int, int],
 class Writer(PlacedWriter):
     def __init__(self, path: Path, specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> None:
         if _METADATA in specs:
-            raise CheckpointError(f"safetensors keeps the name {_METADATA!r} for itself; rename that tensor")
+            raise CheckpointError(f"safetensors keeps the name {_METADATA!r} for itself", "rename that tensor")
         header: dict[str, Any] = {_METADATA: dict(metadata)} if metadata else {}
         places, position = {}, 0
         # With the widest elements first and the header padded, every tensor is aligned although gaps are forbidden.
@@ -88,5 +88,5 @@ class Writer(PlacedWriter):
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
         if len(text) > jsonfile.MAX_BYTES:
-            raise CheckpointError(f"the header would take {len(text):,} bytes, over the limit; write several files")
+            raise CheckpointError(f"the header would take {len(text):,} bytes, over the limit", "write several files")
         super().__init__(path, len(text).to_bytes(_LENGTH_BYTES, "little") + text, places, position)

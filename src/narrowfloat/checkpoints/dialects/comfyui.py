@@ -100,7 +100,7 @@ def _described(source: Source) -> dict[str, Settings]:
     what = f"{source.path}: {_METADATA}"
     content = jsonfile.parse_object(header.encode(errors="surrogatepass"), what)
     if str(version := content.get("format_version", "1")).partition(".")[0] != "1":
-        raise CheckpointError(f"{what} has the format_version {version!r}, and this release reads 1; upgrade it")
+        raise CheckpointError(f"{what} has the format_version {version!r}, and this release reads 1", "upgrade it")
     listed = content["layers"]
     prefix = next((each for each in _PREFIXES if all(f"{each}{name}.weight" in source.tensors for name in listed)), "")
     for name, said in listed.items():
@@ -108,8 +108,8 @@ def _described(source: Source) -> dict[str, Settings]:
         own = found.get(prefix + name, settings)
         if own.get("format") != settings.get("format"):
             raise CheckpointError(
-                f"{what} says that {name!r} is {settings.get('format')}, but its comfy_quant says {own.get('format')}; "
-                "remove the one that is wrong"
+                f"{what} says that {name!r} is {settings.get('format')}, but its comfy_quant says {own.get('format')}",
+                "remove the one that is wrong",
             )
         found[prefix + name] = own | settings
     return found
@@ -131,7 +131,7 @@ def _inferred(source: Source) -> dict[str, Settings]:
 def _fp8_format(source: Source, module: str) -> str:
     if (dtype := parts.stored(source, f"{module}.weight", module).spec.dtype) not in _FP8:
         raise CheckpointError(
-            f"{source.path}: '{module}.weight' is scaled like FP8, but is {dtype}; start from the original model"
+            f"{source.path}: '{module}.weight' is scaled like FP8, but is {dtype}", "start from the original model"
         )
     return _FP8[dtype]
 
@@ -140,14 +140,18 @@ def _weight(source: Source, module: str, settings: Settings, scale: str) -> Entr
     name, what = f"{module}.weight", f"{source.path}: {module!r}"
     if (scheme := _SCHEMES.get(settings.get("format", ""))) is None:
         raise CheckpointError(
-            f"{what} has the format {settings.get('format')!r}, and only {', '.join(_SCHEMES)} are understood; "
-            "start from the original model"
+            f"{what} has the format {settings.get('format')!r}, and only {', '.join(_SCHEMES)} are understood",
+            "start from the original model",
         )
     for key, value in settings.items():
         if value and (key not in _SETTINGS or (key == "group_size" and value != scheme.block[1])):
-            raise CheckpointError(f"{what} has {key}={value!r}, which is not understood; start from the original model")
+            raise CheckpointError(
+                f"{what} has {key}={value!r}, which is not understood", "start from the original model"
+            )
     if f"{module}.pre_quant_scale" in source.tensors:
-        raise CheckpointError(f"{what} has a pre_quant_scale, which is not applied here; start from the original model")
+        raise CheckpointError(
+            f"{what} has a pre_quant_scale, which is not applied here", "start from the original model"
+        )
     spec = source.tensors[name].spec
     if spec.dtype != _stored_dtype(scheme):  # ComfyUI would convert the values, and not view the bytes
         raise CheckpointError(f"{source.path}: {name!r} is {spec.dtype}, but is marked as {settings['format']}")
@@ -169,7 +173,8 @@ def _padded_weight(source: Source, module: str, scheme: Scheme, settings: Settin
     if scales.spec.shape != tiled or FLOATS.get(scales.spec.dtype, scales.spec.dtype) not in (scheme.scale, "U8"):
         raise CheckpointError(
             f"{source.path}: {scale!r} is {scales.spec.dtype} {scales.spec.shape}, but ComfyUI's {scheme} of shape "
-            f"{stored} has swizzled {scheme.scale} scales of shape {tiled}; this may be another dialect"
+            f"{stored} has swizzled {scheme.scale} scales of shape {tiled}",
+            "this may be another dialect",
         )
     # With the shape that its scales have once they are in order, it is like any other weight.
     in_order = replace(scales, spec=Spec("U8", scheme.scales_shape(stored)))

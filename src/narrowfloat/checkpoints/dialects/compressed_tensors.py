@@ -52,7 +52,7 @@ def lacks(source: Source) -> str | None:
 def read(source: Source) -> Reading:
     config = parts.quantization_config(source)
     if (method := config.get("quant_method", METHOD)) not in (METHOD, "sparseml"):
-        raise CheckpointError(f"{source.path} has the quant_method {method!r}, not {METHOD!r}; drop dialect=")
+        raise CheckpointError(f"{source.path} has the quant_method {method!r}, not {METHOD!r}", "drop dialect=")
     group_of = _configured(source, config) if config else partial(_evident, source)
     entries: dict[str, Entry] = {}
     modules = [*parts.modules_with(source, ".weight_scale"), *parts.modules_with(source, ".weight_packed")]
@@ -92,7 +92,7 @@ def _configured(source: Source, config: Mapping[str, Any]) -> Callable[[str], _G
         ("rotated", "transform_config", config.get("transform_config")),
     ):
         if is_set:
-            raise CheckpointError(f"{source.path} is {what} (it has a {key}), which is not understood; {AS_STORED}")
+            raise CheckpointError(f"{source.path} is {what} (it has a {key}), which is not understood", AS_STORED)
     groups: dict[str, _Group] = {}
     for name, said in (config.get("config_groups") or {}).items():
         if group := _group(source, name, said, config):
@@ -102,12 +102,12 @@ def _configured(source: Source, config: Mapping[str, Any]) -> Callable[[str], _G
     def group_of(module: str) -> _Group:
         kind = "Embedding" if layers.is_embedding(module) else "Linear"
         if reason := ignored.match(module, kind):
-            raise CheckpointError(f"{source.path}: {module!r} has scales, but the config ignores {reason!r}; mend it")
+            raise CheckpointError(f"{source.path}: {module!r} has scales, but the config ignores {reason!r}", "mend it")
         if target := targets.match(module, kind):
             return groups[target]
         if len(distinct) == 1:  # a target may be a class of the model's own, or a name that it has only once loaded
             return next(iter(distinct))
-        raise CheckpointError(f"{source.path}: {module!r} has scales, but no config group targets it; add it to one")
+        raise CheckpointError(f"{source.path}: {module!r} has scales, but no config group targets it", "add it to one")
 
     return group_of
 
@@ -115,11 +115,11 @@ def _configured(source: Source, config: Mapping[str, Any]) -> Callable[[str], _G
 def _group(source: Source, name: str, said: Any, config: Mapping[str, Any]) -> _Group | None:
     where = f"{source.path}: in the config group {name!r}, the"
     if not isinstance(said, dict):
-        raise CheckpointError(f"{where} schemes are not spelled out; save the model with compressed-tensors")
+        raise CheckpointError(f"{where} schemes are not spelled out", "save the model with compressed-tensors")
     weights, inputs = said.get("weights"), said.get("input_activations")
     if said.get("output_activations") or (inputs and not weights):
         which = "outputs" if said.get("output_activations") else "inputs alone"
-        raise CheckpointError(f"{where} {which} are quantized, which is not understood; {AS_STORED}")
+        raise CheckpointError(f"{where} {which} are quantized, which is not understood", AS_STORED)
     if not weights:
         return None
     stored_as = said.get("format") or config.get("format")
@@ -128,7 +128,7 @@ def _group(source: Source, name: str, said: Any, config: Mapping[str, Any]) -> _
         return _Group(scheme, None, False)
     activations, dynamic = parse(f"{where} activations", inputs), inputs.get("dynamic", False)
     if not dynamic and activations != schemes.fp8_tensor:
-        raise CheckpointError(f"{where} activations have fixed block scales, which is not understood; {AS_STORED}")
+        raise CheckpointError(f"{where} activations have fixed block scales, which is not understood", AS_STORED)
     return _Group(scheme, activations, dynamic is not True)
 
 
@@ -150,7 +150,7 @@ def _evident(source: Source, module: str) -> _Group:
         scheme = schemes.fp8_row
     else:
         raise CheckpointError(
-            f"{source.path}: the block size of {module!r} would be a guess; restore the config.json that gives it"
+            f"{source.path}: the block size of {module!r} would be a guess", "restore the config.json that gives it"
         )
     for name, activations in (("input_global_scale", schemes.nvfp4), ("input_scale", schemes.fp8_tensor)):
         if f"{module}.{name}" in source.tensors:
@@ -163,12 +163,12 @@ def _weight(source: Source, module: str, group: _Group) -> Entry:
     if name in source.tensors and (dtype := FLOATS.get(source.tensors[name].spec.dtype)) and not dtype.is_narrow:
         status = parts.quantization_config(source).get("quantization_status")
         raise CheckpointError(
-            f"{source.path}: {name!r} has scales but is still {dtype} (the quantization_status is {status!r}); "
-            f"save the model with save_compressed=True, or {AS_STORED}"
+            f"{source.path}: {name!r} has scales but is still {dtype} (the quantization_status is {status!r})",
+            f"save the model with save_compressed=True, or {AS_STORED}",
         )
     elements, expected = (name, "F8_E4M3") if scheme.element.bits == 8 else (f"{name}_packed", "U8")
     if (found := parts.stored(source, elements, f"{name}_scale").spec.dtype) != expected:
-        raise CheckpointError(f"{source.path}: {elements!r} is {found}, where {scheme} has {expected}; {AS_STORED}")
+        raise CheckpointError(f"{source.path}: {elements!r} is {found}, where {scheme} has {expected}", AS_STORED)
     if not scheme.scale.is_narrow and (scale := parts.scale_dtype(source, f"{name}_scale", elements)).bits > 8:
         scheme = _with_scale(scheme, scale)
     divisor = f"{name}_global_scale" if scheme.tensor_scaled else None
@@ -189,10 +189,10 @@ def _kv_cache(source: Source, said: Mapping[str, Any] | None) -> Scheme | None:
     scheme, dynamic = parse(f"{source.path}: the cached keys and values", said), said.get("dynamic", False)
     if dynamic is not True and scheme != schemes.fp8_tensor:
         raise CheckpointError(
-            f"{source.path} has a {scheme} cache with fixed scales, which is not understood; {AS_STORED}"
+            f"{source.path} has a {scheme} cache with fixed scales, which is not understood", AS_STORED
         )
     if dynamic is not True and not any(parts.modules_with(source, ".k_scale")):
-        raise CheckpointError(f"{source.path} has a static kv_cache_scheme but no k_scale; {RESTORE}")
+        raise CheckpointError(f"{source.path} has a static kv_cache_scheme but no k_scale", RESTORE)
     return scheme
 
 
@@ -201,5 +201,7 @@ def _zero_points(source: Source) -> list[str]:
     names = [name for name in source.tensors if name.endswith("_zero_point")]
     for name in names:
         if source.tensors[name].data.any():
-            raise CheckpointError(f"{source.path}: the zero point {name!r} is not zero; start from the original model")
+            raise CheckpointError(
+                f"{source.path}: the zero point {name!r} is not zero", "start from the original model"
+            )
     return names

@@ -58,11 +58,11 @@ def parse(what: str, arguments: Mapping[str, Any], stored_as: str | None = None)
     """The inverse of `spell`. `stored_as` is the format of weights."""
     kind, bits = str(arguments.get("type", "int")).lower(), arguments.get("num_bits", 8)
     if kind != "float" or bits not in _ELEMENTS:
-        raise CheckpointError(f"{what} are {kind}{bits}, not FP8, FP6 or FP4; start from the original model")
+        raise CheckpointError(f"{what} are {kind}{bits}, not FP8, FP6 or FP4", "start from the original model")
     if not arguments.get("symmetric", True):
-        raise CheckpointError(f"{what} are asymmetric, with zero points; start from the original model")
+        raise CheckpointError(f"{what} are asymmetric, with zero points", "start from the original model")
     if (order := arguments.get("actorder")) in (True, "group", "dynamic"):
-        raise CheckpointError(f"{what} are reordered (actorder {order!r}); start from the original model")
+        raise CheckpointError(f"{what} are reordered (actorder {order!r})", "start from the original model")
 
     size, structure = arguments.get("group_size"), arguments.get("block_structure")
     strategy = str(arguments.get("strategy") or {None: "tensor", -1: "channel"}.get(size, "group")).lower()
@@ -87,7 +87,8 @@ def parse(what: str, arguments: Mapping[str, Any], stored_as: str | None = None)
     raise CheckpointError(
         f"{what} are FP{bits} with the strategy {strategy!r}, group size {size} and scale dtype {scale}"
         + f" in the format {stored_as!r}" * bool(stored_as)
-        + f", which is not understood; {AS_STORED}"
+        + ", which is not understood",
+        AS_STORED,
     )
 
 

@@ -49,7 +49,7 @@ def read(source: Source) -> Reading:
         ("activation_scheme", ("dynamic", "static")),
     ):
         if config.get(key) is not None and str(config[key]).lower() not in known:
-            raise CheckpointError(f"{source.path} has the {key} {config[key]!r}, which fp8 does not know; {AS_STORED}")
+            raise CheckpointError(f"{source.path} has the {key} {config[key]!r}, which fp8 does not know", AS_STORED)
     found = _weights(source)
     block = _block(source, config, found)
     is_static = str(config.get("activation_scheme")).lower() == "static"
@@ -87,11 +87,11 @@ def _weights(source: Source) -> dict[str, str]:
             continue
         if not _is_quantized(source, elements):
             dtype = parts.stored(source, elements, name).spec.dtype
-            raise CheckpointError(
-                f"{source.path}: {elements!r} has scales, but is {dtype} and not F8_E4M3; {AS_STORED}"
-            )
+            raise CheckpointError(f"{source.path}: {elements!r} has scales, but is {dtype} and not F8_E4M3", AS_STORED)
         if found.setdefault(elements, name) != name:
-            raise CheckpointError(f"{source.path}: {elements!r} has both {found[elements]!r} and {name!r}; remove one")
+            raise CheckpointError(
+                f"{source.path}: {elements!r} has both {found[elements]!r} and {name!r}", "remove one"
+            )
     return found
 
 
@@ -110,13 +110,13 @@ def _block(source: Source, config: Mapping[str, Any], weights: Mapping[str, str]
     # The default, if a config leaves it to that or if some weight has several whole blocks of that size.
     if config or any(s.size > 1 and shape[-2:] == tuple(128 * n for n in s.shape[-2:]) for shape, s in shapes):
         return schemes.fp8_block.block
-    raise CheckpointError(f"{source.path}: the block size would be a guess; restore the config.json that gives it")
+    raise CheckpointError(f"{source.path}: the block size would be a guess", "restore the config.json that gives it")
 
 
 def _entry(source: Source, elements: str, scales: str, block: Block, activations: Scheme | None) -> Entry:
     scale = parts.scale_dtype(source, scales, elements)
     if scale.is_narrow and scale != _E8M0:
-        raise CheckpointError(f"{source.path}: the scales {scales!r} are {scale}, which fp8 does not have; {AS_STORED}")
+        raise CheckpointError(f"{source.path}: the scales {scales!r} are {scale}, which fp8 does not have", AS_STORED)
     if source.tensors[elements].spec.dtype == "F8_E4M3":
         scheme = _scheme(dtypes.float8_e4m3fn, block, scale)
     else:
@@ -127,7 +127,7 @@ def _entry(source: Source, elements: str, scales: str, block: Block, activations
         hidden = (config.get("text_config") or config).get("hidden_size")
         is_turned = elements.endswith("gate_up_proj") and hidden not in (None, entry.shape[-1])
         if is_turned or layers.is_turned_stack(elements, config, source.tensors):
-            raise CheckpointError(f"{source.path}: {elements!r} may be stored (experts, in, out); {AS_STORED}")
+            raise CheckpointError(f"{source.path}: {elements!r} may be stored (experts, in, out)", AS_STORED)
     return entry
 
 
@@ -203,7 +203,8 @@ def _block_of(model: Model) -> Block:
         one, other, *_ = found.values()
         raise CheckpointError(
             f"fp8 has one block size for a model, but {one.name!r} would be {one.scheme} and {other.name!r} "
-            f"{other.scheme}; choose one with --scheme, or convert to compressed-tensors"
+            f"{other.scheme}",
+            "choose one with --scheme, or convert to compressed-tensors",
         )
     return next(iter(found), schemes.fp8_block.block)
 

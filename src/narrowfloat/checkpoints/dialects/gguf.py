@@ -57,7 +57,7 @@ def lacks(source: Source) -> str | None:
 def read(source: Source) -> Reading:
     first = next(iter(source.files.values()))
     if not isinstance(first, container.File):
-        raise CheckpointError(f"{source.path} is not a GGUF file; name another dialect, or none")
+        raise CheckpointError(f"{source.path} is not a GGUF file", "name another dialect, or none")
     for file in source.files.values():
         if isinstance(file, container.File):
             _check_fields(source, file.fields)
@@ -73,7 +73,7 @@ def read(source: Source) -> Reading:
             entries[name] = _weight_entry(source, stored, name, tensor.spec, heads)
         elif suffix == "scale" and (owner or name != stored):
             if not (owner and isinstance(owner.spec, Blocks) and owner.spec.type == NVFP4):
-                raise CheckpointError(f"{source.path}: {stored!r} is the scale of no NVFP4 weight; {AS_STORED}")
+                raise CheckpointError(f"{source.path}: {stored!r} is the scale of no NVFP4 weight", AS_STORED)
         elif suffix == "input_scale":
             entries[name] = parts.scale_entry(source, stored)
         else:
@@ -111,7 +111,8 @@ def _check_fields(source: Source, fields: Mapping[str, Value]) -> None:
         if _TRANSFORM.search(key):
             raise CheckpointError(
                 f"{source.path} has the field {key}, so its weights are right only after a transform that we do not "
-                f"apply; {remedy}"
+                f"apply",
+                remedy,
             )
         # A field that singles out a weight, as comfy.gguf.orig_shape.<name> does, is there to say how to read it.
         mentioned = value.tolist("replace") if isinstance(value, Encoded) and value.holds_strings else []
@@ -119,15 +120,16 @@ def _check_fields(source: Source, fields: Mapping[str, Value]) -> None:
         if named := weights.intersection(mentioned):
             raise CheckpointError(
                 f"{source.path} has the field {key}, which is not understood and may change what {min(named)!r} "
-                f"stands for; {remedy}"
+                f"stands for",
+                remedy,
             )
 
 
 def _weight_entry(source: Source, stored: str, name: str, spec: Blocks, heads: Heads | None) -> Entry:
     if (scheme := _SCHEMES.get(spec.type)) is None:
         raise CheckpointError(
-            f"{source.path}: {stored!r} is {spec.type.name}, whose elements are integers, not FP4; "
-            f"start from the original model, or {AS_STORED}"
+            f"{source.path}: {stored!r} is {spec.type.name}, whose elements are integers, not FP4",
+            f"start from the original model, or {AS_STORED}",
         )
     module, shape = stored.removesuffix(".weight"), spec.values_shape
     names, per_matrix, factor, activations = [stored], False, None, None
@@ -163,8 +165,8 @@ def _read_weight(
     if (code := scales.max(initial=0)) > LARGEST_SCALE[scheme]:
         if code != 0x7F:
             raise CheckpointError(
-                f"{name!r} has the block scale {code:02X}, which ggml and {scheme} decode differently; "
-                "quantize the original model again"
+                f"{name!r} has the block scale {code:02X}, which ggml and {scheme} decode differently",
+                "quantize the original model again",
             )
         scales[scales == 0x7F] = 0  # as ggml has it
     return Quantized(

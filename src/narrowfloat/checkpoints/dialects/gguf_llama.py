@@ -82,8 +82,8 @@ class Heads(NamedTuple):
             n_heads = getattr(self, match[1])
             if len(shape) not in (1, 2) or 0 in shape or shape[0] % (2 * n_heads):
                 raise CheckpointError(
-                    f"{name!r} has the shape {shape}, which is not that of {n_heads} heads; "
-                    "the config does not describe these tensors"
+                    f"{name!r} has the shape {shape}, which is not that of {n_heads} heads",
+                    "the config does not describe these tensors",
                 )
 
 

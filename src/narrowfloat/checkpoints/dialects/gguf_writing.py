@@ -74,7 +74,7 @@ class Encoder(encoder.Encoder):
             if self.llama:
                 self.llama.heads.check(name, shape)
             if name.endswith(".scale") and name.removesuffix("scale") + "weight" in tensors:
-                raise CheckpointError(f"in GGUF {name!r} would be taken for a tensor scale; choose another dialect")
+                raise CheckpointError(f"in GGUF {name!r} would be taken for a tensor scale", "choose another dialect")
         return {}
 
     def notes(self, model: Model) -> Iterator[str]:
@@ -103,7 +103,8 @@ class Encoder(encoder.Encoder):
         if (code := scales.max(initial=0)) > LARGEST_SCALE[weight.scheme]:
             raise CheckpointError(
                 f"{weight.name!r} has the block scale {code:02X}, which is NaN or negative, and which ggml would take "
-                "for another number; repair it, or choose another dialect"
+                "for another number",
+                "repair it, or choose another dialect",
             )
         blocks = gguf_blocks.join(TYPES[weight.scheme], elements, scales, self._order(weight.name, weight.shape))
         data: list[Data] = [blocks, *([tensor_scale.values] if tensor_scale else [])]
@@ -120,7 +121,7 @@ class Encoder(encoder.Encoder):
     def kept_specs(self, layer: Layer) -> dict[str, Spec]:
         if layer.spec.dtype not in container.DTYPES:
             raise CheckpointError(
-                f"tensor {layer.name!r} is {layer.spec.dtype}, for which GGUF has no type; choose another dialect"
+                f"tensor {layer.name!r} is {layer.spec.dtype}, for which GGUF has no type", "choose another dialect"
             )
         spec = Spec("F32", layer.spec.shape) if self._is_widened(layer) else layer.spec
         return {} if self.is_dropped(layer.name) else {self._name(layer.name): spec}

@@ -90,8 +90,8 @@ def _experts(source: Source, blocks: str, scales: str) -> Entry:
     spec = parts.stored(source, blocks, scales).spec
     if spec.dtype != "U8" or len(spec.shape) != 4 or spec.shape[-1] != 16:
         raise CheckpointError(
-            f"{source.path}: {blocks!r} is {spec.dtype} {spec.shape}, and not U8 (experts, out, in / 32, 16); "
-            f"{AS_STORED}"
+            f"{source.path}: {blocks!r} is {spec.dtype} {spec.shape}, and not U8 (experts, out, in / 32, 16)",
+            AS_STORED,
         )
     return parts.weight_entry(source, mxfp4, blocks, scales, shape=(*spec.shape[:2], 32 * spec.shape[2]))
 

@@ -94,21 +94,22 @@ def _mode(source: Source, module: str, override: Any) -> str:
     weight, scales = parts.stored(source, name, f"{module}.scales").spec, source.tensors[f"{module}.scales"].spec
     if scales.dtype not in ("U8", "F8_E4M3", "F8_E8M0") or f"{module}.biases" in source.tensors:
         raise CheckpointError(
-            f"{what} is in MLX's affine mode, whose elements are integers; start from the original model, or from what "
-            "`mlx_lm.convert --dequantize` makes of this one"
+            f"{what} is in MLX's affine mode, whose elements are integers",
+            "start from the original model, or from what `mlx_lm.convert --dequantize` makes of this one",
         )
     words, rest = divmod(weight.size, scales.size or 1)
     if weight.dtype != "U32" or rest or (mode := _WORDS_PER_BLOCK.get(words)) is None:
         raise CheckpointError(
             f"{what} has a {weight.dtype} weight {weight.shape} and scales {scales.shape}, which suit none of "
-            f"{', '.join(_SCHEMES)}; {RESTORE}"
+            f"{', '.join(_SCHEMES)}",
+            RESTORE,
         )
     has_global = f"{module}.global_scale" in source.tensors
     if has_global and mode != "nvfp4":
-        raise CheckpointError(f"{what} has a global_scale, which has no meaning in {mode}; {RESTORE}")
+        raise CheckpointError(f"{what} has a global_scale, which has no meaning in {mode}", RESTORE)
     found = _settings(_SCHEMES[mode]) | {"global_scale": has_global}
     if override is False or (isinstance(override, dict) and found | override != found):
-        raise CheckpointError(f"{what} is stored with {found}, but config.json has {override!r}; restore the config")
+        raise CheckpointError(f"{what} is stored with {found}, but config.json has {override!r}", "restore the config")
     return mode
 
 
@@ -132,7 +133,7 @@ def _experts_apart(source: Source, architecture: str) -> tuple[dict[str, Tensor]
             for index in range(shape[0]):
                 expert = f"{block}.experts.{index}.{last[_PROJECTIONS.index(projection)]}"
                 if f"{expert}.{part}" in tensors:
-                    raise CheckpointError(f"{source.path} has {expert!r} both alone and in {name!r}; remove one")
+                    raise CheckpointError(f"{source.path} has {expert!r} both alone and in {name!r}", "remove one")
                 tensors[f"{expert}.{part}"] = Tensor(spec, tensor.file, tensor.start + index * spec.nbytes)
                 stacks[expert] = stack
     return tensors, stacks
@@ -187,7 +188,8 @@ class Encoder(encoder.Encoder):
             if len(set(members.values())) > 1 or indexes != set(range(len(indexes))):
                 raise CheckpointError(
                     f"MLX holds a block's experts in one tensor, {module!r}, but some are missing or differ in scheme "
-                    "or shape; give them all one scheme, or exclude them all"
+                    "or shape",
+                    "give them all one scheme, or exclude them all",
                 )
         default = _SCHEMES[_MODES[model.weights[0].scheme]]
         settings = _settings(default)

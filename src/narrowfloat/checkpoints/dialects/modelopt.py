@@ -68,7 +68,7 @@ def read(source: Source) -> Reading:
         if name not in taken and is_bare_stack:
             parts.stored(source, f"{name}_weight_scale", name)
         if name not in taken and name.endswith(_FOREIGN):
-            raise CheckpointError(f"{source.path}: {name!r} has no meaning that we know in modelopt; {AS_STORED}")
+            raise CheckpointError(f"{source.path}: {name!r} has no meaning that we know in modelopt", AS_STORED)
     return Reading(entries, kv_cache=_kv_cache(source, settings))
 
 
@@ -88,7 +88,7 @@ def _settings(source: Source) -> Mapping[str, Any]:
     for key in ("quant_algo", "group_size", "quantized_layers"):
         if flat.get(key) and own.get(key) and flat[key] != own[key] and str(flat[key]).upper() != str(own[key]).upper():
             raise CheckpointError(
-                f"{source.path}: {manifest.CONFIG} and {DOCUMENT} differ in their {key}; remove the stale one's"
+                f"{source.path}: {manifest.CONFIG} and {DOCUMENT} differ in their {key}", "remove the stale one's"
             )
     return {**flat, **{key: value for key, value in own.items() if value is not None}}
 
@@ -97,7 +97,8 @@ def _algorithm(source: Source, settings: Mapping[str, Any]) -> Algorithm:
     if (found := ALGORITHMS.get(str(settings.get("quant_algo")).upper())) is None:
         raise CheckpointError(
             f"{source.path} has the quant_algo {settings.get('quant_algo')!r}, and only {', '.join(ALGORITHMS)} "
-            "are understood; start from the original model"
+            "are understood",
+            "start from the original model",
         )
     across, along = found.weights.block
     if along is None or (size := settings.get("group_size") or along) == along:
@@ -120,7 +121,7 @@ def _settings_of(source: Source, settings: Mapping[str, Any], module: str, prefi
     while name and name not in listed:
         name = name.rpartition(".")[0]
     if not name:
-        raise CheckpointError(f"{source.path}: {module!r} has scales, but is not among the quantized_layers; add it")
+        raise CheckpointError(f"{source.path}: {module!r} has scales, but is not among the quantized_layers", "add it")
     found: Mapping[str, Any] = listed[name]
     return found
 
@@ -134,7 +135,9 @@ def _evident_settings(source: Source, prefix: str) -> Mapping[str, Any]:
         is_packed = f"{prefix}weight" in source.tensors and source.tensors[f"{prefix}weight"].spec.dtype == "U8"
         return {"quant_algo": "MXFP8" if not is_packed else "W4A8_MXFP4_FP8" if is_static else "W4A16_MXFP4"}
     if len(scales.shape) > 1:
-        raise CheckpointError(f"{source.path}: the block size of '{prefix}weight_scale' is unknown; restore {DOCUMENT}")
+        raise CheckpointError(
+            f"{source.path}: the block size of '{prefix}weight_scale' is unknown", f"restore {DOCUMENT}"
+        )
     return {"quant_algo": "FP8" if scales.size == 1 else "FP8_PER_CHANNEL_PER_TOKEN"}
 
 
@@ -147,14 +150,15 @@ def _entries(source: Source, settings: Mapping[str, Any], module: str, elements:
         scheme = _with(scheme, scheme.block, dtype)
     expected = "F8_E4M3" if scheme.element.bits == 8 else "U8"  # or its INT8 would pass for FP8's bytes
     if (found := parts.stored(source, elements, scales).spec.dtype) != expected:
-        raise CheckpointError(f"{source.path}: {elements!r} is {found}, where {scheme} has {expected}; {AS_STORED}")
+        raise CheckpointError(f"{source.path}: {elements!r} is {found}, where {scheme} has {expected}", AS_STORED)
     names = elements, scales, f"{scales}_2" if scheme.tensor_scaled else None
     if elements != module:
         entry = parts.weight_entry(source, scheme, *names)
     elif str(settings["quant_algo"]).upper() not in FOR_STACKS:
         raise CheckpointError(
             f"{source.path}: the stacked experts {module!r} are {settings['quant_algo']}, whose scales may not run "
-            f"along their inputs; export them as FP8 or NVFP4"
+            f"along their inputs",
+            "export them as FP8 or NVFP4",
         )
     else:
         entry = _stack_entry(source, scheme, *names)
@@ -170,7 +174,8 @@ def _stack_entry(source: Source, scheme: Scheme, elements: str, scales: str, ten
     if len(data.spec.shape) != 3 or not layers.is_turned_stack(elements, source.config or {}, source.tensors):
         raise CheckpointError(
             f"{source.path}: {elements!r} is not known to be the stacked experts of gpt-oss or Llama 4, so the order "
-            f"of its axes would be a guess; restore the model_type in {manifest.CONFIG}, or {AS_STORED}"
+            f"of its axes would be a guess",
+            f"restore the model_type in {manifest.CONFIG}, or {AS_STORED}",
         )
     upright = {name: source.tensors[name] for name in (scales, tensor_scale) if name in source.tensors}
     for name in (elements, scales) if scheme.tensor_scaled else (elements,):
@@ -195,7 +200,8 @@ def _check_plain_layout(source: Source) -> None:
     if is_marked or "_diffusers_version" in (source.config or {}):
         raise CheckpointError(
             f"{source.path} is a diffusion model, whose NVFP4 scales may be padded or swizzled without a word in its "
-            f"files; if it is for ComfyUI pass dialect='comfyui', or else {AS_STORED}"
+            f"files",
+            f"if it is for ComfyUI pass dialect='comfyui', or else {AS_STORED}",
         )
 
 
@@ -205,6 +211,6 @@ def _kv_cache(source: Source, settings: Mapping[str, Any]) -> Scheme | None:
         return fp8_tensor
     if found and str(found).upper() not in CACHES:
         raise CheckpointError(
-            f"{source.path} has a KV cache in {found!r}, and only {' and '.join(CACHES)} are understood; {AS_STORED}"
+            f"{source.path} has a KV cache in {found!r}, and only {' and '.join(CACHES)} are understood", AS_STORED
         )
     return CACHES.get(str(found).upper())

@@ -33,7 +33,7 @@ def quantization_config(source: Source) -> Mapping[str, Any]:
         for key in ("quantization_config", "compression_config"):
             if isinstance(holder, dict) and (found := holder.get(key)):
                 if not isinstance(found, dict):
-                    raise CheckpointError(f"{source.path}: {key} is {found!r}; it should be a JSON object")
+                    raise CheckpointError(f"{source.path}: {key} is {found!r}", "it should be a JSON object")
                 return found | {"quant_method": found[HIDDEN_METHOD]} if HIDDEN_METHOD in found else found
     return {}
 
@@ -46,7 +46,7 @@ def modules_with(source: Source, suffix: str) -> Iterator[str]:
 def stored(source: Source, name: str, owner: str) -> Tensor:
     """The tensor `name`, without which `owner` has no meaning."""
     if name not in source.tensors:
-        raise CheckpointError(f"{source.path}: {owner!r} is missing its {name!r}; {RESTORE}")
+        raise CheckpointError(f"{source.path}: {owner!r} is missing its {name!r}", RESTORE)
     return source.tensors[name]
 
 
@@ -92,7 +92,8 @@ def weight_entry(
     if found != _squeezed(scales_shape) or BITS[scale_data.spec.dtype] != scheme.scale.bits:
         raise CheckpointError(
             f"{source.path}: {scales!r} is {scale_data.spec.dtype} {scale_data.spec.shape}, but {scheme} of shape "
-            f"{shape} has {scheme.scale} scales of shape {scales_shape}; the config does not describe these tensors"
+            f"{shape} has {scheme.scale} scales of shape {scales_shape}",
+            "the config does not describe these tensors",
         )
     per_matrix = scheme.block == (None, None) and math.prod(scales_shape) > 1
     names, factor = [elements, scales], None
@@ -145,7 +146,7 @@ def refuse_surplus(source: Source, entries: Mapping[str, Entry], parameters: Seq
     for name in source.tensors:
         if name.rpartition(".")[2] in parameters and name not in used:
             raise CheckpointError(
-                f"{source.path}: the scale {name!r} belongs to nothing that the config describes; {AS_STORED}"
+                f"{source.path}: the scale {name!r} belongs to nothing that the config describes", AS_STORED
             )
 
 

@@ -62,7 +62,7 @@ def read(source: Source) -> Reading:
 
     taken = {part for entry in entries.values() for part in entry.parts}
     if name := next((name for name in source.tensors if name.endswith(_FOREIGN) and name not in taken), None):
-        raise CheckpointError(f"{source.path}: {name!r} has no meaning that we know in quark; {AS_STORED}")
+        raise CheckpointError(f"{source.path}: {name!r} has no meaning that we know in quark", AS_STORED)
     architecture = str((source.config or {}).get("model_type"))
     if architecture == "gpt_oss":
         entries = _with_stacked_experts(source, entries)
@@ -78,16 +78,17 @@ def read(source: Source) -> Reading:
 
 def _check_config(source: Source, config: Mapping[str, Any]) -> None:
     if (stored := (config.get("export") or {}).get("weight_format", "real_quantized")) != "real_quantized":
-        raise CheckpointError(f"{source.path} has the weight_format {stored!r}; export it as 'real_quantized'")
+        raise CheckpointError(f"{source.path} has the weight_format {stored!r}", "export it as 'real_quantized'")
     algorithms = config.get("algo_config") or []
     for algorithm in algorithms if isinstance(algorithms, list) else [algorithms]:
         if algorithm["name"] not in _FOLDED:
             raise CheckpointError(
                 f"{source.path} was made with the algorithm {algorithm['name']!r}, so its weights may mean nothing "
-                "on their own; start from the original model"
+                "on their own",
+                "start from the original model",
             )
     if config.get("softmax_quant_spec"):
-        raise CheckpointError(f"{source.path} has a softmax_quant_spec, which is not understood; {AS_STORED}")
+        raise CheckpointError(f"{source.path} has a softmax_quant_spec, which is not understood", AS_STORED)
 
 
 def _first_match(patterns: Iterable[str]) -> Callable[[str], str | None]:
@@ -109,7 +110,7 @@ def _settings(source: Source, config: Mapping[str, Any]) -> Callable[[str], Laye
 
     def parse(layer: Mapping[str, Any]) -> LayerSettings:
         if layer.get("bias"):
-            raise CheckpointError(f"{source.path} has quantized biases, which are not understood; {AS_STORED}")
+            raise CheckpointError(f"{source.path} has quantized biases, which are not understood", AS_STORED)
         keys = ("weight", "input_tensors", "output_tensors")
         return LayerSettings(*(_parse(source, key, layer[key]) if layer.get(key) else None for key in keys))
 
@@ -141,7 +142,8 @@ def _parse(source: Source, key: str, stages: Any) -> TensorSettings:
         what = " then ".join(f"{stage['dtype']} {stage.get('qscheme')}" for stage in (first, *rest))
         raise CheckpointError(
             f"{source.path} has its {key} as {what} (ch_axis {axis}, scale_format {first.get('scale_format')}), which "
-            "is not understood; start from the original model"
+            "is not understood",
+            "start from the original model",
         )
     scheme = Scheme(element=ELEMENTS[first["dtype"]], block=block, scale=scale, tensor_scaled=bool(rest))
     is_dynamic = (rest or [first])[0]["is_dynamic"]
@@ -157,21 +159,21 @@ def _evident_settings(source: Source, module: str) -> LayerSettings:
         return LayerSettings(TensorSettings(mxfp4), inputs)
     if data.dtype == "F8_E4M3" and (scales.size == 1 or (len(scales.shape) == 1 and len(set(data.shape)) > 1)):
         return LayerSettings(TensorSettings(fp8_tensor if scales.size == 1 else fp8_row), inputs)
-    raise CheckpointError(f"{source.path}: the scheme of {module!r} would be a guess; restore {manifest.CONFIG}")
+    raise CheckpointError(f"{source.path}: the scheme of {module!r} would be a guess", f"restore {manifest.CONFIG}")
 
 
 def _entries(source: Source, module: str, settings: LayerSettings) -> dict[str, Entry]:
     name, scales, inputs = f"{module}.weight", f"{module}.weight_scale", settings.inputs
     if settings.weight is None:
-        raise CheckpointError(f"{source.path} has {scales!r}, but its config leaves that weight as it is; {AS_STORED}")
+        raise CheckpointError(f"{source.path} has {scales!r}, but its config leaves that weight as it is", AS_STORED)
     scheme = with_scale(settings.weight.scheme, parts.scale_dtype(source, scales, name))
     if scheme.element.bits == 8 and (dtype := parts.stored(source, name, scales).spec.dtype) not in FLOATS:
-        raise CheckpointError(f"{source.path}: {name!r} is {dtype}, where its config has {scheme.element}; {AS_STORED}")
+        raise CheckpointError(f"{source.path}: {name!r} is {dtype}, where its config has {scheme.element}", AS_STORED)
     tensor_scale = f"{scales}_2" if scheme.tensor_scaled else None
     entry = parts.weight_entry(source, scheme, name, scales, tensor_scale, activations=inputs and inputs.scheme)
     if len(entry.shape) != 2 and scheme.block[0] == 1 and scheme.block[1] is None:
         raise CheckpointError(
-            f"{source.path}: the channels of {name!r}, of shape {entry.shape}, are no rows; {AS_STORED}"
+            f"{source.path}: the channels of {name!r}, of shape {entry.shape}, are no rows", AS_STORED
         )
     entries = {name: entry}
     if inputs and inputs.suffix:
@@ -203,7 +205,7 @@ def _cache(
                 entries[f"{attention}.{kind}_scale"] = replace(entry, parts=(), nbytes=0) if number else entry
     if len(found) > 1:
         raise CheckpointError(
-            f"{source.path} has a cache in {' and '.join(sorted(map(str, found)))} at once; {AS_STORED}"
+            f"{source.path} has a cache in {' and '.join(sorted(map(str, found)))} at once", AS_STORED
         )
     return entries, next(iter(found), None)
 
@@ -221,7 +223,7 @@ def _with_stacked_experts(source: Source, entries: dict[str, Entry]) -> dict[str
         kinds = {(each.dtype, each.shape, each.scheme, each.activations) for each in members}
         if len(kinds) != 1 or not len(members) == len(numbered) == (count or len(numbered)):
             raise CheckpointError(
-                f"{source.path}: the experts of {module!r} differ in their {kind}, or lack it; {AS_STORED}"
+                f"{source.path}: the experts of {module!r} differ in their {kind}, or lack it", AS_STORED
             )
         first, is_turned = members[0], kind == "weight" and not members[0].scheme
         name = module if is_turned else f"{module}_bias" if kind == "bias" else f"{module}.{kind}"

@@ -78,7 +78,7 @@ class Verdict:
 def parse_loaders(operation: str, loaders: str | Sequence[str] | None) -> tuple[str, ...]:
     """The loaders that a user named; none stands for the dialect's usual ones."""
     if not isinstance(loaders, str | Sequence | set | frozenset | None):
-        raise InvalidTypeError(f"{operation}: loaders is {loaders!r}; pass a list of names, such as ['vllm']")
+        raise InvalidTypeError(f"{operation}: loaders is {loaders!r}", "pass a list of names, such as ['vllm']")
     names = [loaders] if isinstance(loaders, str) else loaders or ()
     return tuple(dict.fromkeys(check_choice(operation, "loader", name, [*LOADERS, OURS]) for name in names))
 
@@ -113,7 +113,7 @@ def refusal(operation: str, error: LoaderError, named: Sequence[str], alternativ
     """The error for a user, given the other options that would work. Naming another loader comes first."""
     others = [f"--for {name}" + " instead" * bool(named) for name in (*error.other_loaders, OURS)]
     options = [*others[:-1], *alternatives, others[-1]]
-    return CheckpointError(f"{operation}: {error}; pass {', or '.join(options)}")
+    return CheckpointError(f"{operation}: {error}", f"pass {', or '.join(options)}")
 
 
 def _worst(loader: Loader, output: Output, has_config: bool) -> Problem | None:

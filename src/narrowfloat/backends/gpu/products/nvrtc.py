@@ -25,7 +25,7 @@ def is_available() -> bool:
 def _checked(results: tuple[Any, ...]) -> Any:
     status, *values = results
     if status:
-        raise UnavailableError(f"CUDA reported {status!r}; set NARROWFLOAT_GPU_KERNEL=triton to do without NVRTC")
+        raise UnavailableError(f"CUDA reported {status!r}", "set NARROWFLOAT_GPU_KERNEL=triton to do without NVRTC")
     return values[0] if values else None
 
 
@@ -45,7 +45,7 @@ def build(source: str, macros: dict[str, object], capability: int, as_ptx: bool 
     try:
         if nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])[0]:
             log = read(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode(errors="replace")
-            raise UnavailableError(f"NVRTC failed; set NARROWFLOAT_GPU_KERNEL=triton to do without it\n{log}")
+            raise UnavailableError("NVRTC failed", f"set NARROWFLOAT_GPU_KERNEL=triton to do without it\n{log}")
         return (
             read(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
             if as_ptx
