@@ -11,7 +11,8 @@ import pytest
 from small_checkpoints import OUT, Q, weights, write
 
 import narrowfloat as nf
-from narrowfloat.checkpoints import compare_checkpoints, quantize_checkpoint, slabs
+from narrowfloat.checkpoints import compare_checkpoints, quantize_checkpoint
+from narrowfloat.checkpoints.pipeline import slabs
 
 X = np.random.default_rng(0).standard_normal((300, 200), np.float32)
 

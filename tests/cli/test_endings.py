@@ -152,7 +152,7 @@ narrowfloat.backends_available = importing
 
 def test_a_source_that_is_cut_short_inside_a_kernel_is_one_message(folder):
     prelude = """
-from narrowfloat.checkpoints import quantizer
+from narrowfloat.checkpoints.pipeline import quantizer
 def quantize(*arguments, original=quantizer.quantize, **options):
     os.truncate("../plain/model.safetensors", 0)
     return original(*arguments, **options)

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import narrowfloat.torch as nft
-from narrowfloat.checkpoints.converting import convert_checkpoint
-from narrowfloat.checkpoints.quantizing import quantize_checkpoint
+from narrowfloat.checkpoints.pipeline.convert import convert_checkpoint
+from narrowfloat.checkpoints.pipeline.quantize import quantize_checkpoint
 
 
 def plain(folder, kind="llama", dtype=torch.float32, **changes):

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import narrowfloat as nf
 import narrowfloat.torch as nft
-from narrowfloat.checkpoints.quantizing import quantize_checkpoint
+from narrowfloat.checkpoints.pipeline.quantize import quantize_checkpoint
 
 
 @pytest.fixture(autouse=True)

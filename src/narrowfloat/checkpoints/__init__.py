@@ -1,12 +1,12 @@
 """Whole checkpoints, streamed without torch."""
 
-from narrowfloat.checkpoints.comparing import Comparison, Difference, compare_checkpoints
-from narrowfloat.checkpoints.converting import convert_checkpoint
 from narrowfloat.checkpoints.entries import Entry
 from narrowfloat.checkpoints.inspection import inspect_checkpoint
 from narrowfloat.checkpoints.loading import Checkpoint, load
-from narrowfloat.checkpoints.quantizing import quantize_checkpoint
-from narrowfloat.checkpoints.report import Conversion, Report, TensorReport
+from narrowfloat.checkpoints.pipeline.compare import Comparison, Difference, compare_checkpoints
+from narrowfloat.checkpoints.pipeline.convert import convert_checkpoint
+from narrowfloat.checkpoints.pipeline.quantize import quantize_checkpoint
+from narrowfloat.checkpoints.pipeline.report import Conversion, Report, TensorReport
 from narrowfloat.checkpoints.saving import save
 
 __all__ = [

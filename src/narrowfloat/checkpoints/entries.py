@@ -8,7 +8,7 @@ from typing import Any
 
 from narrowfloat.arrays.array import Array, narrow_view
 from narrowfloat.checkpoints.containers.interface import FLOATS, NUMPY_DTYPES, Spec, Tensor
-from narrowfloat.checkpoints.factors import Factor, Form
+from narrowfloat.checkpoints.global_scales import Factor, Form
 from narrowfloat.formats.schemes import Scheme
 from narrowfloat.formats.transforms import Hadamard
 

@@ -11,7 +11,7 @@ from narrowfloat.checkpoints.containers.interface import Spec
 from narrowfloat.checkpoints.dialects import DIALECTS, narrowfloat
 from narrowfloat.checkpoints.entries import Entry, dtype_name
 from narrowfloat.checkpoints.loading import interpret
-from narrowfloat.checkpoints.sources import open_source
+from narrowfloat.checkpoints.sources.opening import open_source
 from narrowfloat.errors import CheckpointError, check_choice
 
 

@@ -7,15 +7,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from narrowfloat import architectures
+from narrowfloat.architectures.names import natural_order
+from narrowfloat.architectures.roles import is_experts_parameter
 from narrowfloat.arrays import frameworks
 from narrowfloat.arrays.array import Array, with_framework
 from narrowfloat.arrays.quantized import Quantized
-from narrowfloat.checkpoints import layers, recognition
-from narrowfloat.checkpoints.devices import check_device
+from narrowfloat.backends.devices import check_device
+from narrowfloat.checkpoints import recognition
 from narrowfloat.checkpoints.dialects import DIALECTS, narrowfloat
 from narrowfloat.checkpoints.dialects.interface import Reading
 from narrowfloat.checkpoints.entries import Entry
-from narrowfloat.checkpoints.sources import Source, open_source
+from narrowfloat.checkpoints.sources.opening import Source, open_source
 from narrowfloat.errors import check_choice, require
 from narrowfloat.formats.schemes import Scheme
 
@@ -59,9 +62,9 @@ class Checkpoint(Mapping[str, Any]):
         Only stacked experts differ.
         """
         module, entry = name.removesuffix(".weight"), self.entries[name]
-        if not (entry.scheme and module != name and len(entry.shape) == 3 and layers.is_joined_stack(module)):
+        if not (entry.scheme and module != name and len(entry.shape) == 3 and is_experts_parameter(module)):
             return name, False
-        return module, self.dialect == "gpt-oss" or layers.is_turned_stack(module, self.config or {}, self)
+        return module, self.dialect == "gpt-oss" or architectures.find(self.config).is_transposed_stack(module, self)
 
     def __repr__(self) -> str:
         return f"Checkpoint({str(self.path)!r}, dialect={self.dialect!r}, {len(self)} tensors)"
@@ -124,6 +127,6 @@ def interpret(source: Source, dialect: str | None = None) -> Checkpoint:
         check_choice("load", "dialect", dialect, [*DIALECTS, "plain"]) if dialect else recognition.recognize(source)
     )
     reading = recognition.read(source, dialect)
-    entries = {name: reading.entries[name] for name in sorted(reading.entries, key=layers.natural_order)}
+    entries = {name: reading.entries[name] for name in sorted(reading.entries, key=natural_order)}
     config = reading.config or source.config
     return Checkpoint(source, dialect, entries, config, reading.kv_cache, reading.caveats, _reading=reading)

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from narrowfloat.checkpoints import calibration
+from narrowfloat.checkpoints import calibration_file
 from narrowfloat.checkpoints.containers.interface import FLOATS
 from narrowfloat.checkpoints.dialects import DIALECTS
 from narrowfloat.checkpoints.dialects.interface import Reading
 from narrowfloat.checkpoints.dialects.parts import quantization_config
 from narrowfloat.checkpoints.entries import plain_entry
-from narrowfloat.checkpoints.sources import (
+from narrowfloat.checkpoints.sources.opening import (
     AS_STORED,
     NAME_DIALECT,
     QUANTIZED_NAME,
@@ -76,7 +76,7 @@ def read(source: Source, dialect: str) -> Reading:
         entries[name] = plain_entry(name, source.tensors[name])
     if dialect != "narrowfloat":  # which holds whatever it was given
         _check_leftovers(source, dialect, [name for name in source.tensors if name not in owners])
-    return calibration.restore(source, replace(reading, entries=entries))
+    return calibration_file.restore(source, replace(reading, entries=entries))
 
 
 def _check_leftovers(source: Source, dialect: str, names: list[str]) -> None:

@@ -10,11 +10,12 @@ from narrowfloat.arrays import frameworks
 from narrowfloat.arrays.array import Array
 from narrowfloat.arrays.imports import take_any
 from narrowfloat.arrays.quantized import Quantized
-from narrowfloat.checkpoints import containers, folders
+from narrowfloat.checkpoints import containers
 from narrowfloat.checkpoints.containers.interface import DTYPE_NAMES, Spec
 from narrowfloat.checkpoints.dialects import narrowfloat
 from narrowfloat.checkpoints.dialects.narrowfloat import Stored
 from narrowfloat.checkpoints.loading import Checkpoint
+from narrowfloat.checkpoints.storage import staging
 from narrowfloat.errors import InvalidTypeError, InvalidValueError
 
 _STORAGE_KEYS = ("_quantization_metadata", "quantization_config")  # ComfyUI's and ModelOpt's
@@ -49,7 +50,7 @@ def save(
     if metadata is None and isinstance(tensors, Checkpoint):
         strings |= _kept_metadata(tensors, specs)
     unchanged = tensors.source.unchanged() if isinstance(tensors, Checkpoint) else nullcontext()
-    with folders.staged_file(path) as temporary, unchanged, container.Writer(temporary, specs, strings) as file:
+    with staging.staged_file(path) as temporary, unchanged, container.Writer(temporary, specs, strings) as file:
         for name in tensors:
             for part, buffer in _store(name, tensors, container.DTYPES).buffers.items():
                 file.write(part, frameworks.as_numpy(buffer))

@@ -6,15 +6,11 @@ from typing import Annotated
 import typer
 
 import narrowfloat
-from narrowfloat.cli import compare, convert, endings, generate, info, inspect, quantize
+from narrowfloat.cli import compare, convert, endings, generate, info, inspect, options, quantize
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(quantize.quantize)
-app.command()(convert.convert)
-app.command()(inspect.inspect)
-app.command()(compare.compare)
-app.command()(generate.generate)
-app.command()(info.info)
+for _command in (quantize.quantize, convert.convert, inspect.inspect, compare.compare, generate.generate, info.info):
+    app.command(cls=options.Command)(_command)
 
 
 def _show_version(asked: bool) -> None:

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from narrowfloat.checkpoints import Comparison, compare_checkpoints, hub, load
+from narrowfloat.checkpoints import Comparison, compare_checkpoints, load
+from narrowfloat.checkpoints.sources import hub
 from narrowfloat.cli import display, models, options, plot
 from narrowfloat.cli.progress import Progress
 from narrowfloat.errors import CheckpointError, InvalidValueError

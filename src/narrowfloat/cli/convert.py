@@ -7,9 +7,9 @@ import typer
 from rich import filesize
 
 from narrowfloat.checkpoints import Conversion, convert_checkpoint
-from narrowfloat.checkpoints.converting import PLAIN_TARGETS
 from narrowfloat.checkpoints.dialects import DIALECTS
-from narrowfloat.checkpoints.report import pooled_sqnr
+from narrowfloat.checkpoints.pipeline.convert import PLAIN_TARGETS
+from narrowfloat.checkpoints.pipeline.report import pooled_sqnr
 from narrowfloat.cli import display, options
 from narrowfloat.cli.progress import Progress
 

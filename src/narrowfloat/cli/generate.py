@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from narrowfloat.checkpoints import hub
+from narrowfloat.checkpoints.sources import hub
 from narrowfloat.cli import display, models, options
 
 _KEPT = "\n\t\u200c\u200d"  # the last two join letters and emoji

@@ -1,13 +1,16 @@
 """The arguments that several commands take."""
 
 import re
+import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
-from narrowfloat.checkpoints.jobs import SHARD_BYTES
 from narrowfloat.checkpoints.loaders import LOADERS, OURS
+from narrowfloat.checkpoints.pipeline.jobs import SHARD_BYTES
+from narrowfloat.errors import OPTION_SPELLING
 
 Source = Annotated[str, typer.Argument(metavar="SOURCE", help="A file, a model's folder or a hub id.")]
 SourceDialect = Annotated[str | None, typer.Option("--from", help="The source's dialect, if its files do not show it.")]
@@ -33,3 +36,23 @@ def parse_size(text: str) -> int:
     if not (match := re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([KMGT])(I?))?B?", text.upper())):
         raise typer.BadParameter(f"{text!r} is not a size; pass one such as 500MB or 2GiB")
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
+
+
+class Command(TyperCommand):
+    """A command within which the library's messages name its flags, in place of Python's keywords."""
+
+    def invoke(self, ctx: Any) -> Any:
+        token = OPTION_SPELLING.set(self._spell)
+        try:
+            return super().invoke(ctx)
+        finally:
+            OPTION_SPELLING.reset(token)
+
+    def _spell(self, name: str, value: object) -> str:
+        parameter = next((each for each in self.params if each.name == name), None)
+        if parameter is None:
+            return f"{name}={value!r}"
+        if isinstance(value, bool):
+            return (parameter.opts if value else parameter.secondary_opts)[0]
+        values = value if isinstance(value, list) else [value]
+        return " ".join(f"{parameter.opts[0]} {shlex.quote(str(each))}" for each in values)

@@ -5,8 +5,9 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from narrowfloat.checkpoints import Comparison, folders
-from narrowfloat.checkpoints.layers import family
+from narrowfloat.architectures.names import with_wildcards
+from narrowfloat.checkpoints import Comparison
+from narrowfloat.checkpoints.storage import staging
 from narrowfloat.cli.display import printable
 from narrowfloat.errors import InvalidValueError, require
 
@@ -35,7 +36,9 @@ def error_by_layer(comparison: Comparison, title: str, path: Path) -> None:
     for each in comparison.tensors:  # the worst first
         if math.isfinite(each.sqnr):
             layer = _LAYER.search(each.name)
-            lines[family(each.name).removesuffix(".weight")].setdefault(int(layer[1]) if layer else None, each.sqnr)
+            lines[with_wildcards(each.name).removesuffix(".weight")].setdefault(
+                int(layer[1]) if layer else None, each.sqnr
+            )
     n_flagged = sum(bool(each.problem) for each in comparison.tensors)
 
     with rc_context({"text.parse_math": False, "svg.hashsalt": "narrowfloat"}):
@@ -56,5 +59,5 @@ def error_by_layer(comparison: Comparison, title: str, path: Path) -> None:
         axes.grid(alpha=0.3)
         figure.suptitle(printable(title) + f"\n{n_flagged} flagged tensors are not drawn" * bool(n_flagged))
         kind = path.suffix[1:].lower()
-        with folders.staged_file(path) as temporary:
+        with staging.staged_file(path) as temporary:
             figure.savefig(temporary, format=kind, dpi=120, metadata=_UNDATED[kind])

@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 from rich import filesize
 
+from narrowfloat.architectures.names import with_wildcards
 from narrowfloat.checkpoints import Report, TensorReport, quantize_checkpoint
 from narrowfloat.checkpoints.dialects import DIALECTS
-from narrowfloat.checkpoints.layers import family
-from narrowfloat.checkpoints.report import pooled_sqnr
+from narrowfloat.checkpoints.pipeline.report import pooled_sqnr
 from narrowfloat.cli import display, options
 from narrowfloat.cli.progress import Progress
 
@@ -53,7 +53,7 @@ def _show(report: Report) -> None:
     quantized: dict[str, list[TensorReport]] = defaultdict(list)
     kept: dict[str, list[TensorReport]] = defaultdict(list)
     for tensor in report.tensors:
-        name = family(tensor.name).removesuffix(".weight")
+        name = with_wildcards(tensor.name).removesuffix(".weight")
         if tensor.quantized:
             quantized[name].append(tensor)
         else:

@@ -22,7 +22,7 @@ def take_values(operation: str, x: Any) -> tuple[Buffer, str]:
     if dtype is None or dtype.is_narrow:
         raise InvalidTypeError(
             f"{operation}: the input is {buffer.dtype}",
-            +("dequantize it first" if dtype else "convert it to float64, float32, float16 or bfloat16"),
+            ("dequantize it first" if dtype else "convert it to float64, float32, float16 or bfloat16"),
         )
     return buffer, framework
 

@@ -229,7 +229,7 @@ def _given_scales(scales: Any, scheme: Scheme, shape: tuple[int, ...], axis: int
     else:
         raise InvalidTypeError(
             f"quantize: the scales of {scheme} are {dtype}, not {found or buffer.dtype}",
-            +("convert them" if found else "wrap bit patterns with Array.from_codes"),
+            ("convert them" if found else "wrap bit patterns with Array.from_codes"),
         )
     expected = scheme.scales_shape(shape, axis)
     if math.prod(buffer.shape) == math.prod(expected) == 1:

@@ -1,6 +1,5 @@
 """`quantize_model`: packs the weights of a model that is in memory."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,16 +8,15 @@ from torch import Tensor, nn
 
 from narrowfloat.arrays.array import Array
 from narrowfloat.arrays.quantized import Quantized
-from narrowfloat.checkpoints import layers
-from narrowfloat.checkpoints.quantizer import choose_rule
 from narrowfloat.errors import InvalidValueError
-from narrowfloat.formats.schemes import Scheme, parse_scheme
+from narrowfloat.formats.schemes import Scheme
 from narrowfloat.ops.quantize import quantize, tensor_scale
-from narrowfloat.torch.choosing import ModelReport, choose, summarize
-from narrowfloat.torch.experts import replace_experts, stacked_names
-from narrowfloat.torch.modules import Embedding, Linear, check_activations, is_conv1d
-from narrowfloat.torch.pretrained_saving import adopt
-from narrowfloat.torch.weights import PackedWeight
+from narrowfloat.recipes import LayerPlan, Recipe
+from narrowfloat.torch.integrations.transformers.save import adopt
+from narrowfloat.torch.nn.experts import replace_experts, stacked_names
+from narrowfloat.torch.nn.modules import Embedding, Linear, is_conv1d
+from narrowfloat.torch.nn.packed_weight import PackedWeight
+from narrowfloat.torch.selection import ModelReport, plan_for, skipped_modules, summarize
 
 
 def quantize_model(
@@ -39,53 +37,40 @@ def quantize_model(
         scale_rule, include, exclude: as in `quantize_checkpoint`, with globs over the modules' names.
         activations: for each `Linear`, as in `nf.linear`.
     """
-    scheme = parse_scheme("quantize_model", scheme)
-    rule = choose_rule("quantize_model", scheme, scale_rule)
-    check_activations("quantize_model", activations)
-    ties, skipped = choose(model, include, exclude)
-    if not ties:
-        raise InvalidValueError(f"quantize_model: nothing to quantize ({summarize(skipped)})")
-    fused, architectures = defaultdict(list), _architectures(model)
-    for names in ties:
-        matrices = _matrices(model.get_submodule(names[0]))
-        key: object = names[0]
-        if "weight" in matrices:
-            architecture = next(each for prefix, each in architectures.items() if names[0].startswith(prefix))
-            key = layers.tensor_scale_group(names[0], matrices["weight"].shape[-1], architecture)
-        fused[key].append(names)
-        for weight in matrices.values():
+    plan = plan_for(model, Recipe.parse("quantize_model", scheme, scale_rule, include, exclude, activations))
+    if not plan.layers:
+        raise InvalidValueError(f"quantize_model: nothing to quantize ({summarize(skipped_modules(plan.kept))})")
+    for layer in plan.layers.values():
+        for weight in _matrices(model.get_submodule(layer.module)).values():
             if weight.is_meta or not is_finite(weight):
                 raise InvalidValueError(
-                    f"quantize_model: {names[0]} has {'no values' if weight.is_meta else 'NaN or infinity'}",
+                    f"quantize_model: {layer.module} has {'no values' if weight.is_meta else 'NaN or infinity'}",
                     "load or repair it, or exclude it",
                 )
 
-    for group in fused.values():
+    for group in plan.groups():
         t = None
-        if scheme.tensor_scaled and len(group) > 1:
-            t = tensor_scale([model.get_submodule(names[0]).weight for names in group], scheme, scale_rule=rule)
-        for names in group:
-            first = model.get_submodule(names[0])
-            weights = {key: _quantize(each, scheme, rule, t) for key, each in _matrices(first).items()}
-            dtype = next(first.parameters()).dtype
-            if stacked_names(first):
-                packed = {first: replace_experts(first, weights, dtype)}
-            else:
-                shared = PackedWeight(weights["weight"], dtype)
-                packed = {each: pack(each, shared, activations) for each in set(map(model.get_submodule, names))}
-            for name in names:
-                model.set_submodule(name, packed[model.get_submodule(name)])
+        if len(group) > 1:
+            weights = [model.get_submodule(layer.module).weight for layer in group]
+            t = tensor_scale(weights, group[0].scheme, scale_rule=group[0].scale_rule)
+        for layer in group:
+            _replace(model, layer, t)
     adopt(model)
-    return ModelReport(tuple(name for names in ties for name in names), skipped)
+    return ModelReport(tuple(layer.module for layer in plan.layers.values()), skipped_modules(plan.kept))
 
 
-def _architectures(model: nn.Module) -> dict[str, str | None]:
-    """The `model_type` of each outermost transformers model, by the prefix of its modules' names; then a default."""
-    found: dict[str, str | None] = {}
-    for name, module in model.named_modules():
-        if hasattr(module, "all_tied_weights_keys") and not any(map(f"{name}.".startswith, found)):
-            found[name and f"{name}."] = module.config.model_type or None
-    return found | {"": found.get("")}
+def _replace(model: nn.Module, layer: LayerPlan, t: Any) -> None:
+    """Packs a layer, and those that are tied to it."""
+    names, first = [name.removesuffix(".weight") for name in layer.tied], model.get_submodule(layer.module)
+    weights = {key: _quantize(each, layer.scheme, layer.scale_rule, t) for key, each in _matrices(first).items()}
+    dtype = next(first.parameters()).dtype
+    if stacked_names(first):
+        packed = {first: replace_experts(first, weights, dtype)}
+    else:
+        shared = PackedWeight(weights["weight"], dtype)
+        packed = {each: pack(each, shared, layer.activations) for each in set(map(model.get_submodule, names))}
+    for name in names:
+        model.set_submodule(name, packed[model.get_submodule(name)])
 
 
 def pack(module: nn.Module, weight: PackedWeight, activations: str | Scheme | None = None) -> nn.Module:

@@ -16,8 +16,9 @@ from narrowfloat.formats.transforms import Hadamard
 from narrowfloat.ops.products import linear
 from narrowfloat.ops.quantize import quantize, quantize_both
 from narrowfloat.ops.tracing import run_eagerly, torch_mode
-from narrowfloat.torch.choosing import KEPT_BY_DEFAULT, ModelReport, summarize, survey
-from narrowfloat.torch.weights import autocast_dtype, view_bits
+from narrowfloat.recipes.plan import select
+from narrowfloat.torch.nn.packed_weight import autocast_dtype, view_bits
+from narrowfloat.torch.selection import PACKED_BY_DEFAULT, ModelReport, candidates, skipped_modules, summarize
 
 
 class _Recipe(NamedTuple):
@@ -89,26 +90,26 @@ def convert_for_training(
         include, exclude: globs over the modules' names, as in `quantize_model`.
     """
     recipe = _recipe_name("convert_for_training", scheme)
-    modules, skipped, seen = {}, {}, set()
-    for name, module, role, is_included, is_excluded in survey(model, include, exclude):
-        if module in seen:  # it has several names, and the first decides
-            continue
-        seen.add(module)
-        modules[name] = module
-        if is_excluded:
-            skipped[name] = "excluded"
-        elif type(module) not in (nn.Linear, TrainingLinear):
-            skipped[name] = f"a {type(module).__name__}, not a plain nn.Linear"
-        elif role in KEPT_BY_DEFAULT and not is_included:
-            skipped[name] = f"{role}, kept unless it is included"
-    chosen = tuple(name for name in modules if name not in skipped)
+    first_names = {f"{name}.weight": module for name, module in model.named_modules()}  # a module may have several
+    layers = [
+        replace(each, obstacle=_obstacle(first_names[each.name]), tie=None)
+        for each in candidates(model)
+        if each.name in first_names
+    ]
+    selected, kept = select(layers, include, exclude, PACKED_BY_DEFAULT)
+    chosen, skipped = tuple(layer.module for (layer,) in selected), skipped_modules(kept)
     if not chosen:
         raise InvalidValueError(
             f"convert_for_training: nothing to convert ({summarize(skipped)})", "pass a model that has nn.Linear layers"
         )
     for name in chosen:
-        modules[name].__class__, modules[name].scheme = TrainingLinear, recipe
+        module = first_names[f"{name}.weight"]
+        module.__class__, module.scheme = TrainingLinear, recipe
     return ModelReport(chosen, skipped)
+
+
+def _obstacle(module: nn.Module) -> str | None:
+    return None if type(module) in (nn.Linear, TrainingLinear) else f"a {type(module).__name__}, not a plain nn.Linear"
 
 
 class _Products(torch.autograd.Function):

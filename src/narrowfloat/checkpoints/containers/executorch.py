@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from narrowfloat.checkpoints import jsonfile
 from narrowfloat.checkpoints.containers.flatbuffer import FlatBuffer, Table
 from narrowfloat.checkpoints.containers.interface import BITS, MAX_DIMENSIONS, Spec, Tensor
 from narrowfloat.checkpoints.containers.mapping import map_file
-from narrowfloat.checkpoints.jsonfile import RESTORE
+from narrowfloat.checkpoints.storage import jsonfile
+from narrowfloat.checkpoints.storage.jsonfile import RESTORE
 from narrowfloat.errors import CheckpointError
 from narrowfloat.formats.codes import FOREIGN_CODES
 

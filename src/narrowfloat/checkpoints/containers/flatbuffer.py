@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from narrowfloat.checkpoints.jsonfile import RESTORE
+from narrowfloat.checkpoints.storage.jsonfile import RESTORE
 from narrowfloat.errors import CheckpointError, require
 
 MAX_TABLES = 1_000_000  # as in FlatBuffers' C++ verifier

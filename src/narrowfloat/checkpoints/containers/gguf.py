@@ -15,12 +15,12 @@ from typing import IO, Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from narrowfloat.checkpoints import jsonfile
 from narrowfloat.checkpoints.containers import interface
 from narrowfloat.checkpoints.containers.interface import MAX_DIMENSIONS, Spec, Tensor
 from narrowfloat.checkpoints.containers.mapping import map_file
 from narrowfloat.checkpoints.containers.placing import PlacedWriter
-from narrowfloat.checkpoints.jsonfile import RESTORE
+from narrowfloat.checkpoints.storage import jsonfile
+from narrowfloat.checkpoints.storage.jsonfile import RESTORE
 from narrowfloat.errors import CheckpointError, require
 
 MAGIC = b"GGUF"

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from narrowfloat.checkpoints.jsonfile import RESTORE
+from narrowfloat.checkpoints.storage.jsonfile import RESTORE
 from narrowfloat.errors import CheckpointError
 
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)  # named from Python 3.13

@@ -18,11 +18,11 @@ from typing import Any
 
 import numpy as np
 
-from narrowfloat.checkpoints import jsonfile
 from narrowfloat.checkpoints.containers import executorch, flatbuffer
 from narrowfloat.checkpoints.containers.executorch import Reader, Span
 from narrowfloat.checkpoints.containers.interface import BITS, MAX_DIMENSIONS, File, Spec, Tensor
 from narrowfloat.checkpoints.containers.placing import PlacedWriter
+from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.errors import CheckpointError
 
 DTYPES = frozenset(executorch.SCALAR_TYPES)

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from narrowfloat.checkpoints import jsonfile
 from narrowfloat.checkpoints.containers.interface import BITS, MAX_DIMENSIONS, File, Spec, Tensor
 from narrowfloat.checkpoints.containers.mapping import map_file
 from narrowfloat.checkpoints.containers.placing import PlacedWriter
+from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.errors import CheckpointError
 
 DTYPES = frozenset(BITS)

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from narrowfloat.checkpoints.dialects import encoder
 from narrowfloat.checkpoints.dialects.interface import Reading
-from narrowfloat.checkpoints.sources import Source
+from narrowfloat.checkpoints.sources.opening import Source
 
 
 class Dialect(Protocol):

@@ -11,17 +11,19 @@ from typing import Any
 
 import numpy as np
 
+from narrowfloat.architectures import Role
 from narrowfloat.arrays.quantized import Quantized
-from narrowfloat.checkpoints import jsonfile, layers, manifest
+from narrowfloat.checkpoints import layers
 from narrowfloat.checkpoints.containers import safetensors
 from narrowfloat.checkpoints.containers.interface import FLOATS, Data, Spec, Tensor
 from narrowfloat.checkpoints.dialects import comfyui_bytes, encoder, narrowfloat, parts
 from narrowfloat.checkpoints.dialects.comfyui_bytes import padded, tiled_shape
 from narrowfloat.checkpoints.dialects.interface import Model, Place, Reading, Scale, Weight
 from narrowfloat.checkpoints.entries import Entry, plain_entry
-from narrowfloat.checkpoints.factors import Factor
-from narrowfloat.checkpoints.layers import Role
-from narrowfloat.checkpoints.sources import Source
+from narrowfloat.checkpoints.global_scales import Factor
+from narrowfloat.checkpoints.sources import manifest
+from narrowfloat.checkpoints.sources.opening import Source
+from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.errors import CheckpointError
 from narrowfloat.formats import dtypes, schemes
 from narrowfloat.formats.schemes import Scheme

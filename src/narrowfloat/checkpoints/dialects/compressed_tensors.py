@@ -11,16 +11,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from narrowfloat.architectures.roles import is_embedding
 from narrowfloat.arrays.quantized import Quantized, assemble
-from narrowfloat.checkpoints import jsonfile, layers
 from narrowfloat.checkpoints.containers.interface import FLOATS
 from narrowfloat.checkpoints.dialects import parts
 from narrowfloat.checkpoints.dialects.compressed_tensors_config import EXACT_TENSOR_SCALES, METHOD, Targets, parse
 from narrowfloat.checkpoints.dialects.compressed_tensors_writing import Encoder
 from narrowfloat.checkpoints.dialects.interface import Reading
 from narrowfloat.checkpoints.entries import Entry
-from narrowfloat.checkpoints.factors import Factor, Form
-from narrowfloat.checkpoints.sources import AS_STORED, RESTORE, Source
+from narrowfloat.checkpoints.global_scales import Factor, Form
+from narrowfloat.checkpoints.sources.opening import AS_STORED, RESTORE, Source
+from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.errors import CheckpointError
 from narrowfloat.formats import schemes
 from narrowfloat.formats.dtypes import DType
@@ -100,7 +101,7 @@ def _configured(source: Source, config: Mapping[str, Any]) -> Callable[[str], _G
     targets, ignored, distinct = Targets(groups), Targets(config.get("ignore") or ()), set(groups.values())
 
     def group_of(module: str) -> _Group:
-        kind = "Embedding" if layers.is_embedding(module) else "Linear"
+        kind = "Embedding" if is_embedding(module) else "Linear"
         if reason := ignored.match(module, kind):
             raise CheckpointError(f"{source.path}: {module!r} has scales, but the config ignores {reason!r}", "mend it")
         if target := targets.match(module, kind):

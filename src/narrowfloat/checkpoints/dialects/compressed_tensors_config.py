@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from narrowfloat.checkpoints.dialects.parts import ORDINARY_SCALES
-from narrowfloat.checkpoints.sources import AS_STORED
+from narrowfloat.checkpoints.sources.opening import AS_STORED
 from narrowfloat.errors import CheckpointError
 from narrowfloat.formats import dtypes, schemes
 from narrowfloat.formats.schemes import Block, Scheme

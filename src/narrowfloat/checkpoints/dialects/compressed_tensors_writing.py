@@ -6,7 +6,8 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
-from narrowfloat.checkpoints import layers, manifest
+from narrowfloat.architectures import Role
+from narrowfloat.architectures.roles import HEADS
 from narrowfloat.checkpoints.containers.interface import Spec
 from narrowfloat.checkpoints.dialects import encoder, parts
 from narrowfloat.checkpoints.dialects.compressed_tensors_config import (
@@ -20,8 +21,8 @@ from narrowfloat.checkpoints.dialects.compressed_tensors_config import (
     spell,
 )
 from narrowfloat.checkpoints.dialects.interface import Model, Place, Scale, Weight
-from narrowfloat.checkpoints.factors import Form
-from narrowfloat.checkpoints.layers import Role
+from narrowfloat.checkpoints.global_scales import Form
+from narrowfloat.checkpoints.sources import manifest
 from narrowfloat.formats import schemes
 from narrowfloat.formats.schemes import Scheme
 
@@ -150,7 +151,7 @@ def _ignored(model: Model) -> list[str]:
     """
     taken = _taken(model.weights)
     kept = (layer.module for layer in model.kept if layer.is_matrix and layer.role is not Role.EMBEDDING)
-    heads = "|".join(head for head in layers.HEADS if head not in taken)
+    heads = "|".join(head for head in HEADS if head not in taken)
     return [rf"re:(.*\.)?({heads})$", *_patterns(kept, taken)]
 
 

@@ -4,14 +4,17 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+from narrowfloat import architectures
+from narrowfloat.architectures import Role
+from narrowfloat.architectures.roles import QUANTIZED_BY_DEFAULT
 from narrowfloat.arrays.quantized import Quantized
-from narrowfloat.checkpoints import manifest
 from narrowfloat.checkpoints.containers import safetensors
 from narrowfloat.checkpoints.containers.interface import Data, Spec, Writer
 from narrowfloat.checkpoints.dialects import parts
 from narrowfloat.checkpoints.dialects.interface import Model, Place, Scale, Weight
-from narrowfloat.checkpoints.factors import Factor, Form
-from narrowfloat.checkpoints.layers import CHOSEN_BY_DEFAULT, Layer, Role
+from narrowfloat.checkpoints.global_scales import Factor, Form
+from narrowfloat.checkpoints.layers import Layer
+from narrowfloat.checkpoints.sources import manifest
 from narrowfloat.formats.dtypes import DType
 from narrowfloat.formats.schemes import Scheme
 
@@ -31,7 +34,7 @@ class Encoder:
 
     origin: Path | None = None
     stem = "model"
-    ROLES: ClassVar[Collection[Role]] = CHOSEN_BY_DEFAULT
+    ROLES: ClassVar[Collection[Role]] = QUANTIZED_BY_DEFAULT
     """What `quantize` chooses unless told otherwise."""
     HOLDS_ANY_TENSOR: ClassVar[bool] = False
     """If not, it is only shown weights named `<module>.weight` that are blocked along their rows, untransformed."""
@@ -43,10 +46,7 @@ class Encoder:
 
     def __init__(self, config: Mapping[str, Any], dtype: DType, companions: Mapping[str, Path]) -> None:
         self.config, self.dtype, self.companions = config, dtype, companions
-
-    @property
-    def architecture(self) -> str | None:
-        return str(self.config["model_type"]) if self.config.get("model_type") else None
+        self.architecture = architectures.find(config)
 
     def schemes(self, weight: Weight) -> Sequence[Scheme]:
         """Those in which it can hold a weight of this shape and role, the best first. `weight.scheme` is a wish."""

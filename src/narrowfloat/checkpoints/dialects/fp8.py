@@ -9,13 +9,15 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from narrowfloat.checkpoints import layers, manifest
+from narrowfloat import architectures
+from narrowfloat.architectures import Role
+from narrowfloat.architectures.roles import is_experts_parameter
 from narrowfloat.checkpoints.containers.interface import Spec
 from narrowfloat.checkpoints.dialects import encoder, parts
 from narrowfloat.checkpoints.dialects.interface import Model, Place, Reading, Scale, Weight
 from narrowfloat.checkpoints.entries import Entry
-from narrowfloat.checkpoints.layers import Role
-from narrowfloat.checkpoints.sources import AS_STORED, Source
+from narrowfloat.checkpoints.sources import manifest
+from narrowfloat.checkpoints.sources.opening import AS_STORED, Source
 from narrowfloat.errors import CheckpointError
 from narrowfloat.formats import dtypes, schemes
 from narrowfloat.formats.dtypes import DType
@@ -81,7 +83,7 @@ def _weights(source: Source) -> dict[str, str]:
         module, _, parameter = name.rpartition(".")
         if parameter in _WEIGHT_SCALES and (parameter != "scale" or _is_quantized(source, f"{module}.weight")):
             elements = f"{module}.weight"
-        elif name.endswith("_scale_inv") and layers.is_joined_stack(name.removesuffix("_scale_inv")):
+        elif name.endswith("_scale_inv") and is_experts_parameter(name.removesuffix("_scale_inv")):
             elements = name.removesuffix("_scale_inv")
         else:
             continue
@@ -126,7 +128,7 @@ def _entry(source: Source, elements: str, scales: str, block: Block, activations
         config = source.config or {}
         hidden = (config.get("text_config") or config).get("hidden_size")
         is_turned = elements.endswith("gate_up_proj") and hidden not in (None, entry.shape[-1])
-        if is_turned or layers.is_turned_stack(elements, config, source.tensors):
+        if is_turned or architectures.find(config).is_transposed_stack(elements, source.tensors):
             raise CheckpointError(f"{source.path}: {elements!r} may be stored (experts, in, out)", AS_STORED)
     return entry
 
@@ -204,7 +206,7 @@ def _block_of(model: Model) -> Block:
         raise CheckpointError(
             f"fp8 has one block size for a model, but {one.name!r} would be {one.scheme} and {other.name!r} "
             f"{other.scheme}",
-            "choose one with --scheme, or convert to compressed-tensors",
+            "name one scheme for all, or convert to compressed-tensors",
         )
     return next(iter(found), schemes.fp8_block.block)
 
@@ -221,7 +223,7 @@ def _kept_modules(model: Model) -> list[str]:
     """A tied head is among them, though it is not in the checkpoint."""
     kept = dict.fromkeys([] if any(weight.role is Role.HEAD for weight in model.weights) else ["lm_head"])
     for layer in model.kept:
-        if layer.role is Role.EXPERT or layers.is_joined_stack(layer.name):
+        if layer.role is Role.EXPERT or is_experts_parameter(layer.name):
             kept[parts.experts_of(layer.module)] = None
         if layer.is_matrix and layer.role is not Role.EMBEDDING:
             kept[layer.module] = None

@@ -20,7 +20,6 @@ from numpy.typing import NDArray
 
 from narrowfloat.arrays.array import Array
 from narrowfloat.arrays.quantized import Quantized
-from narrowfloat.checkpoints import jsonfile
 from narrowfloat.checkpoints.containers import gguf as container
 from narrowfloat.checkpoints.containers.gguf import NVFP4, Blocks, Encoded, Value
 from narrowfloat.checkpoints.containers.interface import Tensor
@@ -31,7 +30,8 @@ from narrowfloat.checkpoints.dialects.gguf_writing import CONFIG
 from narrowfloat.checkpoints.dialects.gguf_writing import Encoder as Encoder
 from narrowfloat.checkpoints.dialects.interface import Reading
 from narrowfloat.checkpoints.entries import Entry, plain_entry
-from narrowfloat.checkpoints.sources import AS_STORED, Source
+from narrowfloat.checkpoints.sources.opening import AS_STORED, Source
+from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.errors import CheckpointError
 from narrowfloat.formats.schemes import Scheme, nvfp4
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from narrowfloat import architectures
 from narrowfloat.checkpoints.containers.gguf import Value
 from narrowfloat.errors import CheckpointError
 
@@ -98,7 +99,7 @@ class Llama:
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
         kind = config.get("model_type")
-        if kind not in ("llama", "mistral"):
+        if architectures.find(config).gguf_architecture != "llama":
             raise Unsupported(f"its architecture is {kind!r}, not Llama" if kind else "its architecture is unknown")
         if kind == "mistral" and config.get("sliding_window", 4096) is not None:
             raise Unsupported("it has a sliding window, which llama.cpp's Llama lacks")

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from narrowfloat.checkpoints import jsonfile
 from narrowfloat.checkpoints.containers.gguf import Value, encode
 from narrowfloat.checkpoints.dialects import gguf_tokenizer_sources as sources
 from narrowfloat.checkpoints.dialects.gguf_llama import Unsupported
 from narrowfloat.checkpoints.dialects.gguf_tokenizer_sources import Document, TokenType
+from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.errors import CheckpointError
 
 PREFIX, TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"

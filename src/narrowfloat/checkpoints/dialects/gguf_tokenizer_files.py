@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from narrowfloat.checkpoints import jsonfile
 from narrowfloat.checkpoints.containers.gguf import Encoded, Value
 from narrowfloat.checkpoints.dialects import gguf_tokenizer
 from narrowfloat.checkpoints.dialects import gguf_tokenizer_sources as sources
 from narrowfloat.checkpoints.dialects.gguf_llama import Unsupported
 from narrowfloat.checkpoints.dialects.gguf_tokenizer import BYTES, END_TOKENS, ORIGINAL, PREFIX, TEMPLATE
 from narrowfloat.checkpoints.dialects.gguf_tokenizer_sources import Document, TokenType
+from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.errors import CheckpointError
 
 _SPLITS = {name: splitting for splitting, name in gguf_tokenizer.PRE_TOKENIZERS.items()}

@@ -9,8 +9,8 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
-from narrowfloat.checkpoints import jsonfile
 from narrowfloat.checkpoints.dialects.gguf_llama import Unsupported
+from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.errors import MissingPackageError, require
 
 Document = dict[str, Any]

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from narrowfloat.arrays.quantized import Quantized
-from narrowfloat.checkpoints import containers, filenames, manifest
+from narrowfloat.checkpoints import containers
 from narrowfloat.checkpoints.containers import gguf as container
 from narrowfloat.checkpoints.containers.gguf import Blocks, Value
 from narrowfloat.checkpoints.containers.interface import Data, Spec
@@ -18,8 +18,9 @@ from narrowfloat.checkpoints.dialects import encoder, gguf_blocks, gguf_llama, g
 from narrowfloat.checkpoints.dialects.gguf_blocks import LARGEST_SCALE, TYPES
 from narrowfloat.checkpoints.dialects.gguf_llama import EMBEDDING, ROPE_FACTORS, Llama, Unsupported
 from narrowfloat.checkpoints.dialects.interface import Model, Place, Scale, Weight
-from narrowfloat.checkpoints.factors import Factor
+from narrowfloat.checkpoints.global_scales import Factor
 from narrowfloat.checkpoints.layers import Layer
+from narrowfloat.checkpoints.sources import filenames, manifest
 from narrowfloat.errors import CheckpointError
 from narrowfloat.formats.dtypes import DType
 from narrowfloat.formats.schemes import Scheme, mxfp4, nvfp4

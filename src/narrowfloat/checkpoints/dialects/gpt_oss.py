@@ -10,13 +10,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from narrowfloat.checkpoints import layers, manifest
+from narrowfloat.architectures import Role
+from narrowfloat.architectures.roles import is_experts_parameter
 from narrowfloat.checkpoints.containers.interface import Spec
 from narrowfloat.checkpoints.dialects import encoder, parts
 from narrowfloat.checkpoints.dialects.interface import Model, Reading, Weight
 from narrowfloat.checkpoints.entries import Entry, plain_entry
-from narrowfloat.checkpoints.layers import Role
-from narrowfloat.checkpoints.sources import AS_STORED, Source
+from narrowfloat.checkpoints.sources import manifest
+from narrowfloat.checkpoints.sources.opening import AS_STORED, Source
 from narrowfloat.errors import CheckpointError
 from narrowfloat.formats.schemes import Scheme, mxfp4
 
@@ -153,8 +154,11 @@ class Encoder(encoder.Encoder):
     ROLES = (Role.STACKED_EXPERTS,)
 
     def schemes(self, weight: Weight) -> Sequence[Scheme]:
-        is_stack = len(weight.shape) == 3 and layers.is_joined_stack(weight.module)
-        is_known = self.architecture in (None, "gpt_oss")  # or a reader would take another model's to be turned
+        is_stack = len(weight.shape) == 3 and is_experts_parameter(weight.module)
+        is_known = self.architecture.model_type in (
+            None,
+            "gpt_oss",
+        )  # or a reader would take another model's to be turned
         return (mxfp4,) if is_stack and is_known and parts.has_whole_blocks(weight, mxfp4) else ()
 
     def documents(self, model: Model) -> dict[str, dict[str, Any]]:
@@ -168,4 +172,4 @@ class Encoder(encoder.Encoder):
 
 
 def kept_experts(model: Model) -> dict[str, None]:
-    return {layer.name.rpartition(".")[0]: None for layer in model.kept if layers.is_joined_stack(layer.name)}
+    return {layer.name.rpartition(".")[0]: None for layer in model.kept if is_experts_parameter(layer.name)}

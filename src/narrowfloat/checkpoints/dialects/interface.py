@@ -12,10 +12,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from narrowfloat.architectures import Role
 from narrowfloat.checkpoints.containers.interface import Spec
 from narrowfloat.checkpoints.entries import Entry
-from narrowfloat.checkpoints.factors import Form
-from narrowfloat.checkpoints.layers import Layer, Role
+from narrowfloat.checkpoints.global_scales import Form
+from narrowfloat.checkpoints.layers import Layer
 from narrowfloat.formats.schemes import Scheme
 from narrowfloat.formats.transforms import Hadamard
 

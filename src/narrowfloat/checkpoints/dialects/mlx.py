@@ -1,7 +1,7 @@
 """MLX, as mlx-lm loads it: `p.weight` is our packed elements viewed as uint32, and `p.scales` is bytes.
 
 Only experts can have a tensor scale, `p.global_scale`, which is an amax. mlx-lm stacks a block's experts under
-`switch_mlp`; for the architectures in `_EXPERTS` they are read apart, and stacked again as they are written.
+`switch_mlp`; where the family's record names them, they are read apart, and stacked again as they are written.
 """
 
 import re
@@ -13,16 +13,19 @@ from typing import Any
 
 import numpy as np
 
+from narrowfloat import architectures
+from narrowfloat.architectures import Role
+from narrowfloat.architectures.roles import QUANTIZED_BY_DEFAULT, is_experts_parameter
 from narrowfloat.arrays.quantized import Quantized
-from narrowfloat.checkpoints import layers, manifest
+from narrowfloat.checkpoints import layers
 from narrowfloat.checkpoints.containers import safetensors
 from narrowfloat.checkpoints.containers.interface import Data, Spec, Tensor, Writer
 from narrowfloat.checkpoints.dialects import encoder, parts
 from narrowfloat.checkpoints.dialects.interface import Model, Reading, Weight
 from narrowfloat.checkpoints.entries import Entry, plain_entry
-from narrowfloat.checkpoints.factors import Factor, Form
-from narrowfloat.checkpoints.layers import CHOSEN_BY_DEFAULT, Role
-from narrowfloat.checkpoints.sources import RESTORE, Source
+from narrowfloat.checkpoints.global_scales import Factor, Form
+from narrowfloat.checkpoints.sources import manifest
+from narrowfloat.checkpoints.sources.opening import RESTORE, Source
 from narrowfloat.errors import CheckpointError
 from narrowfloat.formats import schemes
 from narrowfloat.formats.schemes import Scheme
@@ -33,14 +36,8 @@ _MODES = {scheme: mode for mode, scheme in _SCHEMES.items()} | {schemes.nvfp4: "
 _WORDS_PER_BLOCK = {4: "mxfp4", 8: "mxfp8", 2: "nvfp4"}
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-_EXPERTS = {  # architecture: transformers' names for those
-    "mixtral": ("w1", "w3", "w2"),
-    **dict.fromkeys(("deepseek_v2", "olmoe", "qwen2_moe", "qwen3_moe"), _PROJECTIONS),
-}
 _STACK = re.compile(r"(.+)\.switch_mlp\.(gate_proj|up_proj|down_proj)\.(weight|scales|global_scale)")
 _EXPERT = re.compile(r"(.+)\.experts\.(\d+)\.(\w+)\.(weight|scales|global_scale)")
-SAME_TENSORS = {"cohere", "gemma", "gemma2", "granite", "llama", "mistral", "phi3", "qwen2", "qwen3", *_EXPERTS}
-"""The architectures for which the tests show that mlx-lm and transformers otherwise have the same tensors."""
 
 
 def recognizes(source: Source) -> bool:
@@ -57,7 +54,7 @@ def lacks(source: Source) -> str | None:
 
 def read(source: Source) -> Reading:
     config = source.config or {}
-    settings, architecture = config.get("quantization") or {}, str(config.get("model_type"))
+    settings, architecture = config.get("quantization") or {}, architectures.find(config)
     if settings.get("mode", "affine") not in ("affine", *_SCHEMES):
         raise CheckpointError(f"{source.path} has the mode {settings['mode']!r}, which is not understood")
     modes = {module: _mode(source, module, settings.get(module)) for module in parts.modules_with(source, ".scales")}
@@ -79,11 +76,11 @@ def read(source: Source) -> Reading:
             if layer.module in modes and layer.is_matrix and layer.role not in (Role.EMBEDDING, Role.EXPERT):
                 entries[layer.name] = replace(entries[layer.name], activations=_SCHEMES[modes[layer.module]])
     markers = source.tensors.keys() - tensors.keys()
-    if architecture in SAME_TENSORS:
+    if "mlx" in architecture.dialect_names:
         return Reading(entries, markers)
     caveat = (
-        f"Tensors keep the names and values that they have in MLX. mlx-lm was not tried with {architecture}, so check "
-        "that the new loader finds them all."
+        f"Tensors keep the names and values that they have in MLX. mlx-lm was not tried with "
+        f"{architecture.model_type}, so check that the new loader finds them all."
     )
     return Reading(entries, markers, caveats=partial(tuple, [caveat]), foreign_layout=_foreign_layout(tensors))
 
@@ -118,10 +115,12 @@ def _settings(scheme: Scheme) -> dict[str, Any]:
     return settings | ({"global_scale": True} if scheme.tensor_scaled else {})
 
 
-def _experts_apart(source: Source, architecture: str) -> tuple[dict[str, Tensor], dict[str, str]]:
+def _experts_apart(
+    source: Source, architecture: architectures.Architecture
+) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors, with views of each expert in place of the stacks; and for each expert's module, its stack's."""
     tensors, stacks = dict(source.tensors), {}
-    for name, tensor in source.tensors.items() if architecture in _EXPERTS else ():
+    for name, tensor in source.tensors.items() if architecture.expert_projections else ():
         if match := _STACK.fullmatch(name):
             block, projection, part = match.groups()
             stack = name.removesuffix(f".{part}")
@@ -129,7 +128,7 @@ def _experts_apart(source: Source, architecture: str) -> tuple[dict[str, Tensor]
             if len(shape) != 3 or tensor.spec.shape[:1] != shape[:1]:
                 raise CheckpointError(f"{source.path}: {name!r}, {tensor.spec.shape}, is not a stack of {shape[:1]}")
             del tensors[name]
-            spec, last = Spec(tensor.spec.dtype, tensor.spec.shape[1:]), _EXPERTS[architecture]
+            spec, last = Spec(tensor.spec.dtype, tensor.spec.shape[1:]), architecture.expert_projections
             for index in range(shape[0]):
                 expert = f"{block}.experts.{index}.{last[_PROJECTIONS.index(projection)]}"
                 if f"{expert}.{part}" in tensors:
@@ -158,12 +157,12 @@ def _foreign_layout(tensors: Mapping[str, Tensor]) -> str:
     modules = (
         re.sub(r"\.(weight|scales|global_scale)$", "", name) for name in tensors if len(tensors[name].spec.shape) > 2
     )
-    found = next((module for module in modules if not layers.is_joined_stack(module)), None)
+    found = next((module for module in modules if not is_experts_parameter(module)), None)
     return f"mlx-lm renames or rearranges some, such as those of {found!r}" if found else ""
 
 
 class Encoder(encoder.Encoder):
-    ROLES = (*CHOSEN_BY_DEFAULT, Role.STACKED_EXPERTS)
+    ROLES = (*QUANTIZED_BY_DEFAULT, Role.STACKED_EXPERTS)
 
     def schemes(self, weight: Weight) -> Sequence[Scheme]:
         is_switched = self._in_stack(weight.name) or (len(weight.shape) == 3 and ".switch_mlp." in weight.name)
@@ -248,7 +247,7 @@ class Encoder(encoder.Encoder):
 
     def _in_stack(self, name: str) -> tuple[str, int] | None:
         """For a tensor of one expert, the stack that holds it and its index there."""
-        projections = _EXPERTS.get(self.architecture or "", ())
+        projections = self.architecture.expert_projections
         if not (projections and (match := _EXPERT.fullmatch(name)) and match[3] in projections):
             return None
         return f"{match[1]}.switch_mlp.{_PROJECTIONS[projections.index(match[3])]}.{match[4]}", int(match[2])

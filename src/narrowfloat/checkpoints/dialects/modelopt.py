@@ -10,9 +10,10 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+from narrowfloat import architectures
+from narrowfloat.architectures.roles import is_experts_parameter
 from narrowfloat.arrays.array import Array, swap_last
 from narrowfloat.arrays.quantized import Quantized
-from narrowfloat.checkpoints import layers, manifest
 from narrowfloat.checkpoints.containers.interface import Spec, Tensor
 from narrowfloat.checkpoints.dialects import parts
 from narrowfloat.checkpoints.dialects.interface import Reading
@@ -28,7 +29,8 @@ from narrowfloat.checkpoints.dialects.modelopt_writing import (
 )
 from narrowfloat.checkpoints.dialects.modelopt_writing import Encoder as Encoder
 from narrowfloat.checkpoints.entries import Entry
-from narrowfloat.checkpoints.sources import AS_STORED, Source
+from narrowfloat.checkpoints.sources import manifest
+from narrowfloat.checkpoints.sources.opening import AS_STORED, Source
 from narrowfloat.errors import CheckpointError
 from narrowfloat.formats.dtypes import DType
 from narrowfloat.formats.schemes import Scheme, fp8_tensor
@@ -64,7 +66,7 @@ def read(source: Source) -> Reading:
 
     taken = {part for entry in entries.values() for part in entry.parts}
     for name, tensor in source.tensors.items():
-        is_bare_stack = tensor.spec.dtype in ("U8", "F8_E4M3") and layers.is_joined_stack(name)
+        is_bare_stack = tensor.spec.dtype in ("U8", "F8_E4M3") and is_experts_parameter(name)
         if name not in taken and is_bare_stack:
             parts.stored(source, f"{name}_weight_scale", name)
         if name not in taken and name.endswith(_FOREIGN):
@@ -171,7 +173,7 @@ def _entries(source: Source, settings: Mapping[str, Any], module: str, elements:
 
 def _stack_entry(source: Source, scheme: Scheme, elements: str, scales: str, tensor_scale: str | None) -> Entry:
     data, scale_data = parts.stored(source, elements, scales), source.tensors[scales]
-    if len(data.spec.shape) != 3 or not layers.is_turned_stack(elements, source.config or {}, source.tensors):
+    if len(data.spec.shape) != 3 or not architectures.find(source.config).is_transposed_stack(elements, source.tensors):
         raise CheckpointError(
             f"{source.path}: {elements!r} is not known to be the stacked experts of gpt-oss or Llama 4, so the order "
             f"of its axes would be a guess",

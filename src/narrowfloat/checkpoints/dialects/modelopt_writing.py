@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from narrowfloat.architectures import Role
+from narrowfloat.architectures.names import natural_order
+from narrowfloat.architectures.roles import QUANTIZED_BY_DEFAULT, is_experts_parameter
 from narrowfloat.arrays.array import swap_last
 from narrowfloat.arrays.quantized import Quantized
-from narrowfloat.checkpoints import layers, manifest
 from narrowfloat.checkpoints.containers.interface import Data, Spec
 from narrowfloat.checkpoints.dialects import encoder, parts
 from narrowfloat.checkpoints.dialects.interface import Model, Place, Scale, Weight
-from narrowfloat.checkpoints.factors import Factor
-from narrowfloat.checkpoints.layers import CHOSEN_BY_DEFAULT, Role
+from narrowfloat.checkpoints.global_scales import Factor
+from narrowfloat.checkpoints.sources import manifest
 from narrowfloat.formats.schemes import Scheme, fp8_block, fp8_row, fp8_tensor, mxfp4, mxfp8, nvfp4
 
 DOCUMENT = "hf_quant_config.json"
@@ -74,7 +76,7 @@ def turned(stack: NDArray[np.uint8]) -> NDArray[np.uint8]:
 class Encoder(encoder.Encoder):
     """It writes what servers load, so MXFP4 becomes NVFP4."""
 
-    ROLES = (*CHOSEN_BY_DEFAULT, Role.STACKED_EXPERTS)
+    ROLES = (*QUANTIZED_BY_DEFAULT, Role.STACKED_EXPERTS)
     SCALES_EACH_EXPERT = False
 
     def schemes(self, weight: Weight) -> Sequence[Scheme]:
@@ -146,7 +148,7 @@ class Encoder(encoder.Encoder):
         return data
 
     def _is_turned(self, weight: Weight) -> bool:
-        return len(weight.shape) == 3 and layers.is_turned_stack(weight.module, self.config, ())
+        return len(weight.shape) == 3 and self.architecture.is_transposed_stack(weight.module)
 
     def _prefix(self, weight: Weight) -> str:
         return weight.module + ("_" if self._is_turned(weight) else ".")
@@ -189,10 +191,10 @@ def _listed(model: Model) -> dict[str, str]:
 def _ignored(model: Model) -> list[str]:
     """A head that is tied to the embedding is not stored, but is a linear layer all the same."""
     names = {layer.module for layer in model.kept if layer.is_matrix}
-    names |= {layer.name.rpartition(".")[0] for layer in model.kept if layers.is_joined_stack(layer.name)}
+    names |= {layer.name.rpartition(".")[0] for layer in model.kept if is_experts_parameter(layer.name)}
     if not any(weight.role is Role.HEAD for weight in model.weights):
         names.add("lm_head")
-    return sorted(names, key=layers.natural_order)
+    return sorted(names, key=natural_order)
 
 
 def _layer_settings(name: str) -> dict[str, Any]:

@@ -13,20 +13,22 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from narrowfloat.architectures import Role
+from narrowfloat.architectures.roles import QUANTIZED_BY_DEFAULT
 from narrowfloat.arrays.array import Array, arrange, swap_last
 from narrowfloat.arrays.description import Description, describe, part_names, rebuild, stored_bytes_shape
 from narrowfloat.arrays.quantized import Quantized, assemble
 from narrowfloat.backends.interface import Buffer
-from narrowfloat.checkpoints import jsonfile, manifest
 from narrowfloat.checkpoints.containers import safetensors
 from narrowfloat.checkpoints.containers.interface import Data, File, Spec, Tensor
 from narrowfloat.checkpoints.dialects import encoder
 from narrowfloat.checkpoints.dialects.interface import Model, Place, Reading, Scale, Weight
 from narrowfloat.checkpoints.dialects.parts import read_factor
 from narrowfloat.checkpoints.entries import Entry, dtype_name
-from narrowfloat.checkpoints.factors import Factor, Form
-from narrowfloat.checkpoints.layers import CHOSEN_BY_DEFAULT, Role
-from narrowfloat.checkpoints.sources import Source
+from narrowfloat.checkpoints.global_scales import Factor, Form
+from narrowfloat.checkpoints.sources import manifest
+from narrowfloat.checkpoints.sources.opening import Source
+from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.errors import CheckpointError, Error
 from narrowfloat.formats.dtypes import ALL_DTYPES, DType, float32
 from narrowfloat.formats.schemes import Scheme
@@ -187,7 +189,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 class Encoder(encoder.Encoder):
-    ROLES = (*CHOSEN_BY_DEFAULT, Role.STACKED_EXPERTS)
+    ROLES = (*QUANTIZED_BY_DEFAULT, Role.STACKED_EXPERTS)
     HOLDS_ANY_TENSOR = True
 
     def schemes(self, weight: Weight) -> Sequence[Scheme]:

@@ -13,8 +13,8 @@ from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints.containers.interface import BITS, FLOATS, Spec, Tensor
 from narrowfloat.checkpoints.dialects.interface import Weight
 from narrowfloat.checkpoints.entries import Entry, dtype_name
-from narrowfloat.checkpoints.factors import Factor, Form
-from narrowfloat.checkpoints.sources import AS_STORED, RESTORE, Source
+from narrowfloat.checkpoints.global_scales import Factor, Form
+from narrowfloat.checkpoints.sources.opening import AS_STORED, RESTORE, Source
 from narrowfloat.errors import CheckpointError
 from narrowfloat.formats import dtypes
 from narrowfloat.formats.dtypes import DType

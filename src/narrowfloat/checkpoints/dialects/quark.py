@@ -13,15 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from narrowfloat import architectures
 from narrowfloat.arrays.array import Array
 from narrowfloat.arrays.quantized import Quantized
-from narrowfloat.checkpoints import layers, manifest
 from narrowfloat.checkpoints.containers.interface import FLOATS
 from narrowfloat.checkpoints.dialects import parts
 from narrowfloat.checkpoints.dialects.interface import Reading
 from narrowfloat.checkpoints.dialects.quark_writing import (
     ELEMENTS,
-    MIXTRAL,
     LayerSettings,
     TensorSettings,
     renamed,
@@ -29,7 +28,8 @@ from narrowfloat.checkpoints.dialects.quark_writing import (
 )
 from narrowfloat.checkpoints.dialects.quark_writing import Encoder as Encoder
 from narrowfloat.checkpoints.entries import Entry, plain_entry
-from narrowfloat.checkpoints.sources import AS_STORED, Source
+from narrowfloat.checkpoints.sources import manifest
+from narrowfloat.checkpoints.sources.opening import AS_STORED, Source
 from narrowfloat.errors import CheckpointError
 from narrowfloat.formats import dtypes, schemes
 from narrowfloat.formats.schemes import Scheme, fp8_row, fp8_tensor, mxfp4
@@ -63,15 +63,15 @@ def read(source: Source) -> Reading:
     taken = {part for entry in entries.values() for part in entry.parts}
     if name := next((name for name in source.tensors if name.endswith(_FOREIGN) and name not in taken), None):
         raise CheckpointError(f"{source.path}: {name!r} has no meaning that we know in quark", AS_STORED)
-    architecture = str((source.config or {}).get("model_type"))
-    if architecture == "gpt_oss":
+    architecture = architectures.find(source.config)
+    if architecture.model_type == "gpt_oss":
         entries = _with_stacked_experts(source, entries)
-    elif architecture == "mixtral":
+    elif replacements := architecture.dialect_names.get("quark"):
         entries |= {name: plain_entry(name, tensor) for name, tensor in source.tensors.items() if name not in taken}
-        usual = {theirs: name for name, theirs in MIXTRAL.items()}
+        usual = {theirs: name for name, theirs in replacements.items()}
         entries = {renamed(name, usual): entry for name, entry in entries.items()}
-    elif architecture not in layers.DECODERS and any(".experts.0." in name for name in entries):
-        layout = f"Quark gives each expert a module, and the usual names for those of {architecture} are not known"
+    elif not architecture.is_decoder and any(".experts.0." in name for name in entries):
+        layout = f"Quark gives each expert a module, and the usual names for {architecture.model_type} are not known"
         return Reading(entries, kv_cache=kv_cache, foreign_layout=layout)
     return Reading(entries, kv_cache=kv_cache)
 

@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from narrowfloat.architectures import Role
+from narrowfloat.architectures.roles import QUANTIZED_BY_DEFAULT, is_experts_parameter
 from narrowfloat.arrays.quantized import Quantized
-from narrowfloat.checkpoints import layers, manifest
 from narrowfloat.checkpoints.containers.interface import Data, Spec
 from narrowfloat.checkpoints.dialects import encoder, parts
 from narrowfloat.checkpoints.dialects.interface import Model, Place, Scale, Weight
-from narrowfloat.checkpoints.factors import Factor
-from narrowfloat.checkpoints.layers import CHOSEN_BY_DEFAULT, Layer, Role
+from narrowfloat.checkpoints.global_scales import Factor
+from narrowfloat.checkpoints.layers import Layer
+from narrowfloat.checkpoints.sources import manifest
 from narrowfloat.formats import dtypes, schemes
 from narrowfloat.formats.dtypes import DType
 from narrowfloat.formats.schemes import Scheme, fp8_row, fp8_tensor, mxfp4, nvfp4
@@ -28,8 +30,6 @@ ELEMENTS = {
 }
 _ELEMENT_NAMES = {dtype: name for name, dtype in ELEMENTS.items()}
 _WRITTEN = (mxfp4, nvfp4, fp8_tensor, fp8_row, schemes.mxfp6, schemes.mxfp6_e3m2)  # its loader has no MXFP8
-MIXTRAL = {".block_sparse_moe.": ".mlp.", ".w1.": ".gate_proj.", ".w2.": ".down_proj.", ".w3.": ".up_proj."}
-"""Its names everywhere else, and in Quark."""
 
 
 class TensorSettings(NamedTuple):
@@ -59,7 +59,7 @@ def with_scale(scheme: Scheme, dtype: DType) -> Scheme:
 
 
 class Encoder(encoder.Encoder):
-    ROLES = (*CHOSEN_BY_DEFAULT, Role.STACKED_EXPERTS)
+    ROLES = (*QUANTIZED_BY_DEFAULT, Role.STACKED_EXPERTS)
 
     def schemes(self, weight: Weight) -> Sequence[Scheme]:
         fitting = [scheme for scheme in _WRITTEN if parts.has_whole_blocks(weight, scheme)]
@@ -92,7 +92,7 @@ class Encoder(encoder.Encoder):
                 outputs=TensorSettings(fp8_tensor, "_scale")
             )
         excluded = [self._name(each.module) for each in model.kept if each.is_matrix and each.role != Role.EMBEDDING]
-        excluded += [f"{layer.name.rpartition('.')[0]}.*" for layer in model.kept if layers.is_joined_stack(layer.name)]
+        excluded += [f"{layer.name.rpartition('.')[0]}.*" for layer in model.kept if is_experts_parameter(layer.name)]
         config = {
             "quant_method": "quark",
             "quant_mode": "eager_mode",
@@ -150,7 +150,7 @@ class Encoder(encoder.Encoder):
         return dict(zip(specs, whole.reshape(layer.spec.shape), strict=True))
 
     def _is_split(self, module: str) -> bool:
-        return self.architecture == "gpt_oss" and layers.is_joined_stack(module)
+        return self.architecture.model_type == "gpt_oss" and is_experts_parameter(module)
 
     def _modules(self, module: str, shape: tuple[int, ...]) -> list[str]:
         if not self._is_split(module):
@@ -159,7 +159,7 @@ class Encoder(encoder.Encoder):
         return [f"{experts}.{number}.{last}" for number in range(shape[0])]
 
     def _name(self, name: str) -> str:
-        return renamed(name, MIXTRAL) if self.architecture == "mixtral" else name
+        return renamed(name, self.architecture.dialect_names.get("quark", {}))
 
 
 def _preset(scheme: Scheme | None) -> Scheme | None:

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from narrowfloat.architectures import Role
 from narrowfloat.checkpoints.dialects.comfyui import WEIGHT_ONLY, quantizes_input
-from narrowfloat.checkpoints.layers import Role
 from narrowfloat.checkpoints.loaders.interface import PLAIN, Loader, Output, listed
+from narrowfloat.errors import option
 from narrowfloat.formats import schemes
 
 
@@ -26,5 +27,5 @@ class ComfyUi(Loader):
         if any(each.scheme == schemes.nvfp4 for each in weights):
             yield (
                 "ComfyUI tells a model by the shapes of a few weights, mostly outside its blocks, and NVFP4 halves "
-                "them. If it does not know this one, quantize it again and --exclude those layers."
+                f"them. If it does not know this, quantize it again with {option('exclude', ['PATTERN'])} on those."
             )

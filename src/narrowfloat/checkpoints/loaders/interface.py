@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
+from narrowfloat.architectures import Architecture
 from narrowfloat.checkpoints.dialects.encoder import Encoder
 from narrowfloat.checkpoints.dialects.interface import Model, Weight
 from narrowfloat.checkpoints.layers import Layer
@@ -28,8 +29,12 @@ class Output:
     tensor_scale: Callable[[Weight], float | None] = lambda _: None
     foreign_layout: str = ""
 
+    @property
+    def architecture(self) -> Architecture:
+        return self.encoder.architecture
 
-class Problem(NamedTuple):
+
+class Fault(NamedTuple):
     """Why a loader does not load an output correctly.
 
     Attributes:
@@ -50,13 +55,13 @@ class Loader:
     DIALECTS: ClassVar[tuple[str, ...]]
     NEEDS_CONFIG: ClassVar[bool] = True
 
-    def problems(self, output: Output) -> Iterator[Problem]:
+    def faults(self, output: Output) -> Iterator[Fault]:
         """What goes wrong with an output in one of its `DIALECTS`."""
         return iter(())
 
-    def other_dialect(self, output: Output) -> Problem:
+    def other_dialect(self, output: Output) -> Fault:
         """What goes wrong with an output in any other dialect."""
-        return Problem(f"{self.NAME} does not read the {output.dialect} dialect")
+        return Fault(f"{self.NAME} does not read the {output.dialect} dialect")
 
     def adapt(self, output: Output) -> Model:
         """The model with any small change that makes this loader take it. Its weights keep their values."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from narrowfloat.checkpoints.dialects import gguf_llama, gguf_writing
 from narrowfloat.checkpoints.dialects.gguf_llama import Unsupported
-from narrowfloat.checkpoints.loaders.interface import Loader, Output, Problem, listed
+from narrowfloat.checkpoints.loaders.interface import Fault, Loader, Output, listed
 from narrowfloat.formats.schemes import nvfp4
 
 
@@ -12,26 +12,26 @@ class LlamaCpp(Loader):
     NAME = "llama.cpp"
     DIALECTS = ("gguf",)
 
-    def problems(self, output: Output) -> Iterator[Problem]:
+    def faults(self, output: Output) -> Iterator[Fault]:
         encoder, model = _encoder(output), output.model
         if not encoder.llama:
-            yield Problem(f"llama.cpp cannot run this model as we write it: {encoder.why_not_llama}")
+            yield Fault(f"llama.cpp cannot run this model as we write it: {encoder.why_not_llama}")
             return
         names = gguf_writing.shapes(model)
         required = encoder.llama.required(bool(encoder.config.get("tie_word_embeddings")))
         if missing := next((name for name in required if name not in names), None):
-            yield Problem(f"llama.cpp needs the tensor {missing!r}, which the model lacks")
+            yield Fault(f"llama.cpp needs the tensor {missing!r}, which the model lacks")
         unknown = (name for name in names if not (gguf_llama.their_name(name) or encoder.is_dropped(name)))
         if name := next(unknown, None):
-            yield Problem(f"llama.cpp refuses the tensor {name!r}, which is no part of a Llama")
+            yield Fault(f"llama.cpp refuses the tensor {name!r}, which is no part of a Llama")
         in_mlp = (each for each in model.weights if each.scheme == nvfp4 and ".mlp." in each.name)
         if biased := [weight for weight in in_mlp if f"{weight.module}.bias" in names]:
-            yield Problem(f"llama.cpp applies NVFP4's tensor scale to the bias too, in {listed(biased)}", True, biased)
+            yield Fault(f"llama.cpp applies NVFP4's tensor scale to the bias too, in {listed(biased)}", True, biased)
         if encoder.has_tokenizer():
             try:
                 encoder.tokenizer_fields()
             except Unsupported as reason:
-                yield Problem(f"llama.cpp cannot tokenize text as this model does: {reason}")
+                yield Fault(f"llama.cpp cannot tokenize text as this model does: {reason}")
 
     def notes(self, output: Output) -> Iterator[str]:
         if not _encoder(output).has_tokenizer():

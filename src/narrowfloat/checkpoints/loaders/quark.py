@@ -2,20 +2,21 @@
 
 from collections.abc import Iterator
 
-from narrowfloat.checkpoints import layers
+from narrowfloat.architectures import Role
+from narrowfloat.architectures.roles import is_experts_parameter
 from narrowfloat.checkpoints.dialects.interface import Weight
-from narrowfloat.checkpoints.layers import Layer, Role
-from narrowfloat.checkpoints.loaders.interface import Loader, Output, Problem, listed
+from narrowfloat.checkpoints.layers import Layer
+from narrowfloat.checkpoints.loaders.interface import Fault, Loader, Output, listed
 
 
 class Quark(Loader):
     NAME = "quark"
     DIALECTS = ("quark",)
 
-    def problems(self, output: Output) -> Iterator[Problem]:
-        model, is_gpt_oss = output.model, output.encoder.architecture == "gpt_oss"
+    def faults(self, output: Output) -> Iterator[Fault]:
+        model, is_gpt_oss = output.model, output.architecture.model_type == "gpt_oss"
         if found := [weight for weight in model.weights if weight.role is Role.EMBEDDING]:
-            yield Problem(f"Quark loads only linear layers quantized, not the embedding {listed(found)}", True, found)
+            yield Fault(f"Quark loads only linear layers quantized, not the embedding {listed(found)}", True, found)
         stacks: list[Layer | Weight] = [each for each in model.weights if len(each.shape) > 2 and not is_gpt_oss]
-        if stacks := stacks + [layer for layer in model.kept if layers.is_joined_stack(layer.name)]:
-            yield Problem(f"Quark expects a module for each expert, not stacks such as {listed(stacks)}", True)
+        if stacks := stacks + [layer for layer in model.kept if is_experts_parameter(layer.name)]:
+            yield Fault(f"Quark expects a module for each expert, not stacks such as {listed(stacks)}", True)

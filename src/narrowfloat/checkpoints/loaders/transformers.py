@@ -4,14 +4,15 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from narrowfloat.checkpoints import layers, manifest
+from narrowfloat import architectures
+from narrowfloat.architectures import Role
 from narrowfloat.checkpoints.dialects import parts
 from narrowfloat.checkpoints.dialects.compressed_tensors_config import described
 from narrowfloat.checkpoints.dialects.fp8 import has_exponents
 from narrowfloat.checkpoints.dialects.gpt_oss import kept_experts
 from narrowfloat.checkpoints.dialects.interface import Model, Weight
-from narrowfloat.checkpoints.layers import Role
-from narrowfloat.checkpoints.loaders.interface import PLAIN, Loader, Output, Problem, listed
+from narrowfloat.checkpoints.loaders.interface import PLAIN, Fault, Loader, Output, listed
+from narrowfloat.checkpoints.sources import manifest
 from narrowfloat.formats import dtypes, schemes
 
 _EXPERT_SCHEMES = (schemes.mxfp4, schemes.mxfp6, schemes.fp8_row, schemes.fp8_tensor)
@@ -47,23 +48,23 @@ class Transformers(Loader):
     NAME = "transformers"
     DIALECTS = (PLAIN, "compressed-tensors", "fp8", "gpt-oss", "quark")
 
-    def problems(self, output: Output) -> Iterator[Problem]:
+    def faults(self, output: Output) -> Iterator[Fault]:
         if output.dialect in ("compressed-tensors", "fp8"):
-            yield from _conversion_problems(output)
-            yield from _stacking_problems(output.model)
-            yield from _fp8_problems(output) if output.dialect == "fp8" else _compressed_tensors_problems(output)
+            yield from _conversion_faults(output)
+            yield from _stacking_faults(output.model)
+            yield from _fp8_faults(output) if output.dialect == "fp8" else _compressed_tensors_faults(output)
         elif output.dialect == "gpt-oss":
             kept = kept_experts(output.model)
             if apart := [weight for weight in output.model.weights if weight.module.rpartition(".")[0] in kept]:
                 reason = f"transformers needs both projections of a block's experts quantized, not only {listed(apart)}"
-                yield Problem(reason, True, apart)
+                yield Fault(reason, True, apart)
         elif output.dialect == "quark":
             is_lost = (Role.EXPERT, Role.STACKED_EXPERTS, Role.EMBEDDING)
             if lost := [each for each in output.model.weights if each.scheme.tensor_scaled or each.role in is_lost]:
                 reason = f"transformers loses the scales of Quark's NVFP4, experts and embeddings: {listed(lost)}"
-                yield Problem(reason, True, lost)
+                yield Fault(reason, True, lost)
 
-    def other_dialect(self, output: Output) -> Problem:
+    def other_dialect(self, output: Output) -> Fault:
         # It skips a quant_method that it does not know, and then loads elements without their scales, or nothing.
         return super().other_dialect(output)._replace(is_silent=output.dialect not in ("gguf", "mlx"))
 
@@ -94,82 +95,79 @@ def _loads_into_modules(output: Output) -> bool:
     MX and NVFP4 to bfloat16 whatever that dtype is. With `dequantize` each tensor is decoded as it is read instead, and
     none of that matters.
     """
-    encoder, weights = output.encoder, output.model.weights
+    encoder, architecture, weights = output.encoder, output.architecture, output.model.weights
     if output.dialect == "fp8":
-        return encoder.architecture in (None, *layers.DECODERS - {"falcon"})
+        return architecture.model_type is None or (architecture.is_decoder and architecture.model_type != "falcon")
     scales = (dtypes.bfloat16 if each.scheme.scale.is_narrow else each.scheme.scale for each in weights)
     return (
-        encoder.architecture in layers.DECODERS - {"falcon", "gpt_bigcode"}
+        architecture.is_decoder
+        and architecture.model_type not in ("falcon", "gpt_bigcode")
         and "auto_map" not in encoder.config  # it may be loaded with code of its own
         and all(weight.role in (Role.LINEAR, Role.EXPERT) for weight in weights)
         and all(scale == encoder.dtype for scale in scales)
     )
 
 
-def _conversion_problems(output: Output) -> Iterator[Problem]:
+def _conversion_faults(output: Output) -> Iterator[Fault]:
     weights = output.model.weights
-    for model_type in layers.model_types(output.encoder.config):
+    for model_type in architectures.model_types(output.encoder.config):
         if model_type in _NEVER_QUANTIZED:
-            yield Problem(f"transformers raises an error on any quantized {model_type} model")
+            yield Fault(f"transformers raises an error on any quantized {model_type} model")
         pattern = _REARRANGED.get(model_type)
         if pattern and (found := [each for each in weights if re.search(rf"(^|\.)({pattern})$", each.module)]):
-            yield Problem(f"transformers rearranges {listed(found)} as it loads, and loses the scales", True, found)
+            yield Fault(f"transformers rearranges {listed(found)} as it loads, and loses the scales", True, found)
     if found := [weight for weight in weights if re.search(r"weight\b", weight.module)]:
         reason = f"transformers loses the scales of a module that is itself named like a weight: {listed(found)}"
-        yield Problem(reason, True, found)
+        yield Fault(reason, True, found)
     if found := [weight for weight in weights if _CONCATENATED.search(weight.name)]:
-        yield Problem(f"transformers cannot concatenate the quantized {listed(found)}", True, found)
+        yield Fault(f"transformers cannot concatenate the quantized {listed(found)}", True, found)
 
 
-def _stacking_problems(model: Model) -> Iterator[Problem]:
+def _stacking_faults(model: Model) -> Iterator[Fault]:
     if stacked := [weight for weight in model.weights if len(weight.shape) > 2]:
         reason = f"transformers decodes experts only if each has its own tensors, not stacks such as {listed(stacked)}"
-        yield Problem(reason, True, stacked)
+        yield Fault(reason, True, stacked)
     experts = [weight for weight in model.weights if weight.role is Role.EXPERT]
     blocks = {parts.experts_of(weight.module) for weight in experts}
     if apart := [each for each in model.kept if each.role is Role.EXPERT and parts.experts_of(each.module) in blocks]:
         reason = f"transformers needs all the experts of a block quantized, or none, but {listed(apart)} would be kept"
-        yield Problem(reason, True, experts)
+        yield Fault(reason, True, experts)
 
 
-def _compressed_tensors_problems(output: Output) -> Iterator[Problem]:
+def _compressed_tensors_faults(output: Output) -> Iterator[Fault]:
     """transformers stacks each block's experts as it loads them, with a decoder of its own that knows few schemes."""
     model = output.model
     experts = [weight for weight in model.weights if weight.role is Role.EXPERT]
     dense = {described(weight.scheme) for weight in model.weights if weight.role is not Role.EXPERT}
     if len(dense) > 1 and not _loads_into_modules(output):
-        yield Problem(f"transformers decodes this model's layers by one scheme, but they have {len(dense)}", True)
+        yield Fault(f"transformers decodes this model's layers by one scheme, but they have {len(dense)}", True)
     if len(found := {described(each.scheme) for each in experts}) > 1:
-        yield Problem(f"transformers decodes all experts by one scheme, but they have {len(found)}", True)
+        yield Fault(f"transformers decodes all experts by one scheme, but they have {len(found)}", True)
     scheme = described((experts or model.weights)[0].scheme)
     if experts and scheme and scheme not in _EXPERT_SCHEMES:
         fault = "drops the tensor scales" if scheme.tensor_scaled else "misapplies the scales"
-        yield Problem(f"transformers {fault} of {scheme} experts, such as {experts[0].name!r}", True, experts)
+        yield Fault(f"transformers {fault} of {scheme} experts, such as {experts[0].name!r}", True, experts)
     joined = [each for each in model.kept if each.role is Role.EXPERT or _CONCATENATED.search(each.name)]
     if joined and scheme and scheme.element.bits < 8:
-        yield Problem(f"in {scheme}, transformers expects all that it joins to be packed, but not {listed(joined)}")
-    is_llama4 = output.encoder.architecture in ("llama4", "llama4_text")
+        yield Fault(f"in {scheme}, transformers expects all that it joins to be packed, but not {listed(joined)}")
+    is_llama4 = output.architecture.model_type in ("llama4", "llama4_text")
     if is_llama4 and any(layer.role is Role.STACKED_EXPERTS for layer in model.kept):
-        yield Problem("transformers expects a compressed Llama 4 to have a module for each expert, not stacks", True)
+        yield Fault("transformers expects a compressed Llama 4 to have a module for each expert, not stacks", True)
 
 
-def _fp8_problems(output: Output) -> Iterator[Problem]:
+def _fp8_faults(output: Output) -> Iterator[Fault]:
     weights = output.model.weights
     if ragged := [weight for weight in weights if _has_short_blocks(weight)]:
         reason = (
             "without FP8 kernels transformers infers the block size from the shapes, which goes wrong where the last "
             f"block is short: {listed(ragged)}"
         )
-        yield Problem(reason, True, ragged)
+        yield Fault(reason, True, ragged)
     if found := [weight for weight in weights if weight.role in (Role.EMBEDDING, Role.ROUTER)]:
-        yield Problem(
-            f"transformers' FP8 kernels do not scale embeddings or most routers: {listed(found)}", True, found
-        )
+        yield Fault(f"transformers' FP8 kernels do not scale embeddings or most routers: {listed(found)}", True, found)
     elements = {weight.scheme.element for weight in weights if weight.role is Role.EXPERT}
     if dtypes.float4_e2m1fn in elements and (len(elements) > 1 or not has_exponents(output.model)):
-        yield Problem(
-            "transformers' kernels need all experts to be FP4, or none, and then e8m0 scales throughout", True
-        )
+        yield Fault("transformers' kernels need all experts to be FP4, or none, and then e8m0 scales throughout", True)
 
 
 def _has_short_blocks(weight: Weight) -> bool:

@@ -6,13 +6,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from narrowfloat.checkpoints import layers
+from narrowfloat.architectures import Role
 from narrowfloat.checkpoints.dialects import parts
 from narrowfloat.checkpoints.dialects.gpt_oss import kept_experts
 from narrowfloat.checkpoints.dialects.interface import Model, Weight
 from narrowfloat.checkpoints.dialects.modelopt_writing import algorithm_name, implied_activations
-from narrowfloat.checkpoints.layers import Role
-from narrowfloat.checkpoints.loaders.interface import PLAIN, Loader, Output, Problem, listed
+from narrowfloat.checkpoints.loaders.interface import PLAIN, Fault, Loader, Output, listed
 from narrowfloat.formats import dtypes, schemes
 from narrowfloat.formats.schemes import Scheme
 
@@ -25,24 +24,24 @@ class Vllm(Loader):
     NAME = "vllm"
     DIALECTS = (PLAIN, "compressed-tensors", "fp8", "gpt-oss", "modelopt", "quark")
 
-    def problems(self, output: Output) -> Iterator[Problem]:
+    def faults(self, output: Output) -> Iterator[Fault]:
         config, weights = output.encoder.config, output.model.weights
         if "image_size" in config and "vocab_size" not in config and "text_config" not in config:
-            yield Problem("vLLM does not serve a model that takes only images")
+            yield Fault("vLLM does not serve a model that takes only images")
         if output.dialect == "gpt-oss" and (kept := kept_experts(output.model)):
-            yield Problem(f"vLLM takes all of gpt-oss's experts for quantized, but {min(kept)!r} would be kept")
+            yield Fault(f"vLLM takes all of gpt-oss's experts for quantized, but {min(kept)!r} would be kept")
         if output.dialect in (PLAIN, "gpt-oss"):
             return
-        yield from _fusion_problems(output)
+        yield from _fusion_faults(output)
         if found := [weight for weight in weights if weight.role in (Role.EMBEDDING, Role.ROUTER, Role.HEAD)]:
             is_taken = output.dialect == "modelopt" and all(weight.role is Role.HEAD for weight in found)
             if not is_taken:
-                yield Problem(f"vLLM has no loader for a quantized {found[0].role}: {listed(found)}", False, found)
+                yield Fault(f"vLLM has no loader for a quantized {found[0].role}: {listed(found)}", False, found)
         yield from {
-            "compressed-tensors": _compressed_tensors_problems,
-            "fp8": _fp8_problems,
-            "modelopt": _modelopt_problems,
-            "quark": _quark_problems,
+            "compressed-tensors": _compressed_tensors_faults,
+            "fp8": _fp8_faults,
+            "modelopt": _modelopt_faults,
+            "quark": _quark_faults,
         }[output.dialect](output)
 
     def adapt(self, output: Output) -> Model:
@@ -76,105 +75,107 @@ def _unequal_tensor_scales(output: Output) -> list[Weight]:
     groups = defaultdict(list)
     for weight in output.model.weights:
         if weight.scheme.tensor_scaled and len(weight.shape) == 2:
-            groups[layers.fused_name(weight.module)].append(weight)
+            groups[output.architecture.fused_group(weight.module)].append(weight)
     fused = (group for group in groups.values() if len(group) > 1)
     return [weight for group in fused if len(set(map(output.tensor_scale, group))) > 1 for weight in group]
 
 
-def _fusion_problems(output: Output) -> Iterator[Problem]:
+def _fusion_faults(output: Output) -> Iterator[Fault]:
     """vLLM joins sibling projections, such as q, k and v, into one matrix."""
     model = output.model
     if unequal := _unequal_tensor_scales(output):
         reason = f"vLLM keeps one tensor scale for the projections that it fuses, but they differ in {listed(unequal)}"
-        yield Problem(reason, True, unequal)
+        yield Fault(reason, True, unequal)
     kinds: dict[str, set[Scheme | None]] = defaultdict(set)
     for weight in model.weights:
-        kinds[layers.fused_name(weight.module)].add(_with_float32_scales(weight.scheme))
+        kinds[output.architecture.fused_group(weight.module)].add(_with_float32_scales(weight.scheme))
     for layer in model.kept:
         if layer.is_matrix:
-            kinds[layers.fused_name(layer.module)].add(None)
-    if mixed := [weight for weight in model.weights if len(kinds[layers.fused_name(weight.module)]) > 1]:
+            kinds[output.architecture.fused_group(layer.module)].add(None)
+    if mixed := [weight for weight in model.weights if len(kinds[output.architecture.fused_group(weight.module)]) > 1]:
         reason = f"vLLM fuses {listed(mixed)} with projections that are kept, or are in another scheme"
-        yield Problem(reason, False, mixed)
+        yield Fault(reason, False, mixed)
 
 
-def _compressed_tensors_problems(output: Output) -> Iterator[Problem]:
+def _compressed_tensors_faults(output: Output) -> Iterator[Fault]:
     model = output.model
     if found := [weight for weight in model.weights if len(weight.shape) > 2]:
-        yield Problem(f"vLLM needs a module for each expert, not stacks such as {listed(found)}", False, found)
+        yield Fault(f"vLLM needs a module for each expert, not stacks such as {listed(found)}", False, found)
     if stacks := [layer for layer in model.kept if layer.role is Role.STACKED_EXPERTS]:
-        yield Problem(f"vLLM takes the unquantized stacks of experts for quantized: {listed(stacks)}")
+        yield Fault(f"vLLM takes the unquantized stacks of experts for quantized: {listed(stacks)}")
     experts = [weight for weight in model.weights if weight.role is Role.EXPERT]
     if found := list(filter(_is_weight_only_fp8, experts)):
-        yield Problem(f"vLLM needs quantized activations for FP8 experts: {listed(found)}", False, found)
+        yield Fault(f"vLLM needs quantized activations for FP8 experts: {listed(found)}", False, found)
     if found := [weight for weight in experts if weight.scheme.element.bits == 6]:
-        yield Problem(f"vLLM needs the Humming kernels for FP6 experts: {listed(found)}", False, found)
+        yield Fault(f"vLLM needs the Humming kernels for FP6 experts: {listed(found)}", False, found)
     fp8 = [weight for weight in model.weights if weight.scheme.element.bits == 8 and weight.scheme != schemes.mxfp8]
     if found := [weight for weight in fp8 if weight.scheme.block[0] == 1 and weight.scheme.block[1]]:
-        yield Problem(f"vLLM has no FP8 weights in groups: {listed(found)}", False, found)
+        yield Fault(f"vLLM has no FP8 weights in groups: {listed(found)}", False, found)
     blocked = [weight for weight in fp8 if weight.scheme.block[0] not in (1, None)]
     if found := [each for each in blocked if each.scheme.block != (128, 128) and not each.activations]:
-        yield Problem(f"vLLM takes weight-only FP8 blocks for 128x128: {listed(found)}", True, found)
+        yield Fault(f"vLLM takes weight-only FP8 blocks for 128x128: {listed(found)}", True, found)
     if found := [weight for weight in blocked if any(length % 128 for length in weight.shape)]:
-        yield Problem(f"vLLM needs whole 128x128 blocks, unlike {listed(found)}", False, found)
+        yield Fault(f"vLLM needs whole 128x128 blocks, unlike {listed(found)}", False, found)
 
 
-def _fp8_problems(output: Output) -> Iterator[Problem]:
+def _fp8_faults(output: Output) -> Iterator[Fault]:
     weights = [weight for weight in output.model.weights if weight.scheme != schemes.mxfp4]
     if found := [weight for weight in output.model.weights if len(weight.shape) > 2]:
-        yield Problem(f"vLLM needs a module for each expert, not stacks such as {listed(found)}", False, found)
+        yield Fault(f"vLLM needs a module for each expert, not stacks such as {listed(found)}", False, found)
     if any(weight.scheme.block == (None, None) for weight in weights):
-        yield Problem("vLLM has other names than transformers for the fp8 dialect's per-tensor scales")
+        yield Fault("vLLM has other names than transformers for the fp8 dialect's per-tensor scales")
     elif any(weight.scheme.block[0] != weight.scheme.block[1] for weight in weights):
-        yield Problem("vLLM's kernels for the fp8 dialect need square blocks")
+        yield Fault("vLLM's kernels for the fp8 dialect need square blocks")
     elif any(weight.has_input_scale for weight in weights):
-        yield Problem("vLLM refuses FP8 blocks with static activations")
+        yield Fault("vLLM refuses FP8 blocks with static activations")
     else:
-        yield from _misaligned_blocks(weights)
+        yield from _misaligned_blocks(output, weights)
 
 
-def _misaligned_blocks(weights: list[Weight]) -> Iterator[Problem]:
+def _misaligned_blocks(output: Output, weights: list[Weight]) -> Iterator[Fault]:
     """The blocks of a fused matrix run on from one projection into the next, so only the last may be ragged."""
     groups = defaultdict(list)
     for weight in weights:
-        groups[layers.fused_name(weight.module)].append(weight)
-    ordered = (sorted(group, key=lambda weight: layers.fused_position(weight.module)) for group in groups.values())
+        groups[output.architecture.fused_group(weight.module)].append(weight)
+    ordered = (
+        sorted(group, key=lambda weight: output.architecture.fused_position(weight.module)) for group in groups.values()
+    )
     if found := [each for group in ordered for each in group[:-1] if each.shape[-2] % (each.scheme.block[0] or 1)]:
         reason = f"vLLM misplaces the scales of fused projections whose last block is short: {listed(found)}"
-        yield Problem(reason, True, found)
+        yield Fault(reason, True, found)
 
 
-def _modelopt_problems(output: Output) -> Iterator[Problem]:
-    weights, architecture = output.model.weights, output.encoder.architecture
+def _modelopt_faults(output: Output) -> Iterator[Fault]:
+    weights = output.model.weights
     is_mixed = len(set(map(algorithm_name, weights))) > 1
     experts = [weight for weight in weights if weight.role in _EXPERTS]
     allowed = (*_MODELOPT_EXPERTS, *["FP8_PB_WO"] * is_mixed)
     if found := [weight for weight in experts if algorithm_name(weight) not in allowed]:
-        yield Problem(f"vLLM has no {algorithm_name(found[0])} for experts: {listed(found)}", False, found)
-    if experts and architecture == "gpt_oss":
-        yield Problem("vLLM's ModelOpt experts have no biases, which gpt-oss needs", False, experts)
+        yield Fault(f"vLLM has no {algorithm_name(found[0])} for experts: {listed(found)}", False, found)
+    if experts and output.architecture.model_type == "gpt_oss":
+        yield Fault("vLLM's ModelOpt experts have no biases, which gpt-oss needs", False, experts)
     stacks = [weight for weight in weights if len(weight.shape) > 2]
-    if found := [each for each in stacks if not layers.is_turned_stack(each.module, output.encoder.config, ())]:
-        yield Problem(f"vLLM needs a module for each expert, not stacks such as {listed(found)}", False, found)
+    if found := [each for each in stacks if not output.architecture.is_transposed_stack(each.module)]:
+        yield Fault(f"vLLM needs a module for each expert, not stacks such as {listed(found)}", False, found)
     if found := [weight for weight in stacks if weight.per_matrix]:
-        yield Problem(f"vLLM expects one scale for a stack of experts, unlike {listed(found)}", False, found)
+        yield Fault(f"vLLM expects one scale for a stack of experts, unlike {listed(found)}", False, found)
     if not is_mixed and (found := [weight for weight in weights if _MODELOPT_TOWER.search(weight.module)]):
-        yield Problem(f"vLLM takes a vision tower for unquantized: {listed(found)}", False, found)
+        yield Fault(f"vLLM takes a vision tower for unquantized: {listed(found)}", False, found)
     if found := [each for each in weights if each.scheme == schemes.fp8_block and each.shape[-1] % 128]:
-        yield Problem(f"vLLM needs widths that divide by 128, unlike {listed(found)}", False, found)
-    yield from _misaligned_blocks([weight for weight in weights if weight.scheme == schemes.fp8_block])
+        yield Fault(f"vLLM needs widths that divide by 128, unlike {listed(found)}", False, found)
+    yield from _misaligned_blocks(output, [weight for weight in weights if weight.scheme == schemes.fp8_block])
 
 
-def _quark_problems(output: Output) -> Iterator[Problem]:
+def _quark_faults(output: Output) -> Iterator[Fault]:
     weights = output.model.weights
     if found := [weight for weight in weights if weight.scheme.tensor_scaled and not weight.has_input_scale]:
-        yield Problem(f"vLLM needs calibrated activations for Quark's NVFP4: {listed(found)}", False, found)
+        yield Fault(f"vLLM needs calibrated activations for Quark's NVFP4: {listed(found)}", False, found)
     if found := list(filter(_is_weight_only_fp8, weights)):
-        yield Problem(f"vLLM needs quantized activations for Quark's FP8: {listed(found)}", False, found)
-    if output.encoder.architecture == "mixtral":
-        yield Problem("vLLM does not know Quark's names for Mixtral's experts")
-    elif output.encoder.architecture != "gpt_oss" and (found := [each for each in weights if len(each.shape) > 2]):
-        yield Problem(f"vLLM needs a module for each expert, not stacks such as {listed(found)}", False, found)
+        yield Fault(f"vLLM needs quantized activations for Quark's FP8: {listed(found)}", False, found)
+    if output.architecture.model_type == "mixtral":
+        yield Fault("vLLM does not know Quark's names for Mixtral's experts")
+    elif output.architecture.model_type != "gpt_oss" and (found := [each for each in weights if len(each.shape) > 2]):
+        yield Fault(f"vLLM needs a module for each expert, not stacks such as {listed(found)}", False, found)
 
 
 def _is_weight_only_fp8(weight: Weight) -> bool:

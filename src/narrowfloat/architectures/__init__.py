@@ -1,0 +1,22 @@
+"""What we know of model families: one record for each, and patterns of names for whatever a record does not say."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from narrowfloat.architectures.architecture import Architecture
+from narrowfloat.architectures.families import FAMILIES
+from narrowfloat.architectures.roles import Role
+
+__all__ = ["FAMILIES", "Architecture", "Role", "find", "model_types"]
+
+
+def find(config: Mapping[str, Any] | None) -> Architecture:
+    """Returns the record for a model's config. A family that has none gets an untested record with the defaults."""
+    model_type = str(config["model_type"]) if config and config.get("model_type") else None
+    return FAMILIES.get(model_type or "") or Architecture(model_type, is_tested=False)
+
+
+def model_types(config: Mapping[str, Any]) -> list[str]:
+    """Returns the `model_type` of a model and those of its parts."""
+    own = [str(config["model_type"])] if config.get("model_type") else []
+    return own + [each for part in config.values() if isinstance(part, dict) for each in model_types(part)]

@@ -1,0 +1,74 @@
+"""The record of one model family."""
+
+from collections.abc import Container, Hashable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from narrowfloat.architectures import names
+from narrowfloat.architectures.fusion import FUSED_PROJECTIONS, is_cross_attention_query
+from narrowfloat.architectures.roles import Role, is_experts_parameter, role_by_name
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """How a family's checkpoints differ from the usual names and arrangements.
+
+    Attributes:
+        model_type: the family's name in config.json. It is None for tensors that come without a config.
+        is_tested: whether the tests compare our choice of layers with transformers' modules for this family.
+        is_decoder: whether it is a plain causal language model.
+        roles: globs for the modules whose role their names would not show.
+        kept: globs for linear layers that are too sensitive to quantize by default.
+        fused: groups of sibling projections that servers fuse, besides the usual ones.
+        has_transposed_experts: whether it stacks its experts as (experts, in, out).
+        expert_projections: what each expert calls its gate, up and down projections, if it has modules of its own.
+        dialect_names: for each dialect that is known to hold the family's tensors, the parts of their names that it
+            replaces. GGUF's names are the `gguf` package's, for `gguf_architecture`.
+        gguf_architecture: the architecture of llama.cpp that computes the same.
+    """
+
+    model_type: str | None
+    is_tested: bool = True
+    is_decoder: bool = False
+    roles: Mapping[str, Role] = field(default_factory=dict)
+    kept: tuple[str, ...] = ()
+    fused: tuple[tuple[str, ...], ...] = ()
+    has_transposed_experts: bool = False
+    expert_projections: tuple[str, ...] = ()
+    dialect_names: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    gguf_architecture: str | None = None
+
+    def role(self, module: str, *, has_conv1d: bool = False, has_row_per_token: bool = False) -> Role:
+        """Returns the role of a module whose weight is a matrix. The keywords are those of `role_by_name`."""
+        given = (role for pattern, role in self.roles.items() if names.matches(module, pattern))
+        has_row_per_token = has_row_per_token and not self.is_tested  # a tested family's names are enough
+        return next(given, None) or role_by_name(module, has_conv1d=has_conv1d, has_row_per_token=has_row_per_token)
+
+    def is_transposed_stack(self, name: str, tensors: Container[str] = ()) -> bool:
+        """Whether a parameter is known to hold experts as (experts, in, out). Only gpt-oss's stacks have biases."""
+        return (self.has_transposed_experts or f"{name}_bias" in tensors) and is_experts_parameter(name)
+
+    def fused_group(self, module: str) -> str:
+        """Returns one name for all the projections that servers are known to fuse, and for any other module its own."""
+        parent, dot, last = module.rpartition(".")
+        if is_cross_attention_query(module):
+            return f"{module}.alone"
+        return parent + dot + self._fused_with.get(last, (last,))[0]
+
+    def fused_position(self, module: str) -> int:
+        """Returns the place of a projection's rows in the fused matrix."""
+        last = module.rpartition(".")[2]
+        return self._fused_with.get(last, (last,)).index(last)
+
+    def tensor_scale_group(self, module: str, in_features: int) -> Hashable:
+        """Returns a key that is equal for the modules that must share a tensor scale, because a server may fuse them.
+
+        In a family that we have not tested, any siblings that could read the same input may be fused.
+        """
+        if self.model_type is None or self.is_tested or is_cross_attention_query(module):
+            return self.fused_group(module), in_features
+        return module.rpartition(".")[0], in_features
+
+    @cached_property
+    def _fused_with(self) -> dict[str, tuple[str, ...]]:
+        return {member: group for group in (*FUSED_PROJECTIONS, *self.fused) for member in group}

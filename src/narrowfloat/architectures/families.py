@@ -1,0 +1,38 @@
+"""The record of each family that we know. A family that only uses the usual names needs no more than its name here."""
+
+from functools import partial
+
+from narrowfloat.architectures.architecture import Architecture
+
+_decoder = partial(Architecture, is_decoder=True)
+_SAME_IN_MLX: dict[str, dict[str, str]] = {"mlx": {}}
+_mlx_decoder = partial(_decoder, dialect_names=_SAME_IN_MLX)
+_mixture_of_experts = partial(_mlx_decoder, expert_projections=("gate_proj", "up_proj", "down_proj"))
+
+_RECORDS = (
+    # Dense decoders
+    _mlx_decoder("llama", gguf_architecture="llama"),
+    _mlx_decoder("mistral", gguf_architecture="llama"),
+    *map(_mlx_decoder, ("cohere", "gemma", "gemma2", "granite", "phi3", "qwen2", "qwen3")),
+    *map(_decoder, ("bloom", "falcon", "gemma3_text", "glm4", "gpt2", "gpt_bigcode", "gpt_neo", "gpt_neox", "gptj")),
+    *map(_decoder, ("olmo2", "opt", "phi", "smollm3", "stablelm", "starcoder2")),
+    # Mixtures of experts
+    *map(_mixture_of_experts, ("deepseek_v2", "olmoe", "qwen2_moe", "qwen3_moe")),
+    _decoder("deepseek_v3"),
+    _decoder(
+        "mixtral",
+        expert_projections=("w1", "w3", "w2"),
+        dialect_names={
+            "mlx": {},
+            "quark": {".block_sparse_moe.": ".mlp.", ".w1.": ".gate_proj.", ".w2.": ".down_proj.", ".w3.": ".up_proj."},
+        },
+    ),
+    _decoder("gpt_oss", has_transposed_experts=True),
+    Architecture("llama4", is_tested=False, has_transposed_experts=True),
+    Architecture("llama4_text", is_tested=False, has_transposed_experts=True),
+    # Encoders and encoder-decoders
+    *map(Architecture, ("bert", "distilbert", "modernbert", "roberta", "xlm-roberta", "bart", "t5", "whisper")),
+    # Vision and vision-language models
+    *map(Architecture, ("clip", "vit", "gemma3", "llava", "mistral3", "qwen2_vl", "qwen2_5_vl")),
+)
+FAMILIES = {str(record.model_type): record for record in _RECORDS}

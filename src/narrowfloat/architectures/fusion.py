@@ -1,0 +1,39 @@
+"""Sibling projections that read the same input, and that servers therefore concatenate into one matrix."""
+
+import re
+
+FUSED_PROJECTIONS = (
+    (
+        *("q_proj", "k_proj", "v_proj", "g_proj", "b_proj", "f_a_proj", "g_a_proj"),
+        *("output_gate_proj", "index_q_proj", "index_k_proj"),
+    ),
+    ("query", "key", "value"),
+    ("q", "k", "v"),
+    ("wq", "wk", "wv", "weights_proj"),
+    ("wq_a", "wkv", "wgate"),
+    ("wq_du", "wk_dv", "wv_dv", "wr_du"),
+    ("key_proj", "value_proj"),
+    ("query_net", "key_net", "value_net"),
+    ("input_mix_weight_down", "block_inject_weight"),
+    ("q_lin", "k_lin", "v_lin"),
+    ("to_q", "to_k", "to_v"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+    ("gate_proj", "up_proj", "dense_h_to_4h"),
+    ("fc1", "fc3"),
+    ("w1", "w3"),
+    ("wi_0", "wi_1"),
+    ("c_fc_0", "c_fc_1"),
+)
+"""The usual names, each group in the order of its rows in the fused matrix."""
+
+_CROSS_ATTENTION_QUERY = re.compile(
+    r"(^|\.)(encoder_attn|cross_attn|cross_?attention|EncDecAttention|attn2)(\.self|\.attention)?"
+    r"\.(q|q_proj|q_lin|query|query_net|to_q|wq)$"
+)
+
+
+def is_cross_attention_query(module: str) -> bool:
+    """Such a projection reads the decoder's states, while its siblings for keys and values read the encoder's."""
+    return bool(_CROSS_ATTENTION_QUERY.search(module))

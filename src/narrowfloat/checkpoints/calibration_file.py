@@ -1,0 +1,53 @@
+"""A file for what is known of a model's activations and cache, where its dialect has no place for it.
+
+Only we read it. docs/dialects.md specifies it, and its schema only ever grows.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from narrowfloat.checkpoints.dialects.interface import Reading, Weight
+from narrowfloat.checkpoints.dialects.parts import read_multiplier
+from narrowfloat.checkpoints.entries import Entry
+from narrowfloat.checkpoints.global_scales import Factor
+from narrowfloat.checkpoints.sources.manifest import CALIBRATION
+from narrowfloat.checkpoints.sources.opening import Source
+from narrowfloat.errors import CheckpointError, check_exact_choice
+from narrowfloat.formats.schemes import Scheme, parse_scheme
+
+_VERSION = "1.0"
+
+
+def document(scales: Mapping[str, Factor], weights: Iterable[Weight], kv_cache: Scheme | None) -> dict[str, Any]:
+    return {
+        "version": _VERSION,
+        "activations": {weight.name: weight.activations.composed_name for weight in weights if weight.activations},
+        "kv_cache": kv_cache and kv_cache.composed_name,
+        "scales": {name: {"form": factor.form, "values": factor.values.tolist()} for name, factor in scales.items()},
+    }
+
+
+def restore(source: Source, reading: Reading) -> Reading:
+    """`reading` with what the source's file adds to it."""
+    if (found := source.documents.get(CALIBRATION)) is None:
+        return reading
+    entries, what = dict(reading.entries), f"{source.path}: {CALIBRATION}"
+    if not str(version := found.get("version")).startswith("1."):
+        raise CheckpointError(f"{what} is in version {version}, and this release reads {_VERSION}", "upgrade it")
+    try:
+        for name, scheme in found["activations"].items():
+            entries[name] = replace(entries[name], activations=parse_scheme("activations", scheme))
+        for name, scale in found["scales"].items():
+            check_exact_choice(name, "form", scale["form"], ("multiplier", "divisor", "amax"))
+            values = np.array(scale["values"], np.float32)
+            factor = partial(Factor, values, scale["form"])
+            read = partial(read_multiplier, factor)
+            entries[name] = Entry("float32", values.shape, (), values.nbytes, read, factor=factor, form=scale["form"])
+        kv_cache = parse_scheme("kv_cache", found["kv_cache"]) if found["kv_cache"] else reading.kv_cache
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise CheckpointError(f"{what} does not fit the checkpoint ({error!r})", "restore it, or remove it") from None
+    return replace(reading, entries=entries, kv_cache=kv_cache)

@@ -1,0 +1,1 @@
+"""The jobs over whole checkpoints: quantize, convert and compare."""

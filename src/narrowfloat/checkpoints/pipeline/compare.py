@@ -1,0 +1,194 @@
+"""How far one checkpoint's values are from another's, whatever their dialects."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from narrowfloat.arrays.quantized import Quantized
+from narrowfloat.checkpoints.dialects.interface import SCALE_NAME
+from narrowfloat.checkpoints.entries import Entry
+from narrowfloat.checkpoints.loading import Checkpoint, load
+from narrowfloat.checkpoints.pipeline import tasks
+from narrowfloat.checkpoints.pipeline.recoding import scale_values
+from narrowfloat.checkpoints.pipeline.slabs import slabs, values_of
+from narrowfloat.checkpoints.pipeline.sqnr import decibels, sum_of_squares
+from narrowfloat.checkpoints.sources import hub
+from narrowfloat.formats.dtypes import ALL_DTYPES, DType, float32, float64
+
+_TASK_BYTES = 1 << 28
+
+
+@dataclass(frozen=True, slots=True)
+class Difference:
+    """One tensor of either checkpoint.
+
+    Attributes:
+        kinds: its scheme, or else its dtype, in A and in B; None where it is missing.
+        signal: the sum of the squares of its values in A, as `noise` is that of the differences.
+        problem: what is wrong beyond rounding, if anything. Its `sqnr` is then minus infinity.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    kinds: tuple[str | None, str | None]
+    signal: float = 0.0
+    noise: float = 0.0
+    max_error: float = 0.0
+    problem: str = ""
+
+    @property
+    def sqnr(self) -> float:
+        return -math.inf if self.problem else decibels(self.signal, self.noise)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The result of `compare_checkpoints`.
+
+    Attributes:
+        tensors: the worst first.
+        unmatched_scales: scales of activations and caches that only one side has, as is usual.
+    """
+
+    dialects: tuple[str, str]
+    tensors: tuple[Difference, ...]
+    unmatched_scales: tuple[str, ...]
+
+    @property
+    def sqnr(self) -> float:
+        """In dB, of all the tensors that differ and have no problem, taken as one vector."""
+        counted = [each for each in self.tensors if each.noise and not each.problem]
+        return decibels(sum(each.signal for each in counted), sum(each.noise for each in counted))
+
+    def below(self, min_sqnr: float) -> list[Difference]:
+        """The tensors that fall short of `min_sqnr`, which those with a problem always do."""
+        return [each for each in self.tensors if each.problem or each.sqnr < min_sqnr]
+
+
+class _Side(NamedTuple):
+    entry: Entry
+    turned: bool  # whether its last two axes are the other way round in a model that is not quantized
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.entry.shape
+        return (*shape[:-2], shape[-1], shape[-2]) if self.turned else shape
+
+
+_Pair = tuple[str, _Side | None, _Side | None]
+
+
+def compare_checkpoints(
+    a: str | os.PathLike[str] | Checkpoint,
+    b: str | os.PathLike[str] | Checkpoint,
+    *,
+    executor: Executor | None = None,
+    progress: tasks.Progress | None = None,
+) -> Comparison:
+    """Measures every value of `b` against `a`, the reference. Pass what `load` gives to name a dialect yourself.
+
+    Tensors are matched by the names that they have in a model that is not quantized. `executor` and `progress` are as
+    in `quantize_checkpoint`.
+    """
+    tasks.check_executor("compare", executor)
+    with hub.one_commit():
+        first, second = (each if isinstance(each, Checkpoint) else load(each) for each in (a, b))
+    for side in (first, second):
+        side.source.check_no_adapter("compare")
+    left, right = _sides(first), _sides(second)
+    unmatched = [name for name in left | right if SCALE_NAME.search(name) and (name in left) != (name in right)]
+    skipped = {name for name in unmatched if _is_finite((left.get(name) or right[name]).entry.read())}
+    batches: list[list[_Pair]] = [[]]
+    sizes = [0]
+    for name in (name for name in left | right if name not in skipped):
+        if sizes[-1] > _TASK_BYTES:
+            batches.append([])
+            sizes.append(0)
+        batches[-1].append((name, left.get(name), right.get(name)))
+        sizes[-1] += sum(side[name].entry.nbytes for side in (left, right) if name in side)
+
+    found: dict[int, list[Difference]] = {}
+    work = tasks.run(executor, _compare_all, [(batch,) for batch in batches])
+    with first.source.unchanged(), second.source.unchanged(), closing(work) as results:
+        for index, differences in results:
+            found[index] = differences
+            if progress:
+                progress(sum(sizes[done] for done in found), sum(sizes))
+    ordered = sorted((each for index in sorted(found) for each in found[index]), key=lambda each: each.sqnr)
+    return Comparison((first.dialect, second.dialect), tuple(ordered), tuple(unmatched))
+
+
+def _sides(checkpoint: Checkpoint) -> dict[str, _Side]:
+    places = ((checkpoint.unquantized(name), entry) for name, entry in checkpoint.entries.items())
+    return {name: _Side(entry, turned) for (name, turned), entry in places}
+
+
+def _compare_all(pairs: list[_Pair]) -> list[Difference]:
+    return [_compare(*pair) for pair in pairs]
+
+
+@np.errstate(all="ignore")
+def _compare(name: str, a: _Side | None, b: _Side | None) -> Difference:
+    kinds = _kind(a), _kind(b)
+    if a is None or b is None:
+        (side,) = filter(None, (a, b))
+        return Difference(name, side.shape, kinds, problem=f"missing from {'A' if a is None else 'B'}")
+    if a.shape != b.shape and not a.entry.size == b.entry.size == 1:
+        return Difference(name, a.shape, kinds, problem=f"its shape in B is {b.shape}")
+    values = [a.entry.read(), b.entry.read()]
+    is_scale = bool(SCALE_NAME.search(name))
+    for label, value in zip("AB", values, strict=True):
+        if (is_scale or isinstance(value, Quantized)) and not _is_finite(value):
+            return Difference(name, a.shape, kinds, problem=f"non-finite scales in {label}")
+    if a.turned != b.turned:  # an ordinary array turns for nothing
+        plain = int(a.turned)
+        values[plain] = values[plain].mT if isinstance(values[plain], np.ndarray) else values[plain].T
+
+    dtype = float32 if {a.entry.dtype, b.entry.dtype} <= ALL_DTYPES.keys() - {"float64"} else float64
+    signal = noise = largest = 0.0
+    for x, y in _in_step(*(_vectors(value, dtype) for value in values)):
+        errors = np.abs(x - y)
+        if not math.isfinite(errors.max()):
+            same = (x == y) | (np.isnan(x) & np.isnan(y))  # as a mask's infinities are
+            x, errors = np.where(np.isfinite(x), x, 0), np.where(same, 0, errors)
+            if not math.isfinite(errors.max()):
+                return Difference(name, a.shape, kinds, problem="NaN or infinity on one side")
+        signal, noise = signal + sum_of_squares(np.abs(x)), noise + sum_of_squares(errors)
+        largest = max(largest, float(errors.max()))
+    return Difference(name, a.shape, kinds, signal, noise, largest)
+
+
+def _kind(side: _Side | None) -> str | None:
+    return None if side is None else side.entry.scheme.name if side.entry.scheme else side.entry.dtype
+
+
+def _is_finite(value: Any) -> bool:
+    """Of a `Quantized`, only the scales are looked at."""
+    parts = [scale_values(value), value.tensor_scale] if isinstance(value, Quantized) else [values_of(value)]
+    return all(np.isfinite(part).all() for part in parts if part is not None)
+
+
+def _vectors(value: Any, dtype: DType) -> Iterator[NDArray[Any]]:
+    is_complex = isinstance(value, np.ndarray) and value.dtype.kind == "c"
+    for slab in slabs(value):
+        yield (slab.astype(np.complex128) if is_complex else values_of(slab, dtype)).reshape(-1)
+
+
+def _in_step(
+    left: Iterable[NDArray[Any]], right: Iterator[NDArray[Any]]
+) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+    """Pieces of equal length from two streams of vectors."""
+    y = np.empty(0)
+    for x in left:
+        while x.size:
+            y = y if y.size else next(right)
+            length = min(x.size, y.size)
+            yield x[:length], y[:length]
+            x, y = x[length:], y[length:]

@@ -1,0 +1,201 @@
+"""Runs a plan: shard by shard, here or on an executor, and again after a kill without redoing finished shards."""
+
+import hashlib
+import json
+import secrets
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import closing
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import narrowfloat
+from narrowfloat.architectures import Role
+from narrowfloat.architectures.names import natural_order
+from narrowfloat.checkpoints.containers.interface import Spec
+from narrowfloat.checkpoints.dialects.encoder import Encoder
+from narrowfloat.checkpoints.dialects.interface import Model
+from narrowfloat.checkpoints.pipeline import tasks
+from narrowfloat.checkpoints.pipeline.report import TensorReport
+from narrowfloat.checkpoints.pipeline.steps import Step
+from narrowfloat.checkpoints.pipeline.tasks import Progress
+from narrowfloat.checkpoints.sources.opening import Source
+from narrowfloat.checkpoints.storage import jsonfile, locks, staging
+from narrowfloat.errors import CheckpointError, InvalidValueError
+
+SHARD_BYTES = 5_000_000_000
+_AS_ROW = attrgetter(*(each.name for each in fields(TensorReport)))
+
+
+@dataclass
+class _Shard:
+    """One file: the steps that fill it and the tensors that they will write. It depends on no other shard."""
+
+    steps: list[Step] = field(default_factory=list)
+    specs: dict[str, Spec] = field(default_factory=dict)
+    nbytes: int = 0
+    name: str = ""
+    header: Any = None
+
+
+@dataclass(frozen=True)
+class Work:
+    """All that a job writes, other than copies of the source's companions.
+
+    Attributes:
+        documents: config.json and the like, by name.
+        second_files: the steps of each file of weights that keeps its name and is not in the index.
+        verify: is given the finished folder before that takes the output's name, and may refuse it.
+    """
+
+    encoder: Encoder
+    model: Model
+    steps: Sequence[Step]
+    documents: Mapping[str, dict[str, Any]]
+    generated_files: Mapping[str, bytes] = field(default_factory=dict)
+    second_files: Mapping[str, Sequence[Step]] = field(default_factory=dict)
+    verify: Callable[[Path], None] | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    """Where and how a plan is carried out."""
+
+    output: Path
+    max_shard_bytes: int
+    executor: Executor | None
+    progress: Progress | None
+
+    def check(self, operation: str) -> None:
+        tasks.check_executor(operation, self.executor)
+        if self.max_shard_bytes < 1:
+            raise InvalidValueError(f"{operation}: max_shard_bytes is {self.max_shard_bytes}", "pass a positive number")
+        staging.check_unused(self.output)
+
+    def run(self, source: Source, work: Work, options: object) -> tuple[tuple[TensorReport, ...], int]:
+        """The reports in the order of their names, and how many shards an earlier run had finished.
+
+        That run's work is used only if it had the same source, plan and `options`.
+        """
+        staging.check_outside(self.output, source.path)
+        encoder, documents = work.encoder, work.documents
+        shards = _split(work, self.max_shard_bytes)
+        listed = [shard for shard in shards if shard.name not in work.second_files]
+        written = {*documents, *(shard.name for shard in shards), f"{encoder.stem}.safetensors.index.json"}
+        if taken := written.intersection(source.companions):
+            raise CheckpointError(
+                f"{source.companions[min(taken)]} is no part of the model, but the output needs its name", "rename it"
+            )
+        plan = [(shard.name, shard.specs) for shard in shards]
+        stamps = [(each.path.name, each.stamp) for each in source.origins]
+        origin = str(source.path.resolve()), stamps, source.documents
+        identity = narrowfloat.__version__, origin, options, plan, documents
+        reports: list[TensorReport] = []
+        done, total = 0, sum(entry.nbytes for shard in shards for step in shard.steps for entry in step.entries)
+
+        def record(*finished: TensorReport) -> None:
+            nonlocal done
+            reports.extend(finished)
+            done += sum(report.source_bytes for report in finished)
+            if self.progress:
+                self.progress(done, total)
+
+        record()
+        digest = hashlib.sha256(ascii(identity).encode()).hexdigest()
+        with staging.staged(self.output, digest) as (result, scratch), source.unchanged():
+            pending = []
+            for shard in shards:
+                if (result / shard.name).exists() and (scratch / f"{shard.name}.json").exists():
+                    record(*_receipt(scratch, shard))
+                else:
+                    pending.append(shard)
+            n_copied = sum(path.stat().st_size for path in source.companions.values() if path.exists())
+            staging.check_room(self.output, result, n_copied + sum(shard.nbytes for shard in pending))
+            if self.executor is None:
+                for shard in pending:
+                    _write(encoder, shard, result, scratch, record)
+            else:
+                calls = [(encoder, shard, result, scratch) for shard in pending]
+                with closing(tasks.run(self.executor, _write, calls)) as results:  # none may write once this is left
+                    for _, finished in results:
+                        record(*finished)
+            for name, path in source.companions.items():
+                if not path.exists():  # which would be taken for a failure to write
+                    raise CheckpointError(f"{path} was removed meanwhile", "start again once the source is whole")
+                (result / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, result / name)
+            for name, content in work.generated_files.items():
+                (result / name).parent.mkdir(exist_ok=True)
+                (result / name).write_bytes(content)
+            if len(listed) > 1 and encoder.IS_INDEXED:
+                jsonfile.write_object(result / f"{encoder.stem}.safetensors.index.json", _index(encoder, listed))
+            for name, document in documents.items():
+                jsonfile.write_object(result / name, document)
+            if work.verify:
+                work.verify(result)
+        return tuple(sorted(reports, key=lambda report: natural_order(report.name))), len(shards) - len(pending)
+
+
+def _split(work: Work, max_bytes: int) -> list[_Shard]:
+    """A step is never split, so a weight stays with its scales even if they exceed the limit."""
+    encoder, steps, shards = work.encoder, work.steps, [_Shard()]
+    names: set[str] = set()
+    all_specs = [step.specs(encoder) for step in steps]
+    last_step = {encoder.stored_name(name): index for index, specs in enumerate(all_specs) for name in specs}
+    open_until = len(steps) if encoder.IS_ONE_FILE else 0  # the last step that has to be in this shard
+    for index, (step, specs) in enumerate(zip(steps, all_specs, strict=True)):
+        if twice := names.intersection(specs):
+            raise CheckpointError(f"the output would have two tensors named {min(twice)!r}", "rename or exclude one")
+        names.update(specs)
+        nbytes = sum(spec.nbytes for spec in specs.values())
+        if index > open_until and shards[-1].nbytes + nbytes > max_bytes:
+            shards.append(_Shard())
+        open_until = max([open_until, *(last_step[encoder.stored_name(name)] for name in specs)])
+        shards[-1].steps.append(step)
+        shards[-1].specs.update(specs)
+        shards[-1].nbytes += nbytes
+    file_names = [*encoder.file_names(len(shards)), *work.second_files]
+    for own_steps in work.second_files.values():
+        specs = {name: spec for step in own_steps for name, spec in step.specs(encoder).items()}
+        shards.append(_Shard(list(own_steps), specs, sum(spec.nbytes for spec in specs.values())))
+    contents = [(shard.specs, [weight for step in shard.steps for weight in step.weights]) for shard in shards]
+    for shard, name, header in zip(shards, file_names, encoder.headers(work.model, contents), strict=True):
+        shard.name, shard.header = name, header
+    return shards
+
+
+def _write(
+    encoder: Encoder, shard: _Shard, result: Path, scratch: Path, record: Callable[[TensorReport], None] | None = None
+) -> list[TensorReport]:
+    """A shard takes its name once it is whole and on disk, and then gets a receipt with its reports.
+
+    Until then its name is this call's alone, because a cluster may run a task twice.
+    """
+    temporary, reports = scratch / f"{shard.name}.{secrets.token_hex(4)}{locks.UNFINISHED}", []
+    with encoder.writer(temporary, shard.specs, shard.header) as file:
+        for step in shard.steps:
+            for report in step.run(encoder, file):
+                reports.append(report)
+                if record:
+                    record(report)
+    staging.sync(temporary)
+    temporary.replace(result / shard.name)
+    temporary.write_text(json.dumps(list(map(_AS_ROW, reports))))
+    staging.sync(temporary)
+    temporary.replace(scratch / f"{shard.name}.json")
+    return reports
+
+
+def _receipt(scratch: Path, shard: _Shard) -> list[TensorReport]:
+    rows = json.loads((scratch / f"{shard.name}.json").read_text())
+    return [TensorReport(name, Role(role), tuple(shape), *rest) for name, role, shape, *rest in rows]
+
+
+def _index(encoder: Encoder, shards: Sequence[_Shard]) -> dict[str, Any]:
+    return {
+        "metadata": {"total_size": sum(shard.nbytes for shard in shards)},
+        "weight_map": dict(sorted((encoder.stored_name(name), each.name) for each in shards for name in each.specs)),
+    }

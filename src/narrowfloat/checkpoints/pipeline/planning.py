@@ -1,0 +1,161 @@
+"""What `quantize` and `convert` both decide from headers, before anything is written."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from narrowfloat.checkpoints import layers
+from narrowfloat.checkpoints.containers.interface import DTYPE_NAMES, Spec
+from narrowfloat.checkpoints.dialects.encoder import Encoder
+from narrowfloat.checkpoints.dialects.interface import SCALE_NAME, Weight
+from narrowfloat.checkpoints.entries import Entry
+from narrowfloat.checkpoints.layers import Layer
+from narrowfloat.checkpoints.loaders import OURS, Verdict
+from narrowfloat.checkpoints.loaders.interface import Output, listed
+from narrowfloat.checkpoints.loading import Checkpoint, open_checkpoint
+from narrowfloat.checkpoints.pipeline import extras
+from narrowfloat.checkpoints.sources.opening import NAME_DIALECT, QUANTIZED_KEYS, holds_codes, quantization_evidence
+from narrowfloat.errors import CheckpointError, option
+from narrowfloat.formats import dtypes
+from narrowfloat.formats.dtypes import DType
+from narrowfloat.formats.schemes import Scheme
+
+_LOOKALIKE = re.compile(r"(scale|biases|zero|g_idx|quant|qweight|packed|blocks|amax)[^.]*$")
+
+
+def check_no_scale_is_ignored(operation: str, checkpoint: Checkpoint) -> None:
+    """Read as "plain", quantized elements would be used as if they were the weights."""
+    source = checkpoint.source
+    if checkpoint.dialect == "plain" and holds_codes(source) and (evidence := quantization_evidence(source)):
+        raise CheckpointError(
+            f"{operation}: {source.path} is quantized ({evidence}), and read as plain its scales would not be applied",
+            f"{NAME_DIALECT}, or start from the original model",
+        )
+
+
+def plain_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The model's config without any word of quantization or of its files' names; empty if it has none."""
+
+    def without(config: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in config.items() if key not in (*QUANTIZED_KEYS, "transformers_weights")}
+
+    config = without(checkpoint.config or {})
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"] = without(config["text_config"])
+    return config
+
+
+def model_dtype(checkpoint: Checkpoint) -> DType:
+    """The dtype that a loader gives the model: the config's, or else that of most of its ordinary floats."""
+    config = checkpoint.config or {}
+    if (name := config.get("dtype") or config.get("torch_dtype")) is None:
+        sizes = Counter({dtypes.bfloat16.name: 0})
+        for tensor, entry in checkpoint.entries.items():
+            if entry.dtype in dtypes.ALL_DTYPES.keys() - dtypes.DTYPES.keys() and not SCALE_NAME.search(tensor):
+                sizes[entry.dtype] += entry.size
+        name = max(sizes, key=sizes.__getitem__)
+    dtype = dtypes.ALL_DTYPES.get(str(name))
+    if dtype is None or dtype.is_narrow:
+        raise CheckpointError(f"config.json has the dtype {name!r}", "set it to bfloat16, float16 or float32")
+    return dtypes.float32 if dtype == dtypes.float64 else dtype
+
+
+def make_encoder(kind: type[Encoder], checkpoint: Checkpoint) -> Encoder:
+    config, dtype = plain_config(checkpoint), model_dtype(checkpoint)
+    if config and not is_diffusers(config) and not (config.get("dtype") or config.get("torch_dtype")):
+        config["dtype"] = dtype.name  # or a loader would take that of the first float it finds, perhaps a scale
+    encoder = kind(config, dtype, checkpoint.source.companions)
+    encoder.origin = next((path.absolute() for path in checkpoint.source.files), None)
+    encoder.stem = checkpoint.source.weights_stem
+    return encoder
+
+
+def documents(checkpoint: Checkpoint, verdict: Verdict) -> dict[str, dict[str, Any]]:
+    """The output's config.json and the like."""
+    encoder, model = verdict.output.encoder, verdict.output.model
+    if encoder.IS_INDEXED:
+        model = replace(model, kept=[*model.kept, *extras.second_layers(checkpoint)])
+    return verdict.with_settings(encoder.documents(model))
+
+
+def files_from_header(operation: str, checkpoint: Checkpoint, target: str, loaders: Sequence[str]) -> dict[str, bytes]:
+    """The tokenizer's files, for a checkpoint that has its tokenizer in its header and a target that does not."""
+    try:
+        return {} if target == checkpoint.dialect else extras.embedded_files(checkpoint)
+    except CheckpointError as error:
+        if tuple(loaders) == (OURS,):
+            return {}
+        raise CheckpointError(
+            f"{operation}: {error.problem}",
+            "put the file in a folder with the model's own tokenizer "
+            f"files and pass that folder, or pass {option('loaders', [OURS])} to go without a tokenizer",
+        ) from None
+
+
+def reads_back(operation: str, output: Output) -> Callable[[Path], None] | None:
+    """A check of the finished output, if its reader could take a parameter for a part of a quantized one."""
+    found = [layer for layer in output.model.kept if _LOOKALIKE.search(layer.name)]
+
+    def verify(folder: Path) -> None:
+        with suppress(CheckpointError):
+            written = open_checkpoint(folder)
+            if all(each.name in written and not is_calibration(written, each.name) for each in found):
+                return
+        raise CheckpointError(
+            f"{operation}: a reader of {output.dialect} would take the model's own {listed(found)} for a part of a "
+            f"quantized tensor",
+            f"pass {option('to' if operation == 'convert' else 'dialect', OURS)}",
+        )
+
+    return verify if found and output.dialect != OURS else None
+
+
+def is_diffusers(config: Mapping[str, Any]) -> bool:
+    """diffusers passes a config's keys to the model's constructor, so we add none."""
+    return "_class_name" in config
+
+
+def spec_of(name: str, entry: Entry) -> Spec:
+    """How an entry is stored if it is kept; for a quantized one, a stand-in with its shape."""
+    if entry.scheme:
+        return Spec("F32", entry.shape)
+    if entry.dtype not in DTYPE_NAMES:
+        entry.read()  # one that this release cannot read says so
+        raise CheckpointError(f"tensor {name!r} is {entry.dtype}, which safetensors has no name for", "use nf.save")
+    return Spec(DTYPE_NAMES[entry.dtype], entry.shape)
+
+
+def classify(checkpoint: Checkpoint) -> list[Layer]:
+    specs = {name: spec_of(name, entry) for name, entry in checkpoint.entries.items()}
+    return layers.classify(specs, checkpoint.config or {})
+
+
+def is_calibration(checkpoint: Checkpoint, name: str) -> bool:
+    """Whether a tensor scales activations or a cache. Some models have learnt vectors of the same names."""
+    entries = checkpoint.entries
+    if checkpoint.dialect == "plain" or not (match := SCALE_NAME.search(name)) or (entry := entries[name]).scheme:
+        return False
+    if entry.parts != (name,):  # its dialect stores it otherwise, and so knows it for one
+        return True
+    module = name[: match.start()]
+    if match[1] == "input":
+        weight = entries.get(f"{module}.weight")
+        return bool(weight and (weight.activations or entry.size == 1 or entry.shape == weight.shape[:-2]))
+    is_pair = f"{module}.k_scale" in entries and f"{module}.v_scale" in entries
+    return is_pair and (entry.size == 1 or entry.shape[1:] == (1, 1))
+
+
+def schemes_for(encoder: Encoder, weight: Weight) -> Sequence[Scheme]:
+    """Those in which the dialect can hold `weight`, with its axis and its transform."""
+    is_usual = weight.name.endswith(".weight") and len(weight.shape) > 1 and weight.axis == -1 and not weight.transform
+    return encoder.schemes(weight) if is_usual or encoder.HOLDS_ANY_TENSOR else ()
+
+
+def to_be_quantized(encoder: Encoder, weight: Weight) -> Weight:
+    """Each expert gets a tensor-wide scale of its own, if the dialect has those."""
+    spans = encoder.SCALES_EACH_EXPERT and (weight.scheme.tensor_scaled or weight.scheme.block == (None, None))
+    return replace(weight, transform=None, per_matrix=spans and len(weight.shape) > 2, form="multiplier")

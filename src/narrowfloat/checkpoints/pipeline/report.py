@@ -1,0 +1,94 @@
+"""What a job did."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from narrowfloat.architectures import Role
+from narrowfloat.checkpoints.pipeline.sqnr import decibels
+from narrowfloat.formats.schemes import Scheme
+
+
+@dataclass(frozen=True, slots=True)
+class TensorReport:
+    """One tensor of the source.
+
+    `signal` and `noise` are sums of squares, and zero for a tensor that was kept. If `sampled`, they are estimates.
+    `scheme` names the one that it was written in. `inexact` says how converting changed it, if it did.
+    """
+
+    name: str
+    role: Role
+    shape: tuple[int, ...]
+    quantized: bool
+    source_bytes: int
+    output_bytes: int
+    signal: float = 0.0
+    noise: float = 0.0
+    sampled: bool = False
+    scheme: str | None = None
+    inexact: str = ""
+
+    @property
+    def sqnr(self) -> float:
+        """The signal-to-quantization-noise ratio in dB; infinite if nothing was lost."""
+        return pooled_sqnr([self])
+
+
+@dataclass(frozen=True)
+class Report:
+    """The result of `quantize_checkpoint`. `notes` say what was assumed or left undone.
+
+    `resumed_shards` is the number of files that an earlier, stopped run had finished. `loaders` are those
+    that the output was written for and that load it. `left_out` gives the reason for each file of the source that was
+    neither replaced nor carried over.
+    """
+
+    output: Path
+    dialect: str
+    scheme: Scheme
+    scale_rule: str
+    tensors: tuple[TensorReport, ...]
+    notes: tuple[str, ...]
+    resumed_shards: int = 0
+    loaders: tuple[str, ...] = ()
+    left_out: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def source_bytes(self) -> int:
+        return sum(tensor.source_bytes for tensor in self.tensors)
+
+    @property
+    def output_bytes(self) -> int:
+        return sum(tensor.output_bytes for tensor in self.tensors)
+
+    @property
+    def sqnr(self) -> float:
+        """The SQNR in dB of all the quantized weights, taken as one vector."""
+        return pooled_sqnr(self.tensors)
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """The result of `convert_checkpoint`, with `notes`, `resumed_shards`, `loaders` and `left_out` as in `Report`."""
+
+    output: Path
+    source_dialect: str
+    target: str
+    tensors: tuple[TensorReport, ...]
+    notes: tuple[str, ...]
+    resumed_shards: int = 0
+    loaders: tuple[str, ...] = ()
+    left_out: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def inexact(self) -> tuple[TensorReport, ...]:
+        """The tensors whose values may have changed at all."""
+        return tuple(tensor for tensor in self.tensors if tensor.inexact)
+
+
+def pooled_sqnr(tensors: Iterable[TensorReport]) -> float:
+    signal = noise = 0.0
+    for tensor in tensors:
+        signal, noise = signal + tensor.signal, noise + tensor.noise
+    return decibels(signal, noise)

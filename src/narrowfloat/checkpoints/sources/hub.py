@@ -1,0 +1,362 @@
+"""Fetches a model from the Hugging Face hub, or finds it in the hub's cache.
+
+A name is resolved to one commit first, and every file is then asked for at that commit.
+"""
+
+import errno
+import glob
+import io
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from narrowfloat.checkpoints.containers import gguf
+from narrowfloat.checkpoints.sources import filenames, manifest
+from narrowfloat.checkpoints.sources.hub_names import HubName
+from narrowfloat.checkpoints.storage import jsonfile, staging
+from narrowfloat.errors import CheckpointError, suggest
+
+_MAIN = "main"
+_PAUSES = (1, 2, 4, 8, 8)  # in seconds, as in the client's own retries
+_UNLISTED = "any file that the cache lacks"
+
+
+class Fetched(NamedTuple):
+    """A model's files in `folder`. `where` names that folder on the hub, in a form that can be passed as a source."""
+
+    folder: Path
+    files: manifest.Manifest
+    where: str
+
+
+class _Commit(NamedTuple):
+    """One state of a repository.
+
+    Attributes:
+        repo: the repository's full name, which the hub knows even if the user gave an older one.
+        names: all its files, or None if only the cache is at hand and that has no listing.
+        failure: why the hub gave no answer, if it gave none.
+    """
+
+    sha: str
+    repo: str
+    names: list[str] | None
+    failure: Exception | None = None
+
+
+_COMMITS: ContextVar[dict[tuple[str, str], _Commit] | None] = ContextVar("commits", default=None)
+
+
+@contextmanager
+def one_commit() -> Iterator[None]:
+    """Within this, a name that is opened again means the same commit, even if its branch has moved meanwhile."""
+    outer = _COMMITS.get()
+    token = _COMMITS.set({} if outer is None else outer)
+    try:
+        yield
+    finally:
+        _COMMITS.reset(token)
+
+
+def fetch(name: HubName, headers_into: Path | None = None) -> Fetched:
+    """Downloads the weights and their companions into the hub's cache. Files that are left out are not downloaded.
+
+    `headers_into` gets only the documents and the weights' headers instead, in sparse files of the full size.
+    """
+    import huggingface_hub as hub
+    from huggingface_hub import errors
+
+    commit = _pinned_commit(name)
+    snapshot = _cache(name.repo) / "snapshots" / commit.sha
+    names = manifest.list_files(snapshot) if commit.names is None else commit.names
+    subfolder, named = _split_path(name, commit, names)
+    prefix = f"{subfolder}/" if subfolder else ""
+    names = [each.removeprefix(prefix) for each in names if each.startswith(prefix)]
+    folder, where = snapshot / subfolder, str(HubName(commit.repo, name.revision, subfolder))
+
+    def fetch_one(file: str) -> Path:
+        if not commit.failure:
+            with _explained(name):
+                _download(name.repo, prefix + file, commit.sha)
+        elif "/" not in file and not (folder / file).exists():
+            raise _incomplete(name, commit, file)
+        return folder / file
+
+    if commit.names is None and not any(map(filenames.weight_file, names)) and not named:
+        raise _incomplete(name, commit, "the weights")
+    files = manifest.of_file(where, named, names, fetch_one, may_be_shard=bool(headers_into)) if named else None
+    files = files or manifest.survey(where, names, fetch_one, named)
+    if headers_into:
+        files = replace(files, companions={})
+    if commit.failure:
+        return Fetched(folder, _cached_part(name, commit, folder, files, is_whole=not headers_into), where)
+
+    weights = [each for each in files.weights if each in names]  # the opener names one that an index lists in vain
+    small = [*files.documents.values(), *filter(None, [files.adapter, files.entry if files.weight_map else None])]
+    with _explained(name):
+        if headers_into:
+            for each in [*small, *weights]:
+                (headers_into / each).parent.mkdir(parents=True, exist_ok=True)
+                if each in small or (folder / each).exists() or not filenames.weight_file(each):
+                    (headers_into / each).symlink_to(fetch_one(each))
+                else:
+                    _copy_header(hub.hf_hub_url(name.repo, prefix + each, revision=commit.sha), headers_into / each)
+            return Fetched(headers_into, files, where)
+        wanted = [prefix + each for each in (*small, *weights, *files.companions.values())]
+        # This works in parallel and caches the listing, but a busy hub makes it raise, or return without some files.
+        with suppress(errors.HfHubHTTPError):
+            hub.snapshot_download(name.repo, revision=commit.sha, allow_patterns=list(map(glob.escape, wanted)))
+        for each in wanted:
+            _download(name.repo, each, commit.sha)
+    _record_branch(name, commit)
+    return Fetched(folder, files, where)
+
+
+def fetch_tokenizer(repo: str, sha: str) -> dict[str, Path]:
+    """The files of a repository's tokenizer at one commit, by name. Without a network, those in the cache."""
+    name = HubName(repo, sha, "")
+    commit, snapshot = _commit(name), _cache(repo) / "snapshots" / sha
+    if commit.failure and _is_busy(commit.failure):
+        raise _not_fetched(name, commit.failure)
+    names = manifest.list_files(snapshot) if commit.failure or commit.names is None else commit.names
+    wanted = list(filter(filenames.is_tokenizer_file, names)) if manifest.CONFIG in names else []
+    with _explained(name):
+        for file in () if commit.failure else wanted:
+            _download(repo, file, sha)
+    return {file: snapshot / file for file in wanted}
+
+
+def _download(repo: str, file: str, sha: str) -> None:
+    """The client retries every request but a download that is answered with a server's error, such as 503."""
+    import huggingface_hub as hub
+    from huggingface_hub import errors
+
+    for pause in (*_PAUSES, None):
+        try:
+            hub.hf_hub_download(repo, file, revision=sha)
+            return
+        except errors.HfHubHTTPError as error:
+            if pause is None or _status(error) < 500:
+                raise
+            time.sleep(pause)
+
+
+def _pinned_commit(name: HubName) -> _Commit:
+    commits, key = _COMMITS.get(), (name.repo, name.revision or _MAIN)
+    if commits is None:
+        return _commit(name)
+    if key not in commits:
+        commits[key] = _commit(name)
+    return commits[key]
+
+
+def _commit(name: HubName) -> _Commit:
+    """Asks the hub as `model_info` would, but retries a busy one. Without a network the cache answers at once."""
+    import huggingface_hub as hub
+    from huggingface_hub import constants, errors, utils
+
+    revision = f"/revision/{quote(name.revision, safe='')}" if name.revision else ""
+    try:
+        response = utils.http_backoff(
+            "GET",
+            f"{constants.ENDPOINT}/api/models/{name.repo}{revision}",
+            headers=utils.build_hf_headers(),
+            timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+            retry_on_exceptions=(),
+        )
+        utils.hf_raise_for_status(response)
+        info = response.json()
+        return _Commit(info["sha"], info.get("id", name.repo), [each["rfilename"] for each in info["siblings"]])
+    except Exception as error:  # the hub's own, its HTTP library's and the operating system's share no base class
+        failure = error
+    try:
+        sha = hub.HfApi().resolve_revision(name.repo, revision=name.revision, local_files_only=True).resolved
+    except (errors.RevisionResolutionError, ValueError):
+        sha = None
+    if not (sha and (_cache(name.repo) / "snapshots" / sha).is_dir()):
+        raise _not_fetched(name, failure) from failure
+    try:
+        return _Commit(
+            sha, name.repo, [each.path for each in hub.get_cached_repo_tree(name.repo, revision=sha)], failure
+        )
+    except errors.CachedRepoTreeNotFoundError:
+        return _Commit(sha, name.repo, None, failure)
+
+
+def _cache(repo: str) -> Path:
+    from huggingface_hub import constants, file_download
+
+    folder = file_download.repo_folder_name(repo_id=repo, repo_type="model")
+    return Path(constants.HF_HUB_CACHE).expanduser().resolve() / folder
+
+
+def _record_branch(name: HubName, commit: _Commit) -> None:
+    """Points the cache's branch at the commit, only now that it is whole, so the model opens offline at any time."""
+    ref = _cache(name.repo) / "refs" / (name.revision or _MAIN)
+    with suppress(OSError, CheckpointError):  # a shared cache may be read-only
+        if name.revision != commit.sha and not (ref.exists() and ref.read_text() == commit.sha):
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            with staging.staged_file(ref) as temporary:
+                temporary.write_text(commit.sha)
+
+
+def _split_path(name: HubName, commit: _Commit, names: Collection[str]) -> tuple[str, str | None]:
+    """The subfolder, and the file in it if one was named."""
+    if name.path in names:
+        subfolder, _, file = name.path.rpartition("/")
+        return subfolder, file
+    if not name.path or any(each.startswith(f"{name.path}/") for each in names):
+        return name.path, None
+    if commit.names is None:
+        raise _incomplete(name, commit, name.path)
+    weights = filter(None, map(filenames.weight_file, names))
+    choices = sorted({part for each in weights for part in (each.name, each.folder) if part})
+    remedy = suggest(name.path, choices) if choices else "that repository has no weights"
+    raise CheckpointError(f"{name} does not exist here, and {name.repo} on the hub has no {name.path}", remedy)
+
+
+def _cached_part(
+    name: HubName, commit: _Commit, folder: Path, files: manifest.Manifest, is_whole: bool
+) -> manifest.Manifest:
+    """`files` less what the cache lacks, if that is nothing that a loader reads. transformers caches no README."""
+    for file in (*files.weights, *files.documents.values()):
+        if not (folder / file).exists():
+            raise _incomplete(name, commit, file)
+    if not (is_whole and (files.documents or files.companions)):
+        return files
+    present = {key: file for key, file in files.companions.items() if (folder / file).exists()}
+    missing = [key for key in files.companions if key not in present]
+    is_busy = _is_busy(commit.failure)  # so it will soon give them all
+    for key in missing:
+        if is_busy or _is_read_by_loaders(key, present):
+            raise _incomplete(name, commit, files.companions[key])
+    left_out = {files.companions[key]: "not in the cache, and the hub could not be reached" for key in missing}
+    if commit.names is None:
+        config = files.documents.get(manifest.CONFIG)
+        reads_text = config is not None and not {"vocab_size", "text_config"}.isdisjoint(
+            jsonfile.read_object(folder / config)
+        )
+        if is_busy:
+            raise _incomplete(name, commit, "a list of the model's files")
+        if reads_text and not any(map(filenames.is_vocabulary, present)):
+            raise _incomplete(name, commit, "a tokenizer")
+        left_out[_UNLISTED] = "the hub could not be reached to list them"
+    return replace(files, companions=present, left_out=files.left_out | left_out)
+
+
+def _is_read_by_loaders(name: str, present: Collection[str]) -> bool:
+    if filenames.is_vocabulary(name) and name != "tokenizer.json":
+        return "tokenizer.json" not in present  # which transformers prefers to the older files
+    if manifest.companions([name]) or name == "modules.json":
+        return True
+    if "/" in name:
+        return "modules.json" in present and PurePosixPath(name).suffix in (".json", ".safetensors", ".bin")
+    return name.lower().endswith(".safetensors")
+
+
+class _RemoteFile(io.BytesIO):
+    """Reads a file on the hub from its start, in ranges. Each request is retried if the hub is busy."""
+
+    def __init__(self, url: str) -> None:
+        super().__init__()
+        self.url, self.position, self.size = url, 0, -1
+
+    def read(self, size: int | None = None, /) -> bytes:
+        from huggingface_hub import constants, utils
+
+        if not size or self.position == self.size:
+            return b""
+        headers = utils.build_hf_headers() | {"Range": f"bytes={self.position}-{self.position + size - 1}"}
+        response = utils.http_backoff("GET", self.url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
+        utils.hf_raise_for_status(response)
+        self.size = int(response.headers["Content-Range"].rpartition("/")[2])
+        self.position += len(response.content)
+        return bytes(response.content)
+
+
+def _copy_header(url: str, path: Path) -> None:
+    remote = _RemoteFile(url)
+    with path.open("wb") as local:
+        if path.suffix.lower() == ".gguf":
+            local.write(gguf.read_start(Path(path.name), remote))
+        else:
+            start = remote.read(8)
+            local.write(start + remote.read(min(int.from_bytes(start, "little"), jsonfile.MAX_BYTES)))
+        local.truncate(remote.size)
+
+
+@contextmanager
+def _explained(name: HubName) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:  # as in `_commit`
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
+            raise CheckpointError(
+                f"could not store {name}'s files: {error.strerror}", "make room, or point HF_HOME at another disk"
+            ) from error
+        raise _not_fetched(name, error) from error
+
+
+def _not_fetched(name: HubName, error: BaseException) -> CheckpointError:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    if isinstance(error, errors.GatedRepoError):
+        return CheckpointError(
+            f"{name.repo} is gated, and the hub says: {_reason(error)} "
+            f"Ask for access at https://huggingface.co/{name.repo}, and run `hf auth login`"
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return CheckpointError(
+            f"{name.repo} on the hub has no revision {name.revision!r}",
+            "name a branch, a tag or a commit, and write a / in a branch's name as %2F",
+        )
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return CheckpointError(
+            f"{name} does not exist, here or on the hub", "check the name, and for a private model run `hf auth login`"
+        )
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        remedy = "check the name, or unset HF_HUB_OFFLINE"
+    elif _is_busy(error):
+        remedy = "it was asked several times, so try again later"
+    else:
+        remedy = "check the name and the network, and for a private or gated model run `hf auth login`"
+    return CheckpointError(
+        f"{name} does not exist here, and could not be fetched from the hub ({_reason(error)})", remedy
+    )
+
+
+def _incomplete(name: HubName, commit: _Commit, lacking: str) -> CheckpointError:
+    assert commit.failure
+    snapshot = _cache(name.repo) / "snapshots" / commit.sha
+    others = sorted(each.name for each in snapshot.parent.iterdir() if each != snapshot and each.is_dir())
+    return CheckpointError(
+        f"{name} could not be fetched from the hub ({_reason(commit.failure)}), and the cache lacks {lacking}",
+        f"try again when the hub answers. What the cache has is in {snapshot}, which can be passed as a folder"
+        + (f", and it also has files of {name._replace(revision=others[0])}" if others else ""),
+    )
+
+
+def _status(error: Any) -> int:
+    """The HTTP status of the hub's answer, or 0 if there was none."""
+    return int(getattr(getattr(error, "response", None), "status_code", 0))
+
+
+def _is_busy(error: BaseException | None) -> bool:
+    return _status(error) == 429 or _status(error) >= 500
+
+
+def _reason(error: BaseException) -> str:
+    """The hub's own words, which are not on the first line of its client's message."""
+    said = getattr(error, "server_message", None)
+    if status := _status(error):
+        return f"{status} {said or ''}".strip()
+    return str(error).strip().partition("\n")[0] or type(error).__name__

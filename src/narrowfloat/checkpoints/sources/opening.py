@@ -1,0 +1,232 @@
+"""Finding a checkpoint's files, and opening them as one set of tensors."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from narrowfloat.checkpoints import containers
+from narrowfloat.checkpoints.containers import gguf, mapping
+from narrowfloat.checkpoints.containers.interface import FLOATS, File, Tensor
+from narrowfloat.checkpoints.sources import hub, hub_names, leftovers, manifest, replacing
+from narrowfloat.checkpoints.sources.leftovers import QUANTIZED_KEYS as QUANTIZED_KEYS
+from narrowfloat.checkpoints.sources.manifest import CONFIG
+from narrowfloat.checkpoints.storage import jsonfile
+from narrowfloat.checkpoints.storage.jsonfile import RESTORE as RESTORE
+from narrowfloat.errors import CheckpointError
+
+QUANTIZED_NAME = re.compile(
+    r"(^|\.)(weight_packed|\w*weight_(global_)?scale\w*|scale_(weight|input)|\w+_zero_point|(weight_)?g_idx|qweight|qzeros"
+    r"|pre_quant_scale|quant_state\b.*|comfy_quant|scaled_fp8|\w+_proj_(blocks|scales?(_inv)?)|\w+_weight\.(blocks|scales))$"
+)
+"""The names of tensors that have no meaning on their own."""
+AS_STORED = "look at the tensors as they are stored, with nf.load(..., dialect='plain') or `inspect --from plain`"
+"""The remedy for a checkpoint that is not understood."""
+NAME_DIALECT = "name the dialect, with nf.load(..., dialect=NAME) or `convert --from NAME`"
+"""The remedy for one that could be read in several ways."""
+_NEVER_CODES = frozenset({"F64", "F32", "F16", "BF16", "C64", "I64", "BOOL"})
+
+
+@dataclass(frozen=True)
+class Source:
+    """An opened checkpoint.
+
+    Attributes:
+        path: the folder, or the lone file.
+        tensors: those of all the `files`.
+        documents: the contents of those of `manifest.DOCUMENTS` that it has.
+        companions: the other files that a copy of the model needs, by their relative names in it.
+        left_out: the reason for each file that a copy does without, by its relative name.
+        weights_stem: what the files of weights are called in a copy.
+        adapter: the config of a PEFT adapter that lies beside the model, unless the weights were named themselves.
+    """
+
+    path: Path
+    files: dict[Path, File]
+    tensors: dict[str, Tensor]
+    documents: dict[str, dict[str, Any]]
+    companions: dict[str, Path]
+    left_out: dict[str, str] = field(default_factory=dict)
+    weights_stem: str = "model"
+    adapter: Path | None = None
+    _adapter_remedy: str = field(default="", repr=False)
+
+    @property
+    def config(self) -> dict[str, Any] | None:
+        return self.documents.get(CONFIG)
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The strings in the files' headers."""
+        return {key: value for file in self.files.values() for key, value in file.metadata.items()}
+
+    @property
+    def origins(self) -> list[mapping.Origin]:
+        """The files of tensors as they were when they were opened, and the companions as they are now."""
+        firsts = (next(iter(file.tensors.values())) for file in self.files.values() if file.tensors)
+        companions = (mapping.Origin.of(path) for path in self.companions.values() if path.exists())
+        return [*(mapping.origin(tensor.file) for tensor in firsts), *companions]
+
+    def check_no_adapter(self, operation: str) -> None:
+        """Refuses a model that transformers would load with an adapter, since the stored weights are not all of it."""
+        if self.adapter:
+            raise CheckpointError(f"{operation}: {self._adapter_remedy}")
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Refuses what was read meanwhile if a file was written to. Any other error then gives way to that one."""
+        origins = self.origins
+        try:
+            yield
+        except Exception:
+            mapping.check_unchanged(origins)
+            raise
+        mapping.check_unchanged(origins)
+
+
+def open_source(source: str | os.PathLike[str], *, headers_only: bool = False) -> Source:
+    """Opens a file, a model's folder or, if no such path exists, a model on the hub.
+
+    With `headers_only` no weight is downloaded, and a shard will do.
+    """
+    path = Path(os.path.expanduser(source))  # noqa: PTH111  (Path's own raises for ~name if there is no such user)
+    if not os.path.exists(path):  # noqa: PTH110  (Path's own raises for a URL that is too long to be a path)
+        if not (name := isinstance(source, str) and hub_names.parse(source)):
+            raise CheckpointError(f"{path} does not exist", "pass a file, a folder or a hub id (owner/name)")
+        if not headers_only:
+            return _open(*hub.fetch(name))
+        with tempfile.TemporaryDirectory() as scratch:
+            return _open(*hub.fetch(name, Path(scratch)), may_be_shard=True)
+    if path.is_dir():
+        return _open_folder(path)
+    if not path.is_file():
+        raise CheckpointError(f"{path} is not a file of tensors", "pass one, or the model's folder")
+    folder, beside = path.parent, [each.name for each in path.parent.glob("*")]
+    if lone := manifest.of_file(str(folder), path.name, beside, folder.joinpath, may_be_shard=headers_only):
+        return replace(_open(folder, lone, str(folder), may_be_shard=headers_only), path=path)
+    return replace(_open_folder(folder, path.name), path=path)
+
+
+def quantization_evidence(source: Source) -> str | None:
+    """The first sign that some tensors mean nothing without others, or without the config."""
+    config = source.config or {}
+    text_config = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
+    if key := next((key for key in QUANTIZED_KEYS if config.get(key) or text_config.get(key)), None):
+        return f"its config has {key}"
+    if name := next(_scales(source), None):
+        return f"it has the {source.tensors[name].spec.dtype} tensor {name!r}"
+    return None
+
+
+def holds_codes(source: Source) -> bool:
+    """Whether some tensor has a dtype in which quantized elements are stored."""
+    return any(tensor.spec.dtype not in _NEVER_CODES for tensor in source.tensors.values())
+
+
+def _scales(source: Source) -> Iterator[str]:
+    """A model's own parameter may have a scale's name. It is taken for one if there is anything that it could scale."""
+    tensors, has_codes = source.tensors, holds_codes(source)
+    for name in tensors:
+        if QUANTIZED_NAME.search(name) and (has_codes or any(each in tensors for each in _scaled_by(name))):
+            yield name
+        elif has_codes and "scale" in name.rpartition(".")[2]:
+            dtypes = (FLOATS.get(tensors[each].spec.dtype) for each in _scaled_by(name) if each in tensors)
+            if any(dtype and dtype.is_narrow for dtype in dtypes):
+                yield name
+
+
+def _scaled_by(name: str) -> set[str]:
+    module, dot, last = name.rpartition(".")
+    owners = {f"{module}{dot}weight", module, module + dot + re.sub(r"(_weight)?_(global_)?scale.*", "", last)}
+    return owners - {name}
+
+
+def _open_folder(folder: Path, named: str | None = None) -> Source:
+    replacing.check_finished(folder)
+    return _open(folder, manifest.survey(str(folder), manifest.list_files(folder), folder.joinpath, named), str(folder))
+
+
+def _open(folder: Path, found: manifest.Manifest, where: str, may_be_shard: bool = False) -> Source:
+    """Opens the files that were `found` in `folder`, which the user calls `where`."""
+    is_sharded = found.weight_map or (len(found.weights) > 1 and not found.entry.lower().endswith(".gguf"))
+    if is_sharded:
+        files = _read_shards(folder, found)
+    elif may_be_shard and not all((folder / name).exists() for name in found.weights):
+        files = {folder / found.entry: containers.read(folder / found.entry)}
+    else:
+        files = _read_files(folder / found.entry)
+    tensors = {name: tensor for file in files.values() for name, tensor in file.tensors.items()}
+    # A GGUF file has its own config, whatever the file is called.
+    wanted = (manifest.CALIBRATION,) if isinstance(files.get(folder / found.entry), gguf.File) else manifest.DOCUMENTS
+    documents = {key: jsonfile.read_object(folder / name) for key, name in found.documents.items() if key in wanted}
+    companions, left_out = {}, dict(found.left_out)
+    for name, stored in found.companions.items():
+        path = folder / stored
+        if _is_needed(name):
+            _check_present(path)
+        if not (os.access(path, os.R_OK) and path.is_file()):
+            left_out[stored] = "not a file that can be read"
+        elif "/" not in name and name.lower().endswith(".safetensors") and _is_copy(path, tensors):
+            left_out[stored] = leftovers.COPY
+        else:
+            companions[name] = path
+    source = Source(folder, files, tensors, documents, companions, left_out, found.stem)
+    if not found.adapter:
+        return source
+    remedy = (
+        f"{where} holds a PEFT adapter beside its model, and the result would lack the adapter. For the base model "
+        f"alone pass {where}/{found.entry}, and then narrowfloat.torch.add_lora(model, {where!r}) adds the adapter; "
+        "or merge the two with PEFT's merge_and_unload first, and save that model to a new folder"
+    )
+    return replace(source, adapter=folder / found.adapter, _adapter_remedy=remedy)
+
+
+def _is_needed(name: str) -> bool:
+    """Whether loaders read this companion, unlike a picture in a README."""
+    is_model_part = "/" not in name and (name == "modules.json" or name.lower().endswith((".py", ".model")))
+    return is_model_part or bool(manifest.companions([name]))
+
+
+def _check_present(path: Path) -> None:
+    if not path.exists():
+        raise CheckpointError(f"{path} is a link to a file that is missing", RESTORE)
+    if path.is_file():
+        with path.open("rb") as file:
+            if (start := file.read(64)).startswith(jsonfile.LFS_POINTER):
+                raise CheckpointError(f"{path} {jsonfile.impostor(start)}")
+
+
+def _is_copy(path: Path, tensors: dict[str, Tensor]) -> bool:
+    """Whether a second file of weights has the model's own tensors, which vLLM would load over the new ones."""
+    with suppress(CheckpointError):  # a file that we cannot read is carried as it is
+        others = containers.read(path).tensors
+        return bool(tensors) and all(name in others for name in tensors)
+    return False
+
+
+def _read_files(path: Path) -> dict[Path, File]:
+    """A file, with the other parts of a split GGUF."""
+    return {**gguf.read_split(path)} if containers.identify(path) == "gguf" else {path: containers.read(path)}
+
+
+def _read_shards(folder: Path, found: manifest.Manifest) -> dict[Path, File]:
+    index, files, names = folder / found.entry, {}, set[str]()
+    for shard in map(folder.joinpath, found.weights):
+        if not shard.is_file():
+            raise CheckpointError(f"{shard} is missing, though {index.name} lists it", RESTORE)
+        files[shard] = containers.read(shard)
+        if twice := names.intersection(files[shard].tensors):
+            raise CheckpointError(f"tensor {min(twice)!r} is in {shard} and also in another shard", RESTORE)
+        names.update(files[shard].tensors)
+    listed = {Path(name).name.lower() for name in set(found.weight_map.values())}
+    is_replaced = listed.isdisjoint(shard.name.lower() for shard in files)
+    if not is_replaced and (missing := found.weight_map.keys() - names):
+        raise CheckpointError(
+            f"{index} lists tensor {min(missing)!r}, which no shard holds",
+            f"remove the index if it is an older model's, or else {RESTORE}",
+        )
+    return files

@@ -1,0 +1,154 @@
+"""Results that appear whole or not at all."""
+
+import errno
+import glob
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count, takewhile
+from pathlib import Path
+
+from narrowfloat.checkpoints.storage import locks
+from narrowfloat.errors import CheckpointError, Error
+
+UNFINISHED = locks.UNFINISHED
+_IDENTITY_DIGITS = 12
+
+
+def check_unused(output: Path) -> None:
+    """Refuses an output that exists, unless it is an empty folder that another can be renamed onto."""
+    if output.suffix in (".safetensors", ".gguf"):
+        raise CheckpointError(f"{output} names a file, but the output is a folder, with the weights and a config.json")
+    if not _is_unused(output):
+        _remove_stopped_jobs(output.resolve())  # one may have been killed just after it had finished
+        raise CheckpointError(f"{output} already exists", "remove it, or choose another output")
+    if output.exists() and (output.samefile(Path.cwd()) or os.path.ismount(output)):
+        raise CheckpointError(f"{output} is the working folder or a mount point", "name a new folder inside it")
+
+
+def check_outside(output: Path, source: Path) -> None:
+    """Refuses an output in the source's folder."""
+    if any(folder.exists() and folder.samefile(source) for folder in (output, *output.resolve().parents)):
+        raise CheckpointError(
+            f"{output} is inside the source, {source}, which is never changed", "choose another output"
+        )
+
+
+def check_room(output: Path, folder: Path, n_bytes: int) -> None:
+    if n_bytes > (free := shutil.disk_usage(folder).free):
+        raise OSError(errno.ENOSPC, f"it needs {n_bytes:,} more bytes and its disk has {free:,} free", str(output))
+
+
+@contextmanager
+def staged(output: Path, identity: str) -> Iterator[tuple[Path, Path]]:
+    """Yields a hidden folder to fill, which then becomes `output` in one rename, and another for scratch.
+
+    If the job stops, the files in both await the next job of this `identity`, but for those named `UNFINISHED`. They
+    are removed if there is nothing to keep, or if the job was refused, as it would be again.
+    """
+    target = output.resolve()
+    staging = locks.hidden_beside(target, identity[:_IDENTITY_DIGITS])
+    result, scratch = staging / "result", staging / "scratch"
+    try:
+        with made(target.parent), locks.claim(staging) as is_ours:
+            if not is_ours:
+                raise busy(output)
+            is_kept = False
+            try:
+                for folder in (result, scratch):
+                    folder.mkdir(exist_ok=True)
+                _remove_unfinished(scratch)
+                yield result, scratch
+                for path in result.rglob("*"):  # or a power cut could leave the new name on files with holes
+                    sync(path)
+                result.rename(target)  # fails if anything was put there meanwhile
+            except BaseException as error:
+                is_kept = not isinstance(error, Error) and any(scratch.glob("*.json")) and _is_unused(target)
+                _remove_unfinished(scratch)
+                raise
+            finally:
+                if not is_kept:
+                    locks.remove(staging)
+    except OSError as error:
+        sequel = "run it again to carry on from the finished shards" if result.exists() else "nothing was left there"
+        raise not_written(output, error, sequel) from error
+    _remove_stopped_jobs(target)
+
+
+def _remove_stopped_jobs(target: Path) -> None:
+    """Once `target` exists, none of them can become it."""
+    with suppress(OSError, ValueError):  # the root has no name
+        before, _, after = locks.hidden_beside(target, "\0").name.partition("\0")
+        for staging in list(target.parent.glob(glob.escape(before) + "[0-9a-f]" * _IDENTITY_DIGITS + after)):
+            locks.remove_if_abandoned(staging)
+
+
+def _remove_unfinished(scratch: Path) -> None:
+    for path in scratch.glob(f"*{UNFINISHED}"):
+        path.unlink(missing_ok=True)
+
+
+def _is_unused(output: Path) -> bool:
+    return not output.exists() or (output.is_dir() and not any(output.iterdir()))
+
+
+@contextmanager
+def made(folder: Path) -> Iterator[None]:
+    """Makes `folder` and its parents. Those that are new are removed again if they stay empty."""
+    new = list(takewhile(lambda each: not each.exists(), (folder, *folder.parents)))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    finally:
+        for each in new:
+            with suppress(OSError):
+                each.rmdir()
+
+
+@contextmanager
+def staged_file(path: Path) -> Iterator[Path]:
+    """Yields a hidden name to write to, which then replaces `path`. Whoever has the old file open or mapped keeps it.
+
+    A symbolic link is replaced, not followed, because in the hub's cache it leads to a file that others share.
+    """
+    try:
+        with _scratch_beside(path) as scratch:
+            yield (staging := scratch / "new")
+            sync(staging)
+            if path.is_file():
+                shutil.copymode(path, staging)
+            staging.replace(path)
+    except OSError as error:
+        raise not_written(path, error, "nothing there was changed") from error
+
+
+@contextmanager
+def _scratch_beside(path: Path) -> Iterator[Path]:
+    """The first of some numbered folders that is free. So those of killed writers are found without a listing."""
+    candidates = (locks.hidden_beside(path, str(number)) for number in count())
+    for folder in candidates:
+        with locks.claim(folder, unless_unsure=True) as is_ours:
+            if is_ours:
+                try:
+                    locks.empty(folder)
+                    yield folder
+                finally:
+                    locks.remove(folder)
+                break
+    for folder in takewhile(os.path.exists, candidates):
+        locks.remove_if_abandoned(folder, unless_unsure=True)
+
+
+def busy(output: Path) -> CheckpointError:
+    return CheckpointError(f"another process is writing {output}", "wait for it, or stop it")
+
+
+def not_written(output: Path, error: OSError, sequel: str) -> CheckpointError:
+    return CheckpointError(f"could not write {output}: {error.strerror or error}", sequel)
+
+
+def sync(path: Path) -> None:
+    if path.is_file():
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())

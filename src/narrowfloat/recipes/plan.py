@@ -1,0 +1,147 @@
+"""Turns a recipe into a plan: which layers are quantized, in which scheme, and which share a tensor scale."""
+
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+from narrowfloat.architectures import Architecture, Role, names
+from narrowfloat.architectures.roles import HEADS, QUANTIZED_BY_DEFAULT
+from narrowfloat.errors import CheckpointError, option
+from narrowfloat.formats.schemes import Scheme
+from narrowfloat.recipes.recipe import Recipe
+
+EXCLUDED = "excluded"
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    """A tensor of a checkpoint, or a module of a model in memory.
+
+    Attributes:
+        name: the tensor's name. For a module it is the module's name with ".weight".
+        in_features: the length of the axis that the layer sums over.
+        obstacle: why it cannot be quantized, if it cannot.
+        tie: a key that is equal for modules that share one weight. They are quantized together, or not at all.
+    """
+
+    name: str
+    role: Role
+    architecture: Architecture
+    in_features: int = 0
+    obstacle: str | None = None
+    tie: Hashable | None = None
+
+    @property
+    def module(self) -> str:
+        return self.name.removesuffix(".weight")
+
+
+@dataclass(frozen=True, slots=True)
+class LayerPlan:
+    """What one layer gets.
+
+    Attributes:
+        group: a key that is equal for the layers that share a tensor scale.
+        tied: the names of all the layers that have its weight, its own included.
+    """
+
+    name: str
+    role: Role
+    scheme: Scheme
+    scale_rule: str
+    activations: str | Scheme | None
+    group: Hashable
+    tied: tuple[str, ...]
+
+    @property
+    def module(self) -> str:
+        return self.name.removesuffix(".weight")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The `layers` to quantize, and the reason why each other candidate is `kept`. Both are by name."""
+
+    layers: Mapping[str, LayerPlan]
+    kept: Mapping[str, str]
+
+    def groups(self) -> list[list[LayerPlan]]:
+        """Returns the layers that share each tensor scale. One without is alone, and a tied weight comes once."""
+        groups: dict[Hashable, list[LayerPlan]] = {}
+        for layer in self.layers.values():
+            if layer.name == layer.tied[0]:
+                groups.setdefault(layer.group, []).append(layer)
+        return list(groups.values())
+
+
+def make_plan(
+    recipe: Recipe,
+    candidates: Sequence[Candidate],
+    roles: Collection[Role] = QUANTIZED_BY_DEFAULT,
+    stored_as: Callable[[Scheme], Scheme] = lambda scheme: scheme,
+) -> Plan:
+    """Plans the candidates of the given `roles` and those that the recipe includes, except those that it excludes.
+
+    Args:
+        stored_as: gives the variant of a scheme that the target holds, such as the same with bfloat16 scales.
+    """
+    chosen, kept = select(candidates, recipe.include, recipe.exclude, roles)
+    layers, scheme = {}, stored_as(recipe.scheme)
+    for tied in chosen:
+        tied_names = tuple(candidate.name for candidate in tied)
+        for candidate in tied:
+            group: Hashable = candidate.name
+            if scheme.tensor_scaled and candidate.role is not Role.STACKED_EXPERTS:
+                group = candidate.architecture.tensor_scale_group(candidate.module, candidate.in_features), scheme
+            layers[candidate.name] = LayerPlan(
+                candidate.name, candidate.role, scheme, recipe.scale_rule, recipe.activations, group, tied_names
+            )
+    return Plan(layers, kept)
+
+
+def select(
+    candidates: Sequence[Candidate], include: Sequence[str], exclude: Sequence[str], roles: Collection[Role]
+) -> tuple[list[list[Candidate]], dict[str, str]]:
+    """Returns the chosen candidates, with those that are tied in one list, and the reason why each other is kept."""
+    includable = [each.name for each in candidates if each.role.is_matrix or not each.obstacle]
+    included = _matching("include", include, "weight matrix", includable)
+    excluded = _matching("exclude", exclude, "tensor", [each.name for each in candidates])
+    ties: dict[Hashable, list[Candidate]] = {}
+    for candidate in candidates:
+        ties.setdefault(candidate.name if candidate.tie is None else candidate.tie, []).append(candidate)
+
+    chosen, kept = [], dict[str, str]()
+    for tied in ties.values():
+        is_included = any(each.name in included for each in tied)
+        reasons = {each.name: _why_kept(each, each.name in excluded, is_included, roles) for each in tied}
+        blocking = [each for each in tied if reasons[each.name]]
+        if not blocking and len({each.role is Role.CONV1D for each in tied}) == 1:
+            chosen.append(tied)
+        else:
+            kept |= {name: reason or f"tied to {(blocking or tied)[0].module}" for name, reason in reasons.items()}
+    return chosen, {each.name: kept[each.name] for each in candidates if each.name in kept}
+
+
+def _why_kept(candidate: Candidate, is_excluded: bool, is_included: bool, roles: Collection[Role]) -> str | None:
+    if is_excluded or candidate.obstacle:
+        return EXCLUDED if is_excluded else candidate.obstacle
+    if is_included:
+        return None
+    if candidate.role not in roles:
+        return f"{candidate.role}, kept unless it is included"
+    is_sensitive = any(names.matches(candidate.name, pattern) for pattern in candidate.architecture.kept)
+    return "sensitive, kept unless it is included" if is_sensitive else None
+
+
+def _matching(keyword: str, patterns: Sequence[str], what: str, available: list[str]) -> set[str]:
+    """Returns the names that any of the globs match. A glob that matches nothing is an error."""
+    found: set[str] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        if not (matches := {name for name in available if names.matches(name, pattern)}):
+            examples = list(dict.fromkeys(map(names.with_wildcards, available)))[:4]
+            raise CheckpointError(
+                f"{option(keyword, [pattern])} matches no {what}",
+                f"patterns are globs over whole parts of names such as {', '.join(map(repr, examples))}"
+                + (" (a head that is tied to the embedding is not stored)" if pattern.strip("*.") in HEADS else ""),
+            )
+        found |= matches
+    return found

@@ -1,0 +1,101 @@
+"""`compare_models`: how two language models differ on a text."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowfloat.errors import InvalidValueError
+from narrowfloat.torch.decoding.generate import check_tokens, context_length
+
+_ROWS = 64  # of the logits, widened at a time
+
+
+@dataclass(frozen=True)
+class TextComparison:
+    """Means over the `tokens` that were predicted, in windows of at most `window`.
+
+    Attributes:
+        kl: KL(A || B) of the next token's distribution, in nats.
+        top1_agreement: the fraction of places where both find the same token likeliest.
+    """
+
+    perplexity_a: float
+    perplexity_b: float
+    kl: float
+    top1_agreement: float
+    tokens: int
+    window: int
+
+
+@torch.no_grad()
+def compare_models(
+    a: Any,
+    b: Any,
+    tokenizer: Any,
+    text: str,
+    *,
+    max_tokens: int | None = None,
+    window: int = 512,
+    progress: Callable[[int, int], object] | None = None,
+) -> TextComparison:
+    """Runs two causal language models over `text`, one window at a time. They may be on different devices.
+
+    Windows do not overlap, and the first token of each is not predicted. That is the beginning-of-text token, if the
+    tokenizer adds one.
+
+    Args:
+        max_tokens: how many of the text's first tokens are used; by default all.
+        window: it is shortened to the models' context.
+        progress: is called with the numbers of windows done and in all.
+    """
+    for name, value in (("window", window), ("max_tokens", max_tokens)):
+        if value is not None and value < 2:
+            raise InvalidValueError(f"compare_models: {name} is {value}", "pass at least 2")
+    window = min(window, *(context_length("compare_models", model) or window for model in (a, b)))
+    if a.training or b.training:
+        raise InvalidValueError("compare_models: a model is in training mode, where dropout applies", "call its eval()")
+    windows = _windows(tokenizer, text, max_tokens, window)
+    for model in (a, b):
+        check_tokens("compare_models", model, torch.cat(windows))
+
+    sums = torch.zeros(4, dtype=torch.float64)
+    for done, tokens in enumerate(windows, 1):
+        sums += _sums(a, b, tokens)
+        if progress:
+            progress(done, len(windows))
+    count = sum(len(tokens) - 1 for tokens in windows)
+    loss_a, loss_b, kl, agreement = sums / count
+    return TextComparison(float(loss_a.exp()), float(loss_b.exp()), float(kl), float(agreement), count, window)
+
+
+def _windows(tokenizer: Any, text: str, max_tokens: int | None, window: int) -> list[Tensor]:
+    start = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
+    tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)[:max_tokens]
+    if len(start + tokens) < 2:
+        raise InvalidValueError(f"compare_models: the text has {len(tokens)} tokens, so none to predict", "pass more")
+    step = window - len(start)
+    windows = (start + tokens[first : first + step] for first in range(0, len(tokens), step))
+    return [torch.tensor(each) for each in windows if len(each) > 1]
+
+
+def _sums(a: Any, b: Any, tokens: Tensor) -> Tensor:
+    """Of A's loss, B's loss, KL and agreement."""
+    logits_a, logits_b = (
+        each(input_ids=tokens[None, :-1].to(each.device), use_cache=False).logits[0] for each in (a, b)
+    )
+    if logits_a.shape != logits_b.shape:
+        raise InvalidValueError(
+            f"compare_models: A chooses among {logits_a.shape[1]} tokens and B among {logits_b.shape[1]}",
+            "pass models with one vocabulary",
+        )
+    device = logits_a.device
+    sums = torch.zeros(4, dtype=torch.float64, device=device)
+    for *rows, targets in zip(*(each.split(_ROWS) for each in (logits_a, logits_b, tokens[1:, None])), strict=True):
+        p, q = (each.to(device, torch.float64).log_softmax(-1) for each in rows)
+        losses = [-each.gather(1, targets.to(device)).sum() for each in (p, q)]
+        kl = (p.exp() * (p - q)).masked_fill_(p.isneginf(), 0).sum()
+        sums += torch.stack([*losses, kl, (p.argmax(-1) == q.argmax(-1)).sum(dtype=torch.float64)])
+    return sums.cpu()

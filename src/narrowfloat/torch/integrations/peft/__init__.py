@@ -1,0 +1,1 @@
+"""LoRA on packed weights, through PEFT."""

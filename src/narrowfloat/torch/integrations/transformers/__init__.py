@@ -1,0 +1,1 @@
+"""Loading and saving transformers models with packed weights."""

@@ -1,0 +1,151 @@
+"""`from_pretrained`: any checkpoint as a transformers model whose quantized weights stay packed."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from narrowfloat.backends.devices import check_device
+from narrowfloat.checkpoints.loading import Checkpoint, load
+from narrowfloat.checkpoints.pipeline import planning
+from narrowfloat.checkpoints.sources import manifest
+from narrowfloat.checkpoints.sources.opening import QUANTIZED_KEYS
+from narrowfloat.checkpoints.storage import jsonfile
+from narrowfloat.errors import CheckpointError, InvalidTypeError, InvalidValueError, check_choice, require
+from narrowfloat.formats.dtypes import DTYPES
+from narrowfloat.formats.schemes import Scheme
+from narrowfloat.formats.spellings import parse_dtype
+from narrowfloat.recipes import Recipe
+from narrowfloat.torch.integrations.transformers.origin import Origin, tokenizer_files
+from narrowfloat.torch.nn.modules import check_activations
+
+_DTYPES = ("bfloat16", "float16", "float32")
+_IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
+
+
+def from_pretrained(
+    source: str | os.PathLike[str],
+    *,
+    scheme: str | Scheme | None = None,
+    device: object = "cpu",
+    dtype: torch.dtype | str | None = None,
+    dialect: str | None = None,
+    model_class: Any = None,
+    config: Any = None,
+    scale_rule: str | None = None,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    activations: str | Scheme | None = None,
+    **settings: Any,
+) -> Any:
+    """Loads a model's folder, file or hub id into the ordinary transformers model, with its weights left packed.
+
+    A quantized weight that no packed module can hold is expanded, with a warning.
+
+    Args:
+        scheme: quantizes a plain checkpoint as it is read. `scale_rule`, `include` and `exclude` are as in
+            `quantize_model`.
+        device: "cpu", "cuda" or "cuda:N".
+        dtype: of the activations and of all that is not quantized; by default the checkpoint's.
+        dialect: as in `nf.load`.
+        model_class: an Auto class or a model's class; by default the one that the config names.
+        config: a transformers config, in place of the checkpoint's.
+        activations: for each `Linear`, as in `nf.linear`. The checkpoint's scales for activations are never applied.
+        settings: `attn_implementation`, or new values for the config's attributes.
+
+    Raises:
+        CheckpointError: if the checkpoint is not understood, or a weight is missing, surplus or of the wrong shape.
+    """
+    transformers = require("transformers", "from_pretrained", extra="models")
+    from narrowfloat.torch.integrations.transformers.load_plan import Loader
+    from narrowfloat.torch.integrations.transformers.quantizer import load_through_transformers
+
+    device = check_device("from_pretrained", device)
+    check_activations("from_pretrained", activations)
+    recipe = None
+    if scheme is not None:
+        recipe = Recipe.parse("from_pretrained", scheme, scale_rule, include, exclude, activations)
+    elif scale_rule or include or exclude:
+        raise InvalidValueError("from_pretrained: scale_rule, include and exclude are for quantizing", "pass a scheme")
+
+    checkpoint = load(source, framework="torch", dialect=dialect)
+    checkpoint.source.check_no_adapter("from_pretrained")
+    if layout := checkpoint._reading.foreign_layout:
+        raise CheckpointError(
+            f"from_pretrained: transformers would misread the tensors of {source}, since {layout}",
+            "start from the original model",
+        )
+    if recipe and checkpoint.dialect != "plain" and any(each.dtype in DTYPES for each in checkpoint.entries.values()):
+        raise CheckpointError(
+            f"from_pretrained: {source} is already quantized ({checkpoint.dialect})",
+            "drop scheme=, or change its scheme with `narrowfloat convert`",
+        )
+    planning.check_no_scale_is_ignored("from_pretrained", checkpoint)
+    name = (
+        planning.model_dtype(checkpoint) if dtype in (None, "auto") else parse_dtype("from_pretrained", dtype)[0]
+    ).name
+    dtype = getattr(torch, check_choice("from_pretrained", "dtype", name, _DTYPES))
+    options = {key: settings.pop(key) for key in _IMPLEMENTATIONS if key in settings}
+    model_class, config = _model_class(model_class, _config(checkpoint, config, model_class, settings))
+    if content := tokenizer_files(checkpoint).get(manifest.GENERATION_CONFIG):
+        values = jsonfile.parse_object(content, f"the {manifest.GENERATION_CONFIG} of {source}")
+        options["generation_config"] = transformers.GenerationConfig.from_dict(values)
+
+    loader = Loader(checkpoint, recipe, device, dtype, activations)
+    model = loader.finish(*load_through_transformers(model_class, config, loader, options))
+    model.name_or_path = model.config.name_or_path = os.fspath(source)
+    if not hasattr(model, "_narrowfloat_origin"):  # for a later quantize_model and save_pretrained
+        model._narrowfloat_origin = Origin.of(checkpoint, ())
+    return model
+
+
+def _config(checkpoint: Checkpoint, given: Any, model_class: Any, settings: Mapping[str, Any]) -> Any:
+    from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+    if given is None:
+        values = PreTrainedConfig._decode_special_floats(planning.plain_config(checkpoint))
+        if not values:
+            raise CheckpointError(f"from_pretrained: {checkpoint.path} has no config.json", "pass config=")
+        name = values.get("model_type")
+        kind = CONFIG_MAPPING[name] if name in CONFIG_MAPPING else getattr(model_class, "config_class", None)
+        if kind is None:
+            raise CheckpointError(
+                f"from_pretrained: transformers has no model of the type {name!r}, and a checkpoint's own code is "
+                "never run",
+                "upgrade transformers, or import the model's class and pass model_class=",
+            )
+    elif isinstance(given, PreTrainedConfig):
+        kind, values = type(given), {key: each for key, each in given.to_dict().items() if key not in QUANTIZED_KEYS}
+    else:
+        raise InvalidTypeError(f"from_pretrained: config is a {type(given).__name__}", "pass what AutoConfig gives")
+    config, unused = kind.from_dict(values, return_unused_kwargs=True, **settings)
+    if unknown := settings.keys() & unused.keys():
+        raise InvalidTypeError(
+            f"from_pretrained: {min(unknown)!r} is neither an argument nor an attribute of {kind.__name__}",
+            ("pass device=" if "device_map" in unknown else "drop it"),
+        )
+    return config
+
+
+def _model_class(given: Any, config: Any) -> tuple[Any, Any]:
+    """The class to build, and the part of the config that it takes."""
+    import transformers
+    from transformers.models.auto.auto_factory import _get_model_class
+
+    if given is None:
+        named = (getattr(transformers, name, None) for name in config.architectures or ())
+        is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        given = next(filter(None, named), transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel)
+    if (classes := getattr(given, "_model_mapping", None)) is not None:
+        if type(config) not in classes:
+            raise InvalidValueError(
+                f"from_pretrained: {given.__name__} has no model for {config.model_type!r}", "pass another model_class"
+            )
+        given = _get_model_class(config, classes)
+    if not (isinstance(given, type) and issubclass(given, transformers.PreTrainedModel)):
+        raise InvalidTypeError(
+            f"from_pretrained: model_class is {given!r}", "pass a class such as AutoModelForCausalLM"
+        )
+    is_text_part = getattr(given, "config_class", type(config)) is config.sub_configs.get("text_config")
+    return given, config.get_text_config() if is_text_part else config

@@ -1,0 +1,101 @@
+"""`Linear` and `Embedding`, with packed weights."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from narrowfloat.arrays.quantized import Quantized
+from narrowfloat.errors import InvalidTypeError, InvalidValueError
+from narrowfloat.formats.schemes import Scheme, parse_scheme
+from narrowfloat.ops.products import linear
+from narrowfloat.ops.quantize import quantize
+from narrowfloat.torch.nn.packed_weight import PackedWeight, as_weight, under_autocast
+
+
+class Linear(nn.Module):
+    """`x @ weight.T + bias`, where the weight [out, in] is never expanded. `x` and the bias get gradients.
+
+    Args:
+        activations: allows `x` to be rounded first, as in `nf.linear`.
+        dtype: what `weight.dtype` reports; by default the bias's. The result has the dtype of `x`.
+        is_conv1d: whether it stands for GPT-2's Conv1D, whose weight is stored the other way round in files.
+    """
+
+    def __init__(
+        self,
+        weight: Quantized | PackedWeight,
+        bias: Tensor | None = None,
+        *,
+        activations: str | Scheme | None = None,
+        dtype: torch.dtype | None = None,
+        is_conv1d: bool = False,
+    ) -> None:
+        super().__init__()
+        check_activations("Linear", activations)
+        self.is_conv1d = is_conv1d
+        self.weight = as_weight(weight, 2, "Linear", dtype or getattr(bias, "dtype", None))
+        self.out_features, self.in_features = self.weight.shape
+        self.register_parameter("bias", as_bias("Linear", bias, self.weight))
+        self.activations = activations
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, PackedWeight) and self.is_conv1d:
+            value._is_conv1d = True
+        super().__setattr__(name, value)
+
+    @classmethod
+    def from_module(
+        cls, module: nn.Module, scheme: str | Scheme, *, activations: str | Scheme | None = None, **options: Any
+    ) -> Self:
+        """From an `nn.Linear` or transformers' Conv1D, with which it shares the bias. `options` go to `nf.quantize`."""
+        if not (isinstance(module, nn.Linear) or is_conv1d(module)):
+            raise InvalidTypeError(f"Linear.from_module: the module is a {type(module).__name__}", "pass an nn.Linear")
+        weight = quantize(module.weight.T if is_conv1d(module) else module.weight, scheme, **options)
+        return cls(weight, module.bias, activations=activations, dtype=module.weight.dtype, is_conv1d=is_conv1d(module))
+
+    def forward(self, input: Tensor) -> Tensor:
+        x, bias = under_autocast(input, self._parameters["bias"])  # an attribute of a module takes a microsecond
+        return linear(x, self._modules["weight"].value, bias, activations=self.activations)
+
+    def extra_repr(self) -> str:
+        text = f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+        return text + (f", activations={str(self.activations)!r}" if self.activations else "")
+
+
+class Embedding(nn.Module):
+    """Looks up rows of a packed matrix, and gives them in `dtype`. It may share its weight with a `Linear`."""
+
+    def __init__(
+        self, weight: Quantized | PackedWeight, *, padding_idx: int | None = None, dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__()
+        self.weight = as_weight(weight, 2, "Embedding", dtype)
+        if self.weight.axis != -1:
+            raise InvalidValueError("Embedding: the weight is blocked along its columns", "quantize it with axis=-1")
+        self.num_embeddings, self.embedding_dim = self.weight.shape
+        self.padding_idx = padding_idx
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.weight.rows(input)
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
+
+
+def check_activations(operation: str, activations: str | Scheme | None) -> None:
+    if activations not in (None, "int8"):
+        parse_scheme(operation, activations)
+
+
+def as_bias(owner: str, bias: Tensor | None, weight: PackedWeight) -> nn.Parameter | None:
+    """A parameter is shared, which ties it. Any other tensor is copied, so that training and loading leave it alone."""
+    if bias is None:
+        return None
+    if not isinstance(bias, Tensor) or not bias.is_floating_point() or bias.shape != weight.shape[:-1]:
+        found = f"{bias.dtype} {tuple(bias.shape)}" if isinstance(bias, Tensor) else f"a {type(bias).__name__}"
+        raise InvalidValueError(
+            f"{owner}: the bias is {found}", f"pass a float tensor of shape {tuple(weight.shape[:-1])}"
+        )
+    return bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias.detach().clone())
