@@ -6,7 +6,7 @@ PEERS := .venv-peers
 GPU_TESTS := -m "gpu or triton" -n auto --dist worksteal
 # Each tensor gets an allocation of its own, so that its ends are seen. Graphs cannot be captured that way.
 SANITIZER := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no
-CUDA_TESTS := tests/products/test_staged_products.py tests/products/test_products_on_the_device.py
+CUDA_TESTS := tests/backends/gpu/test_sm90_tma_gemm.py tests/backends/gpu/test_gpu_gemm.py
 
 # Packages are installed without bytecode. If Python could not keep it, each test's subprocess would compile its imports.
 unexport PYTHONDONTWRITEBYTECODE
@@ -41,14 +41,14 @@ test-installs: $(VENV)/.test
 
 # The kernels with Clang and under the sanitizers, then the Python bindings under the sanitizers.
 test-builds: $(VENV)/.test cross-tools
-	NARROWFLOAT_TEST_BUILDS=1 $(BIN)/pytest -v tests/cpu/test_cpu_builds.py tests/installs/test_sanitized_extensions.py
+	NARROWFLOAT_TEST_BUILDS=1 $(BIN)/pytest -v tests/backends/cpu/test_cpu_builds.py tests/installs/test_sanitized_extensions.py
 
 # These three use the environment that is active, because torch must be the build for your GPU.
 test-gpu:
 	$(PYTHON) -m pytest -q $(GPU_TESTS)
 	TRITON_OVERRIDE_ARCH=sm80 $(PYTHON) -m pytest -q $(GPU_TESTS)
-	TRITON_OVERRIDE_ARCH=sm75 $(PYTHON) -m pytest -q $(GPU_TESTS) tests/products
-	$(PYTHON) tests/numerics/exhaustive_float32.py --gpu
+	TRITON_OVERRIDE_ARCH=sm75 $(PYTHON) -m pytest -q $(GPU_TESTS) $(CUDA_TESTS) tests/products
+	$(PYTHON) tests/backends/exhaustive_float32.py --gpu
 
 test-gpu-sanitized:
 	$(SANITIZER) --padding 64 $(PYTHON) -m pytest -q $(GPU_TESTS) $(CUDA_TESTS) tests/stress/test_random_calls.py \
@@ -62,7 +62,7 @@ bench-gpu:
 	$(PYTHON) benchmarks/scoreboard.py gpu
 
 exhaustive: $(VENV)/.base
-	$(BIN)/python tests/numerics/exhaustive_float32.py
+	$(BIN)/python tests/backends/exhaustive_float32.py
 
 bench: $(VENV)/.test
 	$(BIN)/python benchmarks/scoreboard.py cpu

@@ -3,7 +3,7 @@
 #include "kernels/dequantize.h"
 #include "kernels/quantize.h"
 #include "kernels/tensor_scale.h"
-#include "products/multiply.h"
+#include "gemm/multiply.h"
 #include "targets.h"
 
 namespace narrowfloat::NF_TARGET {

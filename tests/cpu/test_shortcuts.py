@@ -32,10 +32,10 @@ def test_casts_that_differ_in_one_thing_each_get_their_own_result(monkeypatch):
     assert ours == list(results())
 
 
-@pytest.mark.parametrize("kernel", ["encode", "decode", "multiply"])
+@pytest.mark.parametrize("kernel", ["encode", "decode", "matmul"])
 def test_a_setting_takes_effect_on_the_next_call(kernel, monkeypatch):
     a, q, x = nf.cast(X, "e2m1"), nf.quantize(torch.ones(4, 32), "mxfp4"), torch.ones(1, 32)
-    calls = {"encode": (nf.cast, X, "e2m1"), "decode": (nf.dequantize, a), "multiply": (nf.linear, x, q)}
+    calls = {"encode": (nf.cast, X, "e2m1"), "decode": (nf.dequantize, a), "matmul": (nf.linear, x, q)}
     function, *arguments = calls[kernel]
     function(*arguments)
     with monkeypatch.context() as patch, pytest.raises(nf.InvalidValueError, match="NARROWFLOAT_THREADS"):

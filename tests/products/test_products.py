@@ -91,12 +91,11 @@ def test_narrow_times_narrow(fast, left, right, accumulate):
 @pytest.mark.parametrize("fast", [pytest.param("gpu", marks=pytest.mark.triton)], indirect=True)
 @pytest.mark.parametrize("scheme", [*TUNED, "mxfp6", "fp8_tensor"])
 def test_slabs_of_rows_and_of_columns(fast, scheme, monkeypatch):
-    from narrowfloat.backends.gpu import launch, products
+    from narrowfloat.backends.gpu.gemm import cublas, dispatch
+    from narrowfloat.backends.gpu.runtime import launch
 
-    monkeypatch.setattr(products.cublas, "_SLAB_BYTES", 256 * 48 * 4)
-    monkeypatch.setattr(
-        products, "_choose", lambda product: (products.cublas, "cuBLAS", launch.target_of(product.x.parts.elements))
-    )
+    monkeypatch.setattr(cublas, "_SLAB_BYTES", 256 * 48 * 4)
+    monkeypatch.setattr(dispatch, "_choose", lambda gemm: (cublas, "cuBLAS", launch.target_of(gemm.x.parts.elements)))
     for axis in (0, 1):
         check_linear(fast, normal(3, 48), weight(scheme, 601, 48, axis=axis), normal(601))
         check_matmul(fast, normal(3, 48), weight(scheme, 48, 601, axis=axis))

@@ -8,6 +8,7 @@ from typing import cast
 from narrowfloat.backends.interface import Backend
 from narrowfloat.errors import UnavailableError, check_choice, require
 
+_MODULES = {"reference": ".reference", "cpu": ".cpu", "gpu": ".gpu.backend"}
 _REMEDIES = {
     "reference": "reinstall narrowfloat",
     "cpu": "build it with `pip install .`, or set NARROWFLOAT_BACKEND=reference",
@@ -29,7 +30,7 @@ def load(name: str) -> Backend:
         require("torch", "the gpu back end", "gpu")
         require("triton", "the gpu back end", "gpu")
     try:
-        return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
+        return cast(Backend, importlib.import_module(_MODULES[name], __name__))
     except ImportError as error:
         raise UnavailableError(f"the {name} back end cannot be loaded ({error})", f"{_REMEDIES[name]}") from error
 

@@ -29,7 +29,7 @@ class Rounding(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class QuantDesc:
     """How a stack of matrices [batch, rows, columns] is quantized and stored.
 
     Attributes:
@@ -94,12 +94,12 @@ class Plan:
         return (batch, *self.layout.elements.padded(rows, n_bytes)) if self.layout.elements else (batch, rows, n_bytes)
 
 
-class Job(NamedTuple):
+class QuantTask(NamedTuple):
     """One quantization to make."""
 
-    plan: Plan
+    desc: QuantDesc
     rounding: Rounding = Rounding()
-    scales: Buffer | None = None  # given scales, row-major in `plan.scales_shape`
+    scales: Buffer | None = None  # given scales, row-major in `desc.scales_shape`
     tensor_scale: Buffer | None = None  # float32 [1] or [batch]; computed if the scheme has one and this is None
 
 
@@ -120,17 +120,17 @@ class Operand(NamedTuple):
     """
 
     parts: Parts
-    plan: Plan | None
-    sums_rows: bool = False  # whether it is stored as [K, N] rather than [N, K]
+    desc: QuantDesc | None
+    transposed: bool = False  # whether it is stored as [K, N] rather than [N, K]
 
     @property
     def shape(self) -> Shape3:
         """(batch, N, K), whichever way it is stored."""
-        batch, rows, columns = self.plan.shape if self.plan else self.parts.elements.shape
-        return (batch, columns, rows) if self.sums_rows else (batch, rows, columns)
+        batch, rows, columns = self.desc.shape if self.desc else self.parts.elements.shape
+        return (batch, columns, rows) if self.transposed else (batch, rows, columns)
 
 
-class Product(NamedTuple):
+class Gemm(NamedTuple):
     """`out[m, n] = sum over k of x[0, m, k] * w[g, n, k], plus bias[g, n]`, summed in float32 and rounded once.
 
     Without offsets `w` has one matrix. With them, g is the group with `offsets[g] <= m < offsets[g + 1]`, and a row
@@ -163,23 +163,23 @@ class Backend(Protocol):
     def unpack(self, data: Buffer, bits: int, columns: int) -> Buffer:
         """Packed rows to codes [rows, columns]."""
 
-    def tensor_scale(self, x: Buffer, plan: Plan) -> Buffer:
+    def tensor_scale(self, x: Buffer, desc: QuantDesc) -> Buffer:
         """The float32 [1] that `quantize` would compute."""
 
-    def quantize(self, x: Buffer, jobs: list[Job]) -> list[Parts]:
+    def quantize(self, x: Buffer, tasks: list[QuantTask]) -> list[Parts]:
         """One quantization of `x`, or two with the same scheme and rule: along axis -1, then along axis -2."""
 
-    def dequantize(self, parts: Parts, plan: Plan, out: DType) -> Buffer:
-        """Values of `plan.shape`, with the transform undone. The plan is plain and not transposed."""
+    def dequantize(self, parts: Parts, desc: QuantDesc, out: DType) -> Buffer:
+        """Values of `desc.shape`, with the transform undone. The plan is plain and not transposed."""
 
-    def multiply(self, product: Product) -> Buffer:
+    def matmul(self, gemm: Gemm) -> Buffer:
         """Values [M, N]. The same product gives the same bits again. Scratch memory stays under 128 MB."""
 
-    def name_kernel(self, product: Product) -> str:
-        """What `multiply` would run, in a few words."""
+    def kernel_name(self, gemm: Gemm) -> str:
+        """What `matmul` would run, in a few words."""
 
-    def bind(self, product: Product, out_shape: tuple[int, ...]) -> Callable[[Buffer, Buffer], Buffer] | None:
-        """`multiply` as a function of torch tensors like this x and bias, under the settings of this moment.
+    def bind_matmul(self, gemm: Gemm, out_shape: tuple[int, ...]) -> Callable[[Buffer, Buffer], Buffer] | None:
+        """`matmul` as a function of torch tensors like this x and bias, under the settings of this moment.
 
         None if that would save no time.
         """

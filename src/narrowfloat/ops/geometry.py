@@ -4,7 +4,7 @@ import math
 from functools import lru_cache
 
 from narrowfloat.backends import buffers
-from narrowfloat.backends.interface import Buffer, Plan, Shape3
+from narrowfloat.backends.interface import Buffer, QuantDesc, Shape3
 from narrowfloat.formats.layouts import PLAIN, Layout
 from narrowfloat.formats.rules import parse_rule
 from narrowfloat.formats.schemes import Scheme
@@ -46,7 +46,7 @@ def make_plan(
     transposed: bool = False,
     layout: Layout = PLAIN,
     per_matrix: bool = False,
-) -> Plan:
+) -> QuantDesc:
     """`per_matrix` gives a tensor-wide scheme one scale for each leading index."""
     stack = batch, rows, columns = as_stack(shape, axis)
     across, along = (1, scheme.block[1]) if has_split_blocks(scheme, axis) else scheme.block
@@ -54,7 +54,7 @@ def make_plan(
     depth = batch if scheme.block == (None, None) and not per_matrix else 1
     block = depth, height or rows, width or columns
     checked_rule = parse_rule("quantize", scheme, rule)
-    return Plan(scheme, stack, max(axis, -2), block, checked_rule, packed, transposed, layout, transform)
+    return QuantDesc(scheme, stack, max(axis, -2), block, checked_rule, packed, transposed, layout, transform)
 
 
 def stack_can_pack(scheme: Scheme, shape: tuple[int, ...], axis: int) -> bool:

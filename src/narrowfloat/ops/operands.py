@@ -95,7 +95,7 @@ def to_operand(side: Side, way: Route, summed_axis: int = -1) -> Operand:
         operand, copied = _describe(value, way)
         if not copied:
             _DESCRIBED.find_or_add(value)[way.uses_torch] = operand
-    return operand if summed_axis == -1 else operand._replace(sums_rows=not operand.sums_rows)
+    return operand if summed_axis == -1 else operand._replace(transposed=not operand.transposed)
 
 
 def is_kept(side: Side) -> bool:

@@ -13,7 +13,7 @@ from narrowfloat import backends
 from narrowfloat.arrays import dispatch, frameworks
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.backends import buffers
-from narrowfloat.backends.interface import Buffer, Product
+from narrowfloat.backends.interface import Buffer, Gemm
 from narrowfloat.errors import InvalidTypeError, InvalidValueError, check_choice
 from narrowfloat.formats.dtypes import DType, float32
 from narrowfloat.formats.schemes import Scheme, parse_scheme
@@ -241,7 +241,7 @@ def _run(options: _Options, x: Side, w: Side, w_axis: int, out: DType, bias: Buf
         way = way._replace(backend=backends.load("reference"))
     if not x.dtype.is_narrow and len(x_shape) > 2:
         x = x._replace(value=x.value.reshape(-1, x_shape[-1]))
-    product = Product(
+    product = Gemm(
         to_operand(x, way),
         to_operand(w, way, w_axis),
         out,
@@ -252,11 +252,11 @@ def _run(options: _Options, x: Side, w: Side, w_axis: int, out: DType, bias: Buf
         options.accumulate is not None,
     )
     if (asked := _ASKED.get()) is not None:
-        asked.append(way.backend.name_kernel(product))
+        asked.append(way.backend.kernel_name(product))
         return buffers.full(x.buffer, shape, 0, out)
     if options.remember and is_kept(w):
-        options.remember(partial(way.backend.bind, product, shape))
-    values = way.receive(way.backend.multiply(product))
+        options.remember(partial(way.backend.bind_matmul, product, shape))
+    values = way.receive(way.backend.matmul(product))
     return values if len(shape) == 2 else values.reshape(shape)
 
 

@@ -13,7 +13,7 @@ from narrowfloat.arrays.imports import take_any
 from narrowfloat.arrays.quantized import Quantized, assemble, check_axis, check_scales_shape, check_tensor_scale
 from narrowfloat.backends import buffers
 from narrowfloat.backends.float_modes import in_default_modes
-from narrowfloat.backends.interface import Buffer, Job, Parts, Plan, Rounding
+from narrowfloat.backends.interface import Buffer, Parts, QuantDesc, QuantTask, Rounding
 from narrowfloat.backends.reference.elements import codes_of, values_of
 from narrowfloat.errors import InvalidTypeError, InvalidValueError
 from narrowfloat.formats.dtypes import DType, float32
@@ -31,7 +31,7 @@ class _Request(NamedTuple):
     """One quantization's checked arguments."""
 
     axis: int
-    plan: Plan
+    plan: QuantDesc
     rounding: Rounding
     scales: Buffer | None
     tensor_scale: Buffer | None
@@ -258,7 +258,7 @@ def _run(values: Buffer, framework: str, requests: list[_Request]) -> list[Quant
 def _call_backend(values: Buffer, requests: list[_Request]) -> list[Parts]:
     way = dispatch.route(values)
     jobs = [
-        Job(
+        QuantTask(
             plan,
             send_rounding(way, rounding),
             None if scales is None else way.send(scales).reshape(plan.scales_shape),
@@ -266,7 +266,7 @@ def _call_backend(values: Buffer, requests: list[_Request]) -> list[Parts]:
         )
         for _, plan, rounding, scales, t in requests
     ]
-    results = way.backend.quantize(way.send(values).reshape(jobs[0].plan.shape), jobs)
+    results = way.backend.quantize(way.send(values).reshape(jobs[0].desc.shape), jobs)
     return [Parts(*(part if part is None else way.receive(part) for part in parts)) for parts in results]
 
 

@@ -14,7 +14,8 @@ from training_oracle import RECIPES, assert_near, expected, make, run, same
 
 import narrowfloat as nf
 import narrowfloat.torch as nft
-from narrowfloat.backends.gpu import launch, products
+from narrowfloat.backends.gpu.gemm import dispatch
+from narrowfloat.backends.gpu.runtime import launch
 from narrowfloat.torch import training
 
 every_scheme = pytest.mark.parametrize("scheme", RECIPES)
@@ -170,7 +171,7 @@ def test_on_an_h100_cublas_reads_every_operand_where_it_lies(scheme, monkeypatch
         return torch.empty(len(a), b.shape[1])
 
     monkeypatch.setenv("NARROWFLOAT_BACKEND", "gpu")
-    monkeypatch.setattr(products, "target_of", lambda buffer: launch.Target("sm_90", -1, 132, 90))
+    monkeypatch.setattr(dispatch, "target_of", lambda buffer: launch.Target("sm_90", -1, 132, 90))
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
     with torch.no_grad():
         for call in calls:

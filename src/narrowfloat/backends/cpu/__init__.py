@@ -11,19 +11,19 @@ import numpy as np
 from narrowfloat.backends.cpu import _native, descriptions, machine
 from narrowfloat.backends.cpu._native import settings
 from narrowfloat.backends.cpu.machine import describe, targets, use_target
-from narrowfloat.backends.interface import Buffer, Job, Operand, Parts, Plan, Product, Rounding, Shape3
+from narrowfloat.backends.interface import Buffer, Gemm, Operand, Parts, QuantDesc, QuantTask, Rounding, Shape3
 from narrowfloat.formats.dtypes import DType
 
 __all__ = [
-    "bind",
     "bind_decode",
     "bind_encode",
+    "bind_matmul",
     "decode",
     "dequantize",
     "describe",
     "encode",
-    "multiply",
-    "name_kernel",
+    "kernel_name",
+    "matmul",
     "pack",
     "quantize",
     "settings",
@@ -98,55 +98,55 @@ def unpack(data: Buffer, bits: int, columns: int) -> Buffer:
     return out
 
 
-def tensor_scale(x: Buffer, plan: Plan) -> Buffer:
-    return _tensor_scales(machine.current(), x, [_prepare(plan).native])[0]
+def tensor_scale(x: Buffer, desc: QuantDesc) -> Buffer:
+    return _tensor_scales(machine.current(), x, [_prepare(desc).native])[0]
 
 
-def quantize(x: Buffer, jobs: list[Job]) -> list[Parts]:
-    where, plans = machine.current(), [_prepare(job.plan) for job in jobs]
-    tensor_scales = [job.tensor_scale for job in jobs]
-    missing = [i for i, job in enumerate(jobs) if job.plan.scheme.tensor_scaled and job.tensor_scale is None]
+def quantize(x: Buffer, tasks: list[QuantTask]) -> list[Parts]:
+    where, descs = machine.current(), [_prepare(task.desc) for task in tasks]
+    tensor_scales = [task.tensor_scale for task in tasks]
+    missing = [i for i, task in enumerate(tasks) if task.desc.scheme.tensor_scaled and task.tensor_scale is None]
     if missing:
-        for i, t in zip(missing, _tensor_scales(where, x, [plans[i].native for i in missing]), strict=True):
+        for i, t in zip(missing, _tensor_scales(where, x, [descs[i].native for i in missing]), strict=True):
             tensor_scales[i] = t
 
     results, calls = [], []
-    for job, plan, t in zip(jobs, plans, tensor_scales, strict=True):
-        elements, scales = _empty(plan.elements_shape, _BYTE), _empty(plan.scales_shape, plan.scales_dtype)
+    for task, desc, t in zip(tasks, descs, tensor_scales, strict=True):
+        elements, scales = _empty(desc.elements_shape, _BYTE), _empty(desc.scales_shape, desc.scales_dtype)
         results.append(Parts(elements, scales, t))
-        calls.append((plan.native, descriptions.rounding(job.rounding), job.scales, t, elements, scales))
+        calls.append((desc.native, descriptions.rounding(task.rounding), task.scales, t, elements, scales))
     _native.quantize(where, x, descriptions.value_type(x.dtype), calls)
     return results
 
 
-def dequantize(parts: Parts, plan: Plan, out: DType) -> Buffer:
-    values = _empty(plan.shape, out.numpy)
-    _native.dequantize(machine.current(), _prepare(plan).native, *parts, descriptions.value_type(values.dtype), values)
+def dequantize(parts: Parts, desc: QuantDesc, out: DType) -> Buffer:
+    values = _empty(desc.shape, out.numpy)
+    _native.dequantize(machine.current(), _prepare(desc).native, *parts, descriptions.value_type(values.dtype), values)
     return values
 
 
-def multiply(product: Product) -> Buffer:
-    x, w, bias = product.x, product.w, product.bias
+def matmul(gemm: Gemm) -> Buffer:
+    x, w, bias = gemm.x, gemm.w, gemm.bias
     (_, m, k), n = x.shape, w.shape[1]
-    out = _empty((m, n), product.out.numpy)
+    out = _empty((m, n), gemm.out.numpy)
     bias_type, out_type = (
         _NO_TYPE if bias is None else descriptions.value_type(bias.dtype),
         descriptions.value_type(out.dtype),
     )
-    where, offsets = machine.current(), product.offsets
-    _native.multiply(where, _operand(x), _operand(w), m, n, k, bias, bias_type, offsets, product.int8, out_type, out)
+    where, offsets = machine.current(), gemm.offsets
+    _native.multiply(where, _operand(x), _operand(w), m, n, k, bias, bias_type, offsets, gemm.int8, out_type, out)
     return out
 
 
-def bind(product: Product, out_shape: tuple[int, ...]) -> Callable[[Buffer, Buffer], Buffer] | None:
-    x, w, bias = product.x, product.w, product.bias
-    if x.plan:
+def bind_matmul(gemm: Gemm, out_shape: tuple[int, ...]) -> Callable[[Buffer, Buffer], Buffer] | None:
+    x, w, bias = gemm.x, gemm.w, gemm.bias
+    if x.desc:
         return None
     (_, m, k), torch = x.shape, sys.modules["torch"]
-    x_type, out_type = descriptions.value_type(x.parts.elements.dtype), getattr(_native.ValueType, product.out.name)
+    x_type, out_type = descriptions.value_type(x.parts.elements.dtype), getattr(_native.ValueType, gemm.out.name)
     bias_type = _NO_TYPE if bias is None else descriptions.value_type(bias.dtype)
     bound = _native.BoundProduct(_operand(w), m, w.shape[1], k, x_type, bias_type, out_type).run
-    like, team = torch.empty(0, dtype=getattr(torch, product.out.name), device="cpu"), machine.torch_team()
+    like, team = torch.empty(0, dtype=getattr(torch, gemm.out.name), device="cpu"), machine.torch_team()
     where, new_empty, team_size = machine.current(), like.new_empty, torch.get_num_threads
 
     def run(x: Buffer, bias: Buffer) -> Buffer:
@@ -157,20 +157,20 @@ def bind(product: Product, out_shape: tuple[int, ...]) -> Callable[[Buffer, Buff
     return run
 
 
-def name_kernel(product: Product) -> str:
+def kernel_name(gemm: Gemm) -> str:
     """Each group takes the path that suits its height."""
-    w, where = product.w, machine.current()
-    heights = [product.x.shape[1]] if product.offsets is None else np.unique(np.diff(product.offsets)).tolist()
-    plan = _prepare(w.plan).native
-    names = [_native.name_path(where, plan, w.sums_rows, rows, product.int8) for rows in heights if rows]
+    w, where = gemm.w, machine.current()
+    heights = [gemm.x.shape[1]] if gemm.offsets is None else np.unique(np.diff(gemm.offsets)).tolist()
+    desc = _prepare(w.desc).native
+    names = [_native.name_path(where, desc, w.transposed, rows, gemm.int8) for rows in heights if rows]
     return "; ".join(dict.fromkeys(names)) or "nothing"
 
 
 def _operand(operand: Operand) -> "_native._Operand":
-    parts, plan, sums_rows = operand
-    if plan is None:
-        return None, *parts, descriptions.value_type(parts.elements.dtype), sums_rows
-    return _prepare(plan).native, *parts, _NO_TYPE, sums_rows
+    parts, desc, transposed = operand
+    if desc is None:
+        return None, *parts, descriptions.value_type(parts.elements.dtype), transposed
+    return _prepare(desc).native, *parts, _NO_TYPE, transposed
 
 
 class _Prepared(NamedTuple):
@@ -183,16 +183,16 @@ class _Prepared(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _prepare(plan: Plan) -> _Prepared:
-    scale = plan.scheme.scale
+def _prepare(desc: QuantDesc) -> _Prepared:
+    scale = desc.scheme.scale
     scales_dtype = _BYTE if scale.is_narrow else scale.numpy
-    return _Prepared(descriptions.plan(plan), plan.stored_elements_shape, plan.stored_scales_shape, scales_dtype)
+    return _Prepared(descriptions.desc(desc), desc.stored_elements_shape, desc.stored_scales_shape, scales_dtype)
 
 
-def _tensor_scales(where: _native.Machine, x: Buffer, plans: list[_native.Plan]) -> Buffer:
+def _tensor_scales(where: _native.Machine, x: Buffer, descs: list[_native.Plan]) -> Buffer:
     """float32 [plan, 1], from one pass over `x`."""
-    out = _empty((len(plans), 1), _FLOAT32)
-    _native.tensor_scales(where, x, descriptions.value_type(x.dtype), plans, out)
+    out = _empty((len(descs), 1), _FLOAT32)
+    _native.tensor_scales(where, x, descriptions.value_type(x.dtype), descs, out)
     return out
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from narrowfloat.backends.cpu import _native
-from narrowfloat.backends.interface import Plan, Rounding, Shape3
+from narrowfloat.backends.interface import QuantDesc, Rounding, Shape3
 from narrowfloat.errors import InvalidTypeError
 from narrowfloat.formats.dtypes import ALL_DTYPES, DType, from_numpy
 from narrowfloat.formats.layouts import COLUMN, ROW, Tiling
@@ -43,7 +43,7 @@ def dtype(described: DType) -> _native.Format:
     )
 
 
-def plan(described: Plan) -> _native.Plan:
+def desc(described: QuantDesc) -> _native.Plan:
     scheme, layout = described.scheme, described.layout
     return _native.Plan(
         element=dtype(scheme.element),

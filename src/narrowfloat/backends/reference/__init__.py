@@ -4,16 +4,16 @@ import numpy as np
 
 from narrowfloat.backends.reference.blocks import dequantize, quantize, tensor_scale
 from narrowfloat.backends.reference.elements import decode, encode, pack, unpack
-from narrowfloat.backends.reference.products import bind, multiply, name_kernel
+from narrowfloat.backends.reference.gemm import bind_matmul, kernel_name, matmul
 
 __all__ = [
-    "bind",
+    "bind_matmul",
     "decode",
     "dequantize",
     "describe",
     "encode",
-    "multiply",
-    "name_kernel",
+    "kernel_name",
+    "matmul",
     "pack",
     "quantize",
     "tensor_scale",

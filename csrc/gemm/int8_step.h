@@ -1,0 +1,51 @@
+// A step of x rounded to int8, with a scale for each run. One byte shuffle decodes a whole vector of weights, and a
+// run's sum is exact.
+#pragma once
+
+#include "gemm/runs.h"
+
+#if NF_HAS_BYTE_DOTS
+namespace narrowfloat::NF_TARGET {
+
+class Int8Step {
+ public:
+  // Not if a run has NaN or infinity, or is so large or small that its scaled sum could leave float32's range.
+  bool take(const F32 (&v)[kRun]) {
+    I32 amax{};
+    for (int i = 0; i < kRun; ++i) amax = max(amax, magnitude_bits(v[i]));
+    if (!is_zero_or_moderate(amax)) return false;
+    amax = amax == 0 ? bits_of(splat(1.0f)) : amax;
+
+    const F32 inverse = 127.0f / from_bits(amax), magic = splat(0x1.8p23f);  // whose last place is 1
+    U32 bytes[4] = {};
+    I32 sum{};
+    NF_UNROLL for (int i = 0; i < kRun; ++i) {
+      const I32 code = bits_of(v[i] * inverse + magic) - bits_of(magic);
+      bytes[i / 8 * 2 + i % 2] |= ((U32)code & 0xFF) << i % 8 / 2 * 8;
+      sum += code;
+    }
+    for (int i = 0; i < 4; ++i) codes_[i] = (I8)bytes[i];
+    correction_ = sum * -kOffset;
+    scales_ = from_bits(amax) / 254.0f;
+    return true;
+  }
+
+  template <int kRows>
+  NF_INLINE static void dot(const U32 (&words)[2], const Int8Step* (&x)[kRows], F32 (&out)[kRows]) {
+    const auto decode = [](U32 v) NF_INLINE_LAMBDA { return look_up_bytes(doubled_nibbles(kOffset), (U8)v & 15); };
+    const U8 weights[4] = {decode(words[0]), decode(words[0] >> 4), decode(words[1]), decode(words[1] >> 4)};
+    NF_UNROLL for (int i = 0; i < kRows; ++i) {
+      out[i] = __builtin_convertvector(dot_bytes(weights, x[i]->codes_) + x[i]->correction_, F32) * x[i]->scales_;
+    }
+  }
+
+ private:
+  static constexpr int kOffset = 12;  // makes the weights unsigned, as x86's byte products need
+
+  I8 codes_[4];     // byte j of a lane of codes_[2h + p] is item 8h + 2j + p, the order in which nibbles come apart
+  I32 correction_;  // takes kOffset out of a sum again
+  F32 scales_;      // halved, because the weights are doubled
+};
+
+}  // namespace narrowfloat::NF_TARGET
+#endif

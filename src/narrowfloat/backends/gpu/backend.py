@@ -1,0 +1,21 @@
+"""The GPU back end: Triton kernels launched on torch's current stream, never waiting for the device."""
+
+from narrowfloat.backends.gpu.gemm.dispatch import bind_matmul, kernel_name, matmul
+from narrowfloat.backends.gpu.quantize.casts import decode, encode, pack, unpack
+from narrowfloat.backends.gpu.quantize.dequantize import dequantize
+from narrowfloat.backends.gpu.quantize.passes import quantize, tensor_scale
+from narrowfloat.backends.gpu.runtime.launch import describe
+
+__all__ = [
+    "bind_matmul",
+    "decode",
+    "dequantize",
+    "describe",
+    "encode",
+    "kernel_name",
+    "matmul",
+    "pack",
+    "quantize",
+    "tensor_scale",
+    "unpack",
+]

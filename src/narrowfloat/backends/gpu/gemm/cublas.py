@@ -1,0 +1,175 @@
+"""Products that cuBLAS does best: FP8 by FP8, and many rows by a weight that is expanded a slab at a time."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from narrowfloat.backends.gpu.quantize.dequantize import dequantize
+from narrowfloat.backends.gpu.quantize.heuristics import Tile
+from narrowfloat.backends.gpu.runtime.launch import Target, as_units, empty, launch_tiles
+from narrowfloat.backends.gpu.runtime.memory import load_codes, locate, store_words
+from narrowfloat.backends.interface import Buffer, Gemm, Operand, Parts, QuantDesc
+from narrowfloat.formats import dtypes, schemes
+from narrowfloat.formats.layouts import PLAIN
+from narrowfloat.triton.compile_time import scheme_constants
+from narrowfloat.triton.elements import values_of
+from narrowfloat.triton.packing import encode_words
+
+_FP8 = dtypes.float8_e4m3fn
+_SLAB_BYTES = 80 << 20  # with a quarter more for a result, under 128 MB
+_SLAB_STEP = 256
+_MANY_ROWS = 640  # from here on, expanding the weight costs less than cuBLAS saves
+
+
+def name(gemm: Gemm, target: Target) -> str | None:
+    x, w, bias = gemm.x, gemm.w, gemm.bias
+    m, (_, n, k) = x.shape[1], w.shape
+    if gemm.offsets is not None or not w.desc or w.desc.layout != PLAIN or target.name == "interpreter":
+        return None
+    if bias is not None and bias.dtype != getattr(torch, gemm.out.name):
+        return None
+    many = m >= _MANY_ROWS and n >= 1024 and 4 * _SLAB_STEP * k <= _SLAB_BYTES
+    if not x.desc:
+        # A weight may be beyond float16, and cuBLAS gives its operands' dtype.
+        dtype = x.parts.elements.dtype
+        has_dtype = dtype == torch.float32 or (dtype == torch.bfloat16 and not 0 < target.capability < 80)
+        sliceable = not w.desc.scheme.signed_scales and all(
+            _SLAB_STEP % (side or 1) == 0 for side in w.desc.scheme.block
+        )
+        fits = many and has_dtype and sliceable and dtype == getattr(torch, gemm.out.name)
+        return "cuBLAS on expanded slabs" if fits else None
+
+    aligned = not (k % 16 or n % 16 or (x.parts.elements.data_ptr() | w.parts.elements.data_ptr()) % 16)
+    if gemm.float32_sums or target.capability < 89 or not aligned or x.transposed or w.transposed:
+        return None
+    kinds, by_rows = (_fp8_scaling(x.desc), _fp8_scaling(w.desc)), gemm.out == dtypes.bfloat16
+    if kinds == ("tensor", "tensor") and (bias is None or gemm.out != dtypes.float32):
+        return "cuBLAS FP8"
+    if by_rows and set(kinds) <= {"tensor", "row"}:
+        return "cuBLAS FP8"
+    by_blocks = kinds in (("group", "block"), ("group", "group"))
+    if by_blocks and target.capability == 90 and bias is None and not (k % 512 or n % 128 or m % 4):
+        return "cuBLAS FP8"
+    is_mxfp4 = w.desc.scheme == schemes.mxfp4 and w.desc.axis == -1 and w.desc.packed and k % 32 == 0
+    if gemm.requantize and is_mxfp4 and many and by_rows and kinds[0] in ("tensor", "row"):
+        return "cuBLAS FP8 on requantized slabs"
+    return None
+
+
+def matmul(gemm: Gemm, target: Target) -> Buffer:
+    x, w = gemm.x, gemm.w
+    assert w.desc is not None
+    values, bias = x.parts.elements[0], None if gemm.bias is None else gemm.bias[0]
+    if x.desc and w.desc.scheme.element == _FP8:
+        return _scaled_mm(x, w.parts.elements[0], w.parts.scales[0], bias, getattr(torch, gemm.out.name))
+
+    out = empty(values, (len(values), w.shape[1]), gemm.out)
+    for columns in _slabs(w, 1 if x.desc else values.itemsize):
+        own_bias, own_out = None if bias is None else bias[columns], out[:, columns]
+        if x.desc:
+            _scaled_mm(x, *_as_fp8_rows(*_rows(w, columns)), own_bias, out.dtype, own_out)
+        elif w.transposed:
+            _mm(values, dequantize(w.parts, w.desc, gemm.out, columns)[0], own_bias, own_out)
+        else:
+            _mm(values, dequantize(*_rows(w, columns), gemm.out)[0].T, own_bias, own_out)
+    return out
+
+
+def _mm(x: Buffer, slab: Buffer, bias: Buffer | None, out: Buffer) -> None:
+    if bias is None:
+        torch.mm(x, slab, out=out)
+    else:
+        torch.addmm(bias, x, slab, out=out)
+
+
+def _fp8_scaling(desc: QuantDesc) -> str | None:
+    presets = {
+        "tensor": schemes.fp8_tensor,
+        "row": schemes.fp8_row,
+        "group": schemes.fp8_group,
+        "block": schemes.fp8_block,
+    }
+    kind = next((kind for kind, scheme in presets.items() if scheme == desc.scheme), None)
+    return kind if desc.axis == -1 or kind in ("tensor", "block") else None
+
+
+def _scaled_mm(x: Operand, w: Buffer, w_scales: Buffer, bias: Buffer | None, dtype: Any, out: Buffer = None) -> Buffer:
+    assert x.desc is not None
+    a, x_scales, w_scales = x.parts.elements[0], x.parts.scales[0], w_scales.T
+    if x.desc.scheme == schemes.fp8_group:
+        x_scales = x_scales.T.contiguous().T
+        if w_scales.shape[1] == len(w):  # it wants 1x128 scales column-major on either side
+            w_scales = w_scales.contiguous()
+    elif x_scales.numel() > 1 or w_scales.numel() > 1:
+        x_scales, w_scales = x_scales.expand(len(a), 1).contiguous(), w_scales.expand(1, len(w)).contiguous()
+    x_scales, w_scales = (each.clone() if each.data_ptr() % 16 else each for each in (x_scales, w_scales))
+    operands = a.view(torch.float8_e4m3fn), w.view(torch.float8_e4m3fn).T, x_scales, w_scales
+    if out is None or out.is_contiguous():
+        return torch._scaled_mm(*operands, bias=bias, out_dtype=dtype, out=out)
+    for start in range(0, len(a), step := max(_SLAB_BYTES // 4 // (2 * len(w)), 1)):  # it cannot write with a stride
+        rows = slice(start, start + step)
+        own_scales = x_scales[rows].clone()
+        out[rows] = torch._scaled_mm(operands[0][rows], operands[1], own_scales, w_scales, bias=bias, out_dtype=dtype)
+    return out
+
+
+def _slabs(w: Operand, item_bytes: int) -> list[slice]:
+    """Equal ranges of N, in multiples that fill cuBLAS's tiles."""
+    _, n, k = w.shape
+    most = _SLAB_BYTES // (k * item_bytes)
+    step = 4 * _SLAB_STEP if most >= 4 * _SLAB_STEP else _SLAB_STEP
+    count = -(-n // (most // step * step))
+    width = -(-n // (count * step)) * step
+    return [slice(start, min(start + width, n)) for start in range(0, n, width)]
+
+
+def _rows(w: Operand, rows: slice) -> tuple[Parts, QuantDesc]:
+    assert w.desc is not None
+    (elements, scales, t), desc = w.parts, replace(w.desc, shape=(1, rows.stop - rows.start, w.desc.shape[2]))
+    return Parts(elements[:, rows], scales.narrow(1, rows.start // w.desc.block[1], desc.n_blocks[1]), t), desc
+
+
+def _as_fp8_rows(parts: Parts, desc: QuantDesc) -> tuple[Buffer, Buffer]:
+    """MXFP4 as FP8 with a scale for each row. It is exact for blocks within 2^14 of their row's largest scale."""
+    _, n, k = desc.shape
+    elements, scales = empty(parts.elements, (n, k)), empty(parts.elements, (n, 1), dtypes.float32)
+    constants = (scheme_constants(scheme, scheme.default_rule) for scheme in (desc.scheme, schemes.fp8_row))
+    arguments = *as_units(parts.elements, k, 4), parts.scales, *as_units(elements, k, 8), scales, *constants
+    launch_tiles(_requantize_kernel, desc.shape, Tile(1, 4096, 4), *arguments, triton.next_power_of_2(k // 32))
+    return elements, scales
+
+
+@triton.jit
+def _requantize_kernel(
+    data: tl.tensor,
+    data_units: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    out_units: tl.tensor,
+    row_scales: tl.tensor,
+    source: tl.constexpr,
+    result: tl.constexpr,
+    slots: tl.constexpr,
+    batches: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    tile: tl.constexpr,
+) -> None:
+    at = locate(rows, columns, tile)
+    if tile.overshoots and at.batch >= batches:
+        return
+    room: tl.constexpr = result.element.emax - source.element.emax
+    n_blocks = columns // source.along
+    scales += at.row * n_blocks
+    values = values_of(load_codes(data, at, data_units, source.element.bits, tile), source.element)
+    every, own = tl.arange(0, slots), at.column // source.along + tl.arange(0, tile.columns // source.along)
+    largest = tl.max(tl.load(scales + every, mask=every < n_blocks, other=0).to(tl.int32))
+    shifted = tl.load(scales + own, mask=own < n_blocks, other=0).to(tl.int32) - largest + (127 + room)
+    factors = values_of(tl.maximum(shifted, 0), source.scale)
+    values = (values.reshape(tile.columns // source.along, source.along) * factors[:, None]).reshape(values.shape)
+    words = encode_words(values, result.element, 8, "nearest_even", True, None, out.dtype.element_ty, False)
+    store_words(out, words, at, out_units, 8, tile.whole)
+    tl.store(row_scales + at.row, values_of(largest, source.scale) * 0.5**room)

@@ -1,0 +1,1 @@
+"""The Triton GEMM, which accepts every operand on every GPU."""

@@ -1,0 +1,91 @@
+"""Elements times their scales."""
+
+from functools import lru_cache
+
+import triton
+import triton.language as tl
+
+from narrowfloat.backends.gpu.quantize import heuristics
+from narrowfloat.backends.gpu.quantize.blocking import (
+    blocking_constants,
+    find_blocks,
+    load_per_block,
+    load_tensor_scale,
+    transform_tile,
+)
+from narrowfloat.backends.gpu.runtime.launch import as_units, empty, launch_tiles, signs_argument
+from narrowfloat.backends.gpu.runtime.memory import Place, load_codes, locate, store_values, turned_if
+from narrowfloat.backends.interface import Buffer, Parts, QuantDesc
+from narrowfloat.formats.dtypes import DType
+from narrowfloat.triton.blocks import as_blocks, multipliers
+from narrowfloat.triton.compile_time import Constants
+from narrowfloat.triton.elements import values_of
+from narrowfloat.triton.scales import from_stored
+from narrowfloat.triton.tensors import convert, transposed_if
+
+
+def dequantize(parts: Parts, desc: QuantDesc, out: DType, columns: slice | None = None) -> Buffer:
+    """All of it, or only `columns`, which start at a multiple of 256 and of the block."""
+    bits, t = desc.scheme.element.bits if desc.packed else 8, parts.tensor_scale
+    shape = desc.shape if columns is None else (*desc.shape[:2], columns.stop - columns.start)
+    tile, blocking = _prepare(desc, shape[2])
+    result = empty(parts.elements, shape, out)
+    arguments = (
+        *as_units(parts.elements, desc.shape[2], bits),
+        parts.scales,
+        t,
+        int(t is not None and len(t) > 1),
+        signs_argument(desc.transform, result),
+        result,
+        None if columns is None else (columns.start, desc.shape[2]),
+        bits,
+        blocking,
+    )
+    launch_tiles(_dequantize_kernel, shape, tile, *arguments)
+    return result
+
+
+@lru_cache(maxsize=1024)
+def _prepare(desc: QuantDesc, columns: int) -> tuple[heuristics.Tile, Constants]:
+    tile = heuristics.for_dequantize(desc, columns)
+    return tile, blocking_constants(desc, tile)[0]
+
+
+@triton.jit
+def _dequantize_kernel(
+    data: tl.tensor,
+    row_units: tl.tensor,
+    scales: tl.tensor,
+    tensor_scale: tl.tensor,
+    tensor_scale_stride: tl.tensor,
+    sign_bits: tl.tensor,
+    out: tl.tensor,
+    window: tl.tuple,  # the first of the stored columns that `out` takes, and the count of them all; or None
+    bits: tl.constexpr,
+    blocking: tl.constexpr,
+    batches: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    tile: tl.constexpr,
+) -> None:
+    scheme: tl.constexpr = blocking.scheme
+    target = locate(rows, columns, tile)
+    if tile.overshoots and target.batch >= batches:
+        return
+    source = target
+    if window is not None:
+        source = Place(target.batch, target.row, target.column + window[0], target.rows, tl.cast(window[1], tl.int64))
+    at = turned_if(source, blocking.turned)
+    elements = transposed_if(
+        values_of(load_codes(data, source, row_units, bits, tile), scheme.element), blocking.turned
+    )
+
+    block, inside, _ = find_blocks(at, blocking)
+    stored = load_per_block(scales, block, None if tile.whole else inside, scheme.n_scales, blocking.turned)
+    t = None if tensor_scale is None else load_tensor_scale(tensor_scale, tensor_scale_stride, at)
+    pieces = as_blocks(elements, blocking.piece_across, blocking.piece_along)
+    values = pieces * multipliers(pieces, [from_stored(each, scheme.scale) for each in stored], t, scheme)
+    values = values.reshape(elements.shape)
+    if sign_bits is not None:
+        values = transform_tile(values, sign_bits, at, tile.whole, True)
+    store_values(out, convert(transposed_if(values, blocking.turned), out.dtype.element_ty), target, tile)

@@ -1,0 +1,86 @@
+"""Compiles the device functions, the examples and the back end's kernels for one target, and prints what they use."""
+
+import json
+import math
+import os
+import re
+import sys
+from dataclasses import replace
+
+import fp8_gemm
+import offline
+import rmsnorm_mxfp4
+import torch
+import user_kernels
+from cuda_cases import weight_like
+
+import narrowfloat as nf
+from narrowfloat.backends.gpu.gemm.cuda import launch
+from narrowfloat.backends.gpu.gemm.cuda.configs import FewRows, Hopper, Staged
+from narrowfloat.backends.gpu.runtime import nvrtc
+
+
+def stand_in(scheme, *leading):
+    """A weight whose bytes do not matter, made without compiling anything."""
+    shape = (*leading, 256, 256)
+    elements = nf.Array.from_bytes(
+        torch.empty(scheme.element.row_bytes(math.prod(shape)), dtype=torch.uint8), scheme.element, shape
+    )
+    scales = torch.empty(scheme.scales_shape(shape), dtype=getattr(torch, scheme.scale.name))
+    return nf.Quantized(elements, scales, scheme, tensor_scale=1.0 if scheme.tensor_scaled else None)
+
+
+def build_cuda_kernels(capability):
+    shapes = [FewRows(2, 1, 8, grouped=True)] + [Hopper(64, 4, 4, 1), Staged(2, 2, 2, 4, 1, 2)] * (capability == 90)
+    for scheme in (nf.mxfp4, nf.nvfp4, nf.fp8_row, nf.fp8_block):
+        dtype = torch.float16 if scheme == nf.nvfp4 or capability < 80 else torch.bfloat16
+        for shape in shapes:
+            w = weight_like(scheme, 256, 4096 if isinstance(shape, Staged) else 4128)
+            assert nvrtc.build(launch.source(shape.files), launch.macros(shape, w, dtype), capability)
+
+
+def main(target, is_whole):
+    compiled = offline.compile_instead_of_running(target)
+    floats, stored, t = torch.empty(256, 256), torch.empty(256, dtype=torch.uint8), torch.ones(())
+    halves, used = floats.bfloat16(), {}
+
+    def note(label):
+        assembly = compiled[-1].asm
+        assert assembly.get("cubin") or assembly["hsaco"]
+        text = assembly.get("ptx") or assembly["amdgcn"]
+        used[label] = sorted(set(re.findall(r"cvt\.rn\.satfinite\.\w+|v_cvt_\w*pk_[bf][fp]8_f32|mma\.sync", text)))
+
+    for name, dtype in nf.DTYPES.items():
+        user_kernels.round_trip[(1,)](floats, stored, stored, floats, 0, name, dtype.bits, "nearest_even", 256)
+        note(name)
+    user_kernels.round_trip[(1,)](floats.double(), stored, stored, floats, 0, "e3m2", 6, "stochastic", 256)
+    user_kernels.quantize_tile[(1,)](halves, stored, stored, floats, t, "nvfp4", "four_over_six", 4, 128)
+    user_kernels.scales_from_maxima[(1,)](floats, floats, floats, None, "fp8_row", None, 256)
+    user_kernels.rotate[(1,)](floats, floats, 5, 256)
+    rmsnorm_mxfp4.rmsnorm_mxfp4(halves, floats[0])
+    fp8_gemm.fp8_gemm(*[nf.quantize(halves, "fp8_row")] * 2)
+    note("gemm")
+
+    nf.dequantize(nf.cast(floats[:3, :5], "e2m3", rounding="up").unpack().pack(), "float16")
+    nf.dequantize(nf.quantize(halves, "amxfp4"), "bfloat16")
+    nf.quantize_both(halves, "mxfp8")
+    if is_whole:
+        nf.quantize_both(halves, "mxfp4", layout="aiter")
+        nf.quantize_both(halves[:40], "nvfp4", transform="hadamard", rounding="stochastic", seed=0)
+
+    os.environ["NARROWFLOAT_GPU_KERNEL"] = "triton"
+    rows = halves[:40]
+    mx, nv, mx8 = (stand_in(scheme) for scheme in (nf.mxfp4, nf.nvfp4, nf.mxfp8))
+    fp8 = stand_in(replace(nf.fp8_group, element=nf.hardware(target).e4m3))
+    nf.grouped_linear(rows, stand_in(nf.mxfp4, 2), [0, 1, 40], floats[0])
+    nf.matmul(rows.half(), nv)
+    for label, (a, b) in {"fp8 x fp8": (fp8, fp8), "mx x mx": (mx8, mx), "nv x nv": (nv, nv)}.items():
+        nf.linear(a, b)
+        used[label] = nf.which_kernel(nf.linear, a, b)
+    if target.startswith("sm_"):
+        build_cuda_kernels(int(target.removeprefix("sm_")))
+    print(json.dumps(used))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], "--whole" in sys.argv)
