@@ -87,7 +87,7 @@ def test_mxfp4_fits_nvfp4_over_eighteen_binades_whatever_the_scale_of_zeros(conv
     loaded, _ = convert({"p.weight": nf.quantize(x, "mxfp4")}, scheme="nvfp4")
     assert_same_values(nf.dequantize(loaded["p.weight"]), x)
     x[18, 31] = 4 * 2.0**-41
-    with pytest.raises(nf.CheckpointError, match=r"'p\.weight' do not fit nvfp4.*--requantize"):
+    with pytest.raises(nf.CheckpointError, match=r"'p\.weight' do not fit nvfp4.*requantize=True"):
         convert({"p.weight": nf.quantize(x, "mxfp4")}, scheme="nvfp4")
     _, conversion = convert({"p.weight": nf.quantize(x, "mxfp4")}, scheme="nvfp4", requantize=True)
     assert [tensor.inexact for tensor in conversion.inexact] == ["requantized"]
@@ -185,7 +185,7 @@ def test_bad_arguments(convert, options, message):
 
 
 def test_a_source_that_is_not_quantized_is_sent_to_quantize(convert):
-    with pytest.raises(nf.CheckpointError, match="no quantized weight; use quantize"):
+    with pytest.raises(nf.CheckpointError, match="no quantized weight; quantize it"):
         convert({"p.weight": X})
 
 

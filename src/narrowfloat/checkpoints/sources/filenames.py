@@ -14,11 +14,11 @@ _SUFFIXES = ("safetensors", *PICKLES, *EXPORTS, "h5", "msgpack", "ot", "keras", 
 _VARIANT = re.compile(r"(fp|bf|float|bfloat|int)\d+|(non_)?ema|\d\d")  # the digits are those of consolidated.00.pth
 _SHARD_NUMBER = re.compile(r"-(\d+)-of-(\d+)(?=\.)")
 _TOKENIZER_FILE = re.compile(
-    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|tekken|normalizer|emoji|byte_maps)\.json"
-    r"|(vocab|entity_vocab|target_vocab|vocab-src|vocab-tgt|word_shape|word_pronunciation)\.json"
+    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|tekken|normalizer)\.json"
+    r"|(vocab|entity_vocab|target_vocab|vocab-src|vocab-tgt)\.json"
     r"|(preprocessor|video_preprocessor|processor|audio_tokenizer)_config\.json"
     r"|(tokenizer|spiece|sentencepiece|sentencepiece\.bpe|spm|spm_char|tiktoken)\.model|tokenizer\.model\.v\d\w*"
-    r"|(vocab|merges|dict)\.txt|(source|target)\.spm|bpe\.codes|prophetnet\.tokenizer|[^/]+\.tiktoken"
+    r"|(vocab|merges)\.txt|(source|target)\.spm|bpe\.codes|prophetnet\.tokenizer|[^/]+\.tiktoken"
     r"|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja"
 )
 

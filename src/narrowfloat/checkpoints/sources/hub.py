@@ -117,18 +117,40 @@ def fetch(name: HubName, headers_into: Path | None = None) -> Fetched:
     return Fetched(folder, files, where)
 
 
-def fetch_tokenizer(repo: str, sha: str) -> dict[str, Path]:
-    """The files of a repository's tokenizer at one commit, by name. Without a network, those in the cache."""
+def cached_commit(repo: str) -> str | None:
+    """Returns the commit of a repository that another program has loaded: the main branch's, or else the newest."""
+    with suppress(ValueError):  # the name is no repository's
+        configs = list(_cache(repo).glob(f"snapshots/*/{manifest.CONFIG}"))
+        ref = _cache(repo) / "refs" / _MAIN
+        main = ref.read_text() if ref.is_file() else None
+        return max(configs, key=lambda path: (path.parent.name == main, path.lstat().st_mtime)).parent.name
+    return None
+
+
+def fetch_companions(repo: str, sha: str) -> tuple[dict[str, Path], dict[str, str]]:
+    """Downloads a commit's companions, but not its weights. Without a network, it gives those that the cache has.
+
+    Returns:
+        The companions by name, and the reason for each file that is left out.
+    """
     name = HubName(repo, sha, "")
     commit, snapshot = _commit(name), _cache(repo) / "snapshots" / sha
     if commit.failure and _is_busy(commit.failure):
         raise _not_fetched(name, commit.failure)
-    names = manifest.list_files(snapshot) if commit.failure or commit.names is None else commit.names
-    wanted = list(filter(filenames.is_tokenizer_file, names)) if manifest.CONFIG in names else []
-    with _explained(name):
-        for file in () if commit.failure else wanted:
-            _download(repo, file, sha)
-    return {file: snapshot / file for file in wanted}
+
+    def fetch_one(file: str) -> Path:
+        if not commit.failure:
+            with _explained(name):
+                _download(repo, file, sha)
+        return snapshot / file
+
+    is_listed = commit.names is not None and not commit.failure
+    carried, left_out = manifest.other_files(
+        commit.names or () if is_listed else manifest.list_files(snapshot), fetch_one
+    )
+    if not is_listed:
+        left_out[_UNLISTED] = "the hub could not be reached to list them"
+    return {file: fetch_one(file) for file in carried}, left_out
 
 
 def _download(repo: str, file: str, sha: str) -> None:

@@ -21,6 +21,7 @@ _BY_NAME = {
     re.compile(r"(optimizer|scheduler|scaler|rng_state|random_states)(_\d+)?\.(pt|pth|bin|pkl|safetensors)"): _TRAINING,
     re.compile(r"adapter_config\.json|adapter_model\.(safetensors|bin)"): _ADAPTER,
 }
+_PRECISION = re.compile(r"(fp|bf|int|float|q|w)\d|\d-?bits?|quant|packed|awq|gptq|mlx")  # in a subfolder's name
 _ARCHITECTURE_KEYS = ("model_type", "_class_name", "architectures", "hidden_size", "num_hidden_layers", "num_layers")
 
 
@@ -37,7 +38,8 @@ def left_out(
     reasons = {name: why for name in names for pattern, why in _BY_NAME.items() if pattern.fullmatch(name.lower())}
     files = [file for name in names if name not in reasons and (file := weight_file(name))]
     for folder in sorted({file.folder for file in files if file.folder}):
-        if (nested := f"{folder}/config.json") in names and _is_in_other_precision(config, fetch(nested)):
+        nested = f"{folder}/config.json"
+        if nested in names and _PRECISION.search(folder.lower()) and _is_in_other_precision(config, fetch(nested)):
             reasons |= {name: "the same model in another precision" for name in names if name.startswith(f"{folder}/")}
     own = weight_file(entry)
     best: dict[str, tuple[int, bool]] = {}

@@ -29,8 +29,8 @@ NOT_FOR_TRANSFORMERS = (
 """A value for the config's `transformers_weights` that names no file, and so stops transformers."""
 SHARD = re.compile(r"-(\d+)-of-(?!0*1\.)(\d+)\.safetensors$", re.IGNORECASE)
 
-_DIFFUSERS_STEM = "diffusion_pytorch_model"
-_LOADERS_STEMS = ("model", _DIFFUSERS_STEM)
+DIFFUSERS_STEM = "diffusion_pytorch_model"
+_LOADERS_STEMS = ("model", DIFFUSERS_STEM)
 _VARIANTS = ("", "fp32", "bf16", "fp16")  # in the order in which they are looked for
 _NO_PART = re.compile(
     r"(^|/)(\.(git|hg|svn|cache|huggingface|venv|ipynb_checkpoints|DS_Store)|__pycache__|\._[^/]*|\.[^/]*\.partial)(/|$)"
@@ -82,9 +82,17 @@ def survey(where: str, names: Iterable[str], fetch: Fetch, named: str | None = N
     reasons |= leftovers.left_out(others, entry, config, fetch)
     carried = {_name_in_copy(name, others): name for name in sorted(others - reasons.keys())}
     own = weight_file(entry)
-    stem = _DIFFUSERS_STEM if own and own.stem == _DIFFUSERS_STEM else "model"
+    stem = DIFFUSERS_STEM if own and own.stem == DIFFUSERS_STEM else "model"
     adapter = None if named else _find(ADAPTER_CONFIG, names)
     return Manifest(entry, weight_map, weights, documents, carried, reasons, stem, adapter)
+
+
+def other_files(names: Iterable[str], fetch: Fetch) -> tuple[list[str], dict[str, str]]:
+    """Returns the companions and the left-out files of a model whose weights another program has read."""
+    others = {name for name in names if not _NO_PART.search(name) and name not in DOCUMENTS}
+    reasons = leftovers.left_out(others, "", jsonfile.read_object(fetch(CONFIG)), fetch)
+    own = {file.name for file in _weight_files(reasons) if file.family == ("", "model", "", "safetensors")}
+    return sorted(others - reasons.keys()), {name: why for name, why in reasons.items() if name not in own}
 
 
 def list_files(folder: Path) -> list[str]:

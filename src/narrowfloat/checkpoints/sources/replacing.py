@@ -50,6 +50,8 @@ def replaced_files(folder: Path, is_gguf: bool) -> list[str]:
     weights = manifest.model_files(folder)
     if not weights or weights[0].lower().endswith(".gguf") != is_gguf:
         return []
+    if weights[0].lower().startswith(manifest.DIFFUSERS_STEM):  # transformers would not read these
+        return []
     names = manifest.list_files(folder)
     documents = [manifest.CALIBRATION] if is_gguf else manifest.DOCUMENTS
     return [*weights, *(name for name in documents if name in names), *manifest.companions(names)]

@@ -3,7 +3,9 @@
 Their loaders skip the tensors that they do not know, and leave the weights that they do not find random.
 """
 
+import inspect
 import traceback
+from collections.abc import Iterator
 
 from narrowfloat.errors import InvalidTypeError
 
@@ -23,11 +25,21 @@ def check_caller() -> None:
     A packed weight does not know which model holds it, so only the call stack shows that. PEFT keeps only its adapter,
     and our own save may be called by those libraries.
     """
-    for frame, _ in traceback.walk_stack(None):
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package == "peft" or frame.f_globals.get("__name__") == "narrowfloat.torch.integrations.transformers.save":
+    for package, function in _callers():
+        if package == "peft" or (package, function) == ("narrowfloat", "save_pretrained"):
             return
-        if package in _REMEDIES and frame.f_code.co_name in _SAVING_FUNCTIONS:
+        if package in _REMEDIES and function in _SAVING_FUNCTIONS:
             raise InvalidTypeError(
-                f"save: {package} cannot save packed weights so that it loads them again", f"{_REMEDIES[package]}"
+                f"save: {package} cannot save packed weights so that it loads them again", _REMEDIES[package]
             )
+
+
+def is_called_by_sentence_transformers() -> bool:
+    """That library writes its own pipeline's files, and will load the model with stock transformers."""
+    return any(package == "sentence_transformers" for package, _ in _callers())
+
+
+def _callers() -> Iterator[tuple[str, str]]:
+    """Yields the package and the function of each frame on the call stack, the innermost first."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        yield frame.f_globals.get("__name__", "").partition(".")[0], frame.f_code.co_name

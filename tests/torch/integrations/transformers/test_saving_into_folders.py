@@ -81,7 +81,7 @@ def test_the_loaders_choose_the_dialect(tmp_path):
 def test_a_stranger_s_files_stay(tmp_path, has_model):
     model, out = packed(source(tmp_path / "source")), tmp_path / "out"
     shutil.copytree(source(tmp_path / "other", "dog"), out) if has_model else out.mkdir()
-    names = ["model.gguf", "model-best-of-3.safetensors", "model-00001-of-00002.fp16.safetensors", "my_tokens.json"]
+    names = ["model.gguf", "model-best-of-3.safetensors", "model-00001-of-00002.fp16.safetensors", "dict.txt"]
     for name in (*names, "README.md"):
         (out / name).write_text(name)
     model.save_pretrained(out)
@@ -94,17 +94,21 @@ def test_a_stranger_s_files_stay(tmp_path, has_model):
     [
         ({}, {"dialect": "gguf"}, "another format, model.safetensors"),
         ({"model.safetensors": None, "pytorch_model.bin": "PK"}, {}, "another format, pytorch_model.bin"),
-        ({"model.safetensors": None, "config.json": None, "model.gguf": "GGUF"}, {}, "the tokenizer of a model in"),
+        ({"model.safetensors": None, "config.json": None, "model.gguf": "GGUF"}, {}, "the tokenizer of another model"),
         ({"model.safetensors": None, "narrowfloat_calibration.json": "{}"}, {}, "belongs to another model"),
+        ({"model.safetensors": None, "diffusion_pytorch_model.safetensors": "x"}, {}, "another format, diffusion"),
+        ({"model.safetensors": None, "config.json": None}, {}, "the tokenizer of another model"),
+        ({"model.safetensors": None, "config.json": '{"lr": 1}'}, {}, "is no model's config"),
         ({"adapter_config.json": "{}"}, {}, "holds a PEFT adapter"),
         ({"modules.json": "[1]"}, {}, "this model has another file of that name"),
     ],
 )
 def test_a_folder_that_would_lose_a_model_or_change_this_one_is_refused(tmp_path, files, options, message):
     (source(tmp_path / "source") / "modules.json").write_text("[]")
-    model, out = packed(tmp_path / "source"), source(tmp_path / "out", "dog")
+    out = source(tmp_path / "out", "dog")
     for name, text in files.items():
         (out / name).write_text(text) if text else (out / name).unlink()
+    model = packed(tmp_path / "source")
     before = contents(out)
     with pytest.raises(nf.CheckpointError, match=message):
         model.save_pretrained(out, **options)
@@ -132,11 +136,37 @@ def test_a_model_quantized_after_loading_keeps_its_source_s_tokenizer(tmp_path, 
     assert word_in(tmp_path / "out") == "cat"
 
 
-def test_the_whole_folder_comes_along(tmp_path):
+def test_a_script_that_saves_its_own_tokenizer_first_can_be_run_again(tmp_path):
+    source(tmp_path / "source")
+    for _ in range(2):
+        model, tokenizer = packed(tmp_path / "source"), nft.load_tokenizer(tmp_path / "source")
+        tokenizer.add_tokens(["new"])
+        tokenizer.save_pretrained(tmp_path / "out")
+        model.save_pretrained(tmp_path / "out")
+        assert "new" in transformers.AutoTokenizer.from_pretrained(tmp_path / "out").get_vocab()
+
+
+def test_a_model_does_not_inherit_another_s_pipeline(tmp_path):
+    (source(tmp_path / "out") / "modules.json").write_text("[]")
+    with pytest.raises(nf.CheckpointError, match="would add that model's stages"):
+        packed(source(tmp_path / "source")).save_pretrained(tmp_path / "out")
+
+
+def test_a_model_that_transformers_loaded_from_the_hub_keeps_its_folder(tmp_path):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    model = transformers.AutoModel.from_pretrained(name)
+    nft.quantize_model(model, "fp8_row")
+    model.save_pretrained(tmp_path)
+    assert float(embed(tmp_path) @ embed(name).T) > 0.99
+
+
+@pytest.mark.parametrize("load", [nft.from_pretrained, transformers.AutoModelForCausalLM.from_pretrained])
+def test_the_whole_folder_comes_along(tmp_path, load):
     (source(tmp_path / "source") / "assets").mkdir()
     (tmp_path / "source/assets/card.txt").write_text("kept")
     (tmp_path / "source/pytorch_model.bin").write_text("PK")
-    report = packed(tmp_path / "source").save_pretrained(tmp_path / "out")
+    nft.quantize_model(model := load(tmp_path / "source"), "mxfp4")
+    report = model.save_pretrained(tmp_path / "out")
     assert contents(tmp_path / "out").keys() == contents(tmp_path / "source").keys() - {"pytorch_model.bin"}
     assert list(report.left_out) == ["pytorch_model.bin"]
 
@@ -189,6 +219,13 @@ def test_sentence_transformers_saves_the_model_or_raises(tmp_path):
     nft.quantize_model(model, "fp8_row")
     with pytest.raises(nf.Error, match="sentence_transformers cannot save"):
         model.save(str(tmp_path / "again"), create_model_card=False)
+
+
+def test_sentence_transformers_does_not_save_what_stock_transformers_cannot_load(tmp_path):
+    model = embedder(tmp_path / "bert")
+    nft.quantize_model(model, "amxfp4", exclude=["2.linear"])
+    with pytest.raises(nf.CheckpointError, match="cannot hold"):
+        model.save(str(tmp_path / "out"), create_model_card=False)
 
 
 def test_other_libraries_raise_instead_of_saving_codes_as_weights(tmp_path):

@@ -1,6 +1,7 @@
 """Where a model came from, and which of those files go with it when it is saved."""
 
 import filecmp
+import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -16,9 +17,11 @@ from narrowfloat.checkpoints.pipeline import extras
 from narrowfloat.checkpoints.pipeline.steps import factor_of
 from narrowfloat.checkpoints.sources import filenames, hub, manifest, replacing
 from narrowfloat.checkpoints.sources.leftovers import ADAPTER_CONFIG
+from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.errors import CheckpointError
 from narrowfloat.formats.schemes import Scheme
 
+_PIPELINE = "modules.json"  # sentence-transformers' list of the stages that follow the model
 _READ_BY_LOADERS = (".json", ".py", ".safetensors", *filenames.PICKLES)
 
 
@@ -31,10 +34,11 @@ class Origin:
         activations, factors: by the weight's name in the checkpoint. A factor is its tensor scale, as it was stored.
         scales: those of activations and caches, each with its stored dtype.
         tokenizer: the contents of its tokenizer's files, since the folder may be gone or hold another model later.
-        repository: the hub's name and commit for a tokenizer that has not been downloaded.
+        repository: the hub's name and commit for a model whose other files have not been downloaded.
         companions: its other files, as they were.
         weights: the files of weights that the model was loaded from or saved to, as they were.
         ties: for each packed weight that transformers would tie to another, that other.
+        loaded_ns: when the model was loaded or quantized, on the clock of files' modification times.
     """
 
     dialect: str | None = None
@@ -48,6 +52,7 @@ class Origin:
     left_out: Mapping[str, str] = field(default_factory=dict)
     weights: frozenset[mapping.Origin] = frozenset()
     ties: Mapping[str, str] = field(default_factory=dict)
+    loaded_ns: int = field(default_factory=time.time_ns)
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, scales: Iterable[str]) -> Self:
@@ -71,13 +76,35 @@ class Origin:
     @classmethod
     def of_stock_model(cls, model: Any) -> Self:
         """For a model that transformers loaded, which remembers the folder or the repository that it came from."""
-        name, commit = model.name_or_path, getattr(model.config, "_commit_hash", None)
+        name = model.name_or_path
         if not (name and (folder := Path(name)).is_dir()):
-            return cls(repository=(name, commit) if name and commit else None)
-        if not (folder / manifest.CONFIG).exists():  # it came from a subfolder, and does not own what is at the top
+            commit = name and (getattr(model.config, "_commit_hash", None) or hub.cached_commit(name))
+            return cls(repository=(name, commit) if commit else None)
+        if not _is_config_of(folder / manifest.CONFIG, model):  # it came from a subfolder, or has been overwritten
             return cls()
-        files = filter(filenames.is_tokenizer_file, manifest.list_files(folder))
-        return cls(tokenizer={file: (folder / file).read_bytes() for file in files}, weights=stamps_of_weights(folder))
+        carried, left_out = manifest.other_files(manifest.list_files(folder), folder.joinpath)
+        return cls(weights=stamps_of_weights(folder)).with_files({each: folder / each for each in carried}, left_out)
+
+    def with_files(self, companions: Mapping[str, Path], left_out: Mapping[str, str]) -> Self:
+        files = {
+            name: path for name, path in companions.items() if name != manifest.GENERATION_CONFIG and path.is_file()
+        }
+        tokenizer = {name: path.read_bytes() for name, path in files.items() if filenames.is_tokenizer_file(name)}
+        others = {name: mapping.Origin.of(path) for name, path in files.items() if name not in tokenizer}
+        return replace(self, tokenizer=tokenizer, companions=others, left_out=left_out, repository=None)
+
+    def downloaded(self) -> Self:
+        return self.with_files(*hub.fetch_companions(*self.repository)) if self.repository else self
+
+
+def _is_config_of(path: Path, model: Any) -> bool:
+    """Whether a config.json has the model's type, at the top or in one of its parts, and the model's width."""
+    config = jsonfile.read_object(path) if path.is_file() else {}
+    parts = [config, *(part for part in config.values() if isinstance(part, dict))]
+    width = getattr(model.config, "hidden_size", None)
+    return any(
+        each.get("model_type") == model.config.model_type and each.get("hidden_size", width) == width for each in parts
+    )
 
 
 def tokenizer_files(checkpoint: Checkpoint) -> dict[str, bytes]:
@@ -93,8 +120,13 @@ def stamps_of_weights(folder: Path) -> frozenset[mapping.Origin]:
     return frozenset(mapping.Origin.of(folder.resolve() / name) for name in manifest.model_files(folder))
 
 
-def companions_for(folder: Path, origin: Origin, scratch: Path, is_gguf: bool) -> tuple[dict[str, Path], list[str]]:
+def companions_for(
+    folder: Path, origin: Origin, scratch: Path, is_gguf: bool, carries_folder: bool
+) -> tuple[dict[str, Path], list[str]]:
     """The files to write to `folder` beside the model's weights and configs, by their names there; and notes on them.
+
+    Args:
+        carries_folder: whether to write all of the source's other files, and not only its tokenizer.
 
     Raises:
         CheckpointError: if what is in `folder` would change the model, or would be left without its own files.
@@ -102,19 +134,27 @@ def companions_for(folder: Path, origin: Origin, scratch: Path, is_gguf: bool) -
     names, replaced = manifest.list_files(folder), replacing.replaced_files(folder, is_gguf)
     holds_other = bool(replaced) and origin.weights.isdisjoint(stamps_of_weights(folder))
     _check_folder(folder, names, replaced, is_gguf)
-    own, notes = _own_tokenizer(origin, scratch), []
-    found = {name: folder / name for name in names if filenames.is_tokenizer_file(name) and not holds_other}
-    if any(map(filenames.is_vocabulary, found)):  # the user's, which may have been changed along with the model
-        is_shared = not replaced and any(map(_is_model, names))
-        common = filter(filenames.is_vocabulary, own.keys() & found.keys())
-        if is_shared and not any(_is_same(own[name], found[name]) for name in common):
-            raise CheckpointError(
-                f"save_pretrained: {folder} has the tokenizer of a model in another format, which is not known to be "
-                "this model's",
-                "choose another folder",
-            )
+    own, notes = _own_tokenizer(origin, scratch), list[str]()
+    found = {name: folder / name for name in names if filenames.is_tokenizer_file(name)}
+    vocabularies = [path for name, path in found.items() if filenames.is_vocabulary(name)]
+    # The user has saved a tokenizer for this model if it is newer than the model, and the weights beside it are older.
+    newest = max((path.stat().st_mtime_ns for path in vocabularies), default=0)
+    is_users = newest >= origin.loaded_ns > max((each.stamp[1] for each in stamps_of_weights(folder)), default=0)
+    if holds_other and not is_users:
+        found = {}
+    elif vocabularies:
+        if not (replaced or is_users):
+            _check_tokenizer(folder, own, found, has_owner=any(map(_is_model, names)))
         own = {name: path for name, path in own.items() if "processor" in name}
     companions = own | found
+    if not carries_folder:
+        return companions, notes
+    if holds_other and _PIPELINE in names and _PIPELINE not in origin.companions:
+        raise CheckpointError(
+            f"save_pretrained: {folder / _PIPELINE} belongs to the model that is there, and would add that model's "
+            "stages to this one",
+            "remove it, or choose another folder",
+        )
 
     for name, file in origin.companions.items():
         is_intact = file.path.exists() and mapping.Origin.of(file.path).stamp == file.stamp
@@ -133,6 +173,23 @@ def companions_for(folder: Path, origin: Origin, scratch: Path, is_gguf: bool) -
     return companions, notes
 
 
+def _check_tokenizer(folder: Path, own: Mapping[str, Path], found: Mapping[str, Path], has_owner: bool) -> None:
+    """Refuses a tokenizer that is not ours to delete, if it has another vocabulary or other weights use it."""
+    common = list(filter(filenames.is_vocabulary, own.keys() & found.keys()))
+    if any(_is_same(own[name], found[name]) for name in common):
+        return
+    is_other = False
+    if "tokenizer.json" in common:
+        with suppress(CheckpointError):  # added tokens are outside the "model"
+            ours, theirs = (jsonfile.read_object(each["tokenizer.json"]).get("model", {}) for each in (own, found))
+            is_other = ours.get("vocab") != theirs.get("vocab")
+    if has_owner or is_other:
+        raise CheckpointError(
+            f"save_pretrained: {folder} has the tokenizer of another model",
+            "choose another folder, or remove it and save your tokenizer after the model",
+        )
+
+
 def _check_folder(folder: Path, names: list[str], replaced: list[str], is_gguf: bool) -> None:
     if ADAPTER_CONFIG in names:
         raise CheckpointError(
@@ -149,6 +206,11 @@ def _check_folder(folder: Path, names: list[str], replaced: list[str], is_gguf: 
             f"save_pretrained: {folder} holds a model in another format, {others[0]}, which loaders would mix up with "
             "this one",
             "choose another folder",
+        )
+    if manifest.CONFIG in names and not is_gguf and "model_type" not in jsonfile.read_object(folder / manifest.CONFIG):
+        raise CheckpointError(
+            f"save_pretrained: {folder / manifest.CONFIG} is no model's config, and would be overwritten",
+            "move it, or choose another folder",
         )
     if stale := [name for name in manifest.DOCUMENTS[1:] if name in names]:
         raise CheckpointError(
@@ -173,8 +235,6 @@ def _is_same(one: Path, other: Path) -> bool:
 
 
 def _own_tokenizer(origin: Origin, scratch: Path) -> dict[str, Path]:
-    if origin.repository:
-        return hub.fetch_tokenizer(*origin.repository)
     for name, content in origin.tokenizer.items():
         (scratch / name).parent.mkdir(exist_ok=True)
         (scratch / name).write_bytes(content)

@@ -29,6 +29,7 @@ from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.errors import CheckpointError, InvalidIndexError, InvalidTypeError, InvalidValueError, check_choice
 from narrowfloat.formats.schemes import Scheme
 from narrowfloat.torch.integrations.transformers.origin import Origin, companions_for, stamps_of_weights
+from narrowfloat.torch.nn import foreign_saves
 from narrowfloat.torch.nn.experts import Experts
 from narrowfloat.torch.nn.packed_weight import PackedWeight
 
@@ -79,7 +80,12 @@ def _as_method(
         raise InvalidTypeError(f"save_pretrained: {unknown[0]} is not supported for packed weights", "drop it")
     if not is_main_process:
         return None
-    max_shard_bytes = convert_file_size_to_int(max_shard_size or SHARD_BYTES)
+    try:
+        max_shard_bytes = convert_file_size_to_int(max_shard_size or SHARD_BYTES)
+    except ValueError:
+        raise InvalidValueError(
+            f"save_pretrained: max_shard_size is {max_shard_size!r}", "pass a number of bytes, or a size such as '5GB'"
+        ) from None
     return save_pretrained(model, save_directory, dialect=dialect, loaders=loaders, max_shard_bytes=max_shard_bytes)
 
 
@@ -106,8 +112,10 @@ def save_pretrained(
     """
     dialect = dialect and check_choice("save_pretrained", "dialect", dialect, DIALECTS)
     named = parse_loaders("save_pretrained", loaders)
+    is_stage = foreign_saves.is_called_by_sentence_transformers()
+    named = named or ("transformers",) * is_stage
     _check_model(model)
-    folder, origin = Path(folder).expanduser(), _origin(model)
+    folder, origin = Path(folder).expanduser(), _origin(model).downloaded()
     if folder.exists() and not folder.is_dir():
         raise CheckpointError(f"save_pretrained: {folder} is a file", "name a folder")
     if any(each.name == "snapshots" and each.parent.name.startswith("models--") for each in folder.resolve().parents):
@@ -116,7 +124,7 @@ def save_pretrained(
     with replacing.replacing_model(folder) as scratch:
         failures = []
         for to in candidates:
-            source, notes = _source(model, origin, folder, scratch / f"source-{to}", to == "gguf")
+            source, notes = _source(model, origin, folder, scratch / f"source-{to}", to == "gguf", not is_stage)
             checkpoint = Checkpoint(source, origin.dialect or OURS, entries, source.config, origin.kv_cache)
             try:
                 report = write_checkpoint(checkpoint, to, named, scratch / replacing.NEW, max_shard_bytes)
@@ -171,13 +179,15 @@ def _check_model(model: Any) -> None:
         raise InvalidValueError("save_pretrained: the model has no packed weight", "use its own save_pretrained")
 
 
-def _source(model: Any, origin: Origin, folder: Path, scratch: Path, is_gguf: bool) -> tuple[Source, list[str]]:
+def _source(
+    model: Any, origin: Origin, folder: Path, scratch: Path, is_gguf: bool, carries_folder: bool
+) -> tuple[Source, list[str]]:
     """The model's configs as they are now, with the other files for `folder`; and notes on those."""
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     config.dtype = next(each.dtype for each in model.modules() if isinstance(each, PackedWeight))
     config.save_pretrained(scratch)
-    companions, notes = companions_for(folder, origin, scratch, is_gguf)
+    companions, notes = companions_for(folder, origin, scratch, is_gguf, carries_folder)
     if model.can_generate():
         model.generation_config.to_json_file(path := scratch / manifest.GENERATION_CONFIG)
         companions[path.name] = path
