@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 from narrowfloat.architectures import FAMILIES, Role
 from narrowfloat.architectures.roles import QUANTIZED_BY_DEFAULT
 from narrowfloat.checkpoints import layers
-from narrowfloat.checkpoints.containers.safetensors import Spec
+from narrowfloat.checkpoints.containers.safetensors import TensorSpec
 from narrowfloat.checkpoints.sources.opening import open_source
 
 
@@ -54,5 +54,5 @@ def test_exactly_the_linear_weights_are_chosen(tmp_path, model_type, known):
 
 
 def test_an_unknown_model_s_embedding_is_told_by_its_height():
-    specs = {"table.weight": Spec("F32", (99, 8)), "blocks.0.mix.weight": Spec("F32", (99, 8))}
+    specs = {"table.weight": TensorSpec("F32", (99, 8)), "blocks.0.mix.weight": TensorSpec("F32", (99, 8))}
     assert [layer.role for layer in layers.classify(specs, {"vocab_size": 99})] == [Role.EMBEDDING, Role.LINEAR]

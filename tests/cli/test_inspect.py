@@ -10,7 +10,7 @@ import pytest
 
 import narrowfloat as nf
 from narrowfloat.checkpoints import inspect_checkpoint
-from narrowfloat.checkpoints.containers.interface import Spec
+from narrowfloat.checkpoints.containers.interface import TensorSpec
 from narrowfloat.checkpoints.containers.safetensors import Writer
 
 X = np.ones((64, 128), np.float32)
@@ -61,7 +61,7 @@ def test_a_hub_model_s_weights_are_not_downloaded(tmp_path):
 
 
 def test_what_load_refuses_is_listed_as_it_is_stored(tmp_path):
-    with Writer(tmp_path / "a", {"p.qweight": Spec("I32", (1,))}, {}) as file:
+    with Writer(tmp_path / "a", {"p.qweight": TensorSpec("I32", (1,))}, {}) as file:
         file.write("p.qweight", np.zeros(1, np.int32))
     found = inspect_checkpoint(tmp_path / "a")
     assert (found["dialect"], found["tensors"][0]["dtype"]) == (None, "int32") and "AWQ or GPTQ" in found["notes"][0]

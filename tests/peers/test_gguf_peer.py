@@ -23,8 +23,9 @@ from transformers.tokenization_utils_base import generate_merges
 import narrowfloat as nf
 from narrowfloat.checkpoints import compare_checkpoints, convert_checkpoint, quantize_checkpoint
 from narrowfloat.checkpoints.containers import gguf as container
-from narrowfloat.checkpoints.dialects import gguf_tokenizer, gguf_tokenizer_files
-from narrowfloat.checkpoints.dialects.gguf import Encoder
+from narrowfloat.checkpoints.dialects.gguf import tokenizer as gguf_tokenizer
+from narrowfloat.checkpoints.dialects.gguf import tokenizer_files
+from narrowfloat.checkpoints.dialects.gguf.write import Encoder
 
 PROSE = (Path(__file__).parents[2] / "LICENSE").read_text()
 AWKWARD = "It's 1234567 o'clock, WE'RE  naïve:\tx=y/2;\n\n  LicensorWork 你好 🦙 (\"the\")...\r\n end "
@@ -194,17 +195,17 @@ def test_older_tokenizer_files_give_the_tokens_of_transformers(tmp_path, name):
     assert their_tokens(tmp_path / "gguf", text) == AutoTokenizer.from_pretrained(source).encode(text)
 
 
-@pytest.mark.parametrize("kind", [*TOKENIZERS, *gguf_tokenizer_files.ALIASES])
+@pytest.mark.parametrize("kind", [*TOKENIZERS, *tokenizer_files.ALIASES])
 def test_the_files_that_we_make_from_its_fields_give_its_tokens(tmp_path, kind):
-    source = tiny_llama(tmp_path / "in", TOKENIZERS[gguf_tokenizer_files.ALIASES.get(kind, kind)](tmp_path))
+    source = tiny_llama(tmp_path / "in", TOKENIZERS[tokenizer_files.ALIASES.get(kind, kind)](tmp_path))
     config = json.loads((source / "config.json").read_text())
     fields = gguf_tokenizer.fields({"tokenizer.json": source / "tokenizer.json"}, config)
     del fields[gguf_tokenizer.ORIGINAL], fields["tokenizer.ggml.add_bos_token"]  # so that its defaults apply
-    if kind in gguf_tokenizer_files.ALIASES:
+    if kind in tokenizer_files.ALIASES:
         fields["tokenizer.ggml.pre"] = kind
     with container.Writer(path := tmp_path / "model.gguf", {}, {"general.architecture": "llama", **fields}):
         pass
-    for name, data in gguf_tokenizer_files.files(path, container.read(path).fields).items():
+    for name, data in tokenizer_files.files(path, container.read(path).fields).items():
         (source / name).write_bytes(data)
     text = f" {AWKWARD}{PROSE}</s>more<s> and more"
     assert their_tokens(tmp_path, text) == AutoTokenizer.from_pretrained(source).encode(text)

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from narrowfloat.checkpoints.dialects.interface import Reading, Weight
+from narrowfloat.checkpoints.dialects.interface import OutputWeight, ParsedCheckpoint
 from narrowfloat.checkpoints.dialects.parts import read_multiplier
 from narrowfloat.checkpoints.entries import Entry
-from narrowfloat.checkpoints.global_scales import Factor
+from narrowfloat.checkpoints.global_scales import GlobalScale
 from narrowfloat.checkpoints.sources.manifest import CALIBRATION
 from narrowfloat.checkpoints.sources.opening import Source
 from narrowfloat.errors import CheckpointError, check_exact_choice
@@ -22,16 +22,20 @@ from narrowfloat.formats.schemes import Scheme, parse_scheme
 _VERSION = "1.0"
 
 
-def document(scales: Mapping[str, Factor], weights: Iterable[Weight], kv_cache: Scheme | None) -> dict[str, Any]:
+def document(
+    scales: Mapping[str, GlobalScale], weights: Iterable[OutputWeight], kv_cache: Scheme | None
+) -> dict[str, Any]:
     return {
         "version": _VERSION,
         "activations": {weight.name: weight.activations.composed_name for weight in weights if weight.activations},
         "kv_cache": kv_cache and kv_cache.composed_name,
-        "scales": {name: {"form": factor.form, "values": factor.values.tolist()} for name, factor in scales.items()},
+        "scales": {
+            name: {"form": factor.convention, "values": factor.values.tolist()} for name, factor in scales.items()
+        },
     }
 
 
-def restore(source: Source, reading: Reading) -> Reading:
+def restore(source: Source, reading: ParsedCheckpoint) -> ParsedCheckpoint:
     """`reading` with what the source's file adds to it."""
     if (found := source.documents.get(CALIBRATION)) is None:
         return reading
@@ -44,7 +48,7 @@ def restore(source: Source, reading: Reading) -> Reading:
         for name, scale in found["scales"].items():
             check_exact_choice(name, "form", scale["form"], ("multiplier", "divisor", "amax"))
             values = np.array(scale["values"], np.float32)
-            factor = partial(Factor, values, scale["form"])
+            factor = partial(GlobalScale, values, scale["form"])
             read = partial(read_multiplier, factor)
             entries[name] = Entry("float32", values.shape, (), values.nbytes, read, factor=factor, form=scale["form"])
         kv_cache = parse_scheme("kv_cache", found["kv_cache"]) if found["kv_cache"] else reading.kv_cache

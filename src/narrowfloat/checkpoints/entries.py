@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 from narrowfloat.arrays.array import Array, narrow_view
-from narrowfloat.checkpoints.containers.interface import FLOATS, NUMPY_DTYPES, Spec, Tensor
-from narrowfloat.checkpoints.global_scales import Factor, Form
+from narrowfloat.checkpoints.containers.interface import FLOATS, NUMPY_DTYPES, Tensor, TensorSpec
+from narrowfloat.checkpoints.global_scales import GlobalScale, ScaleConvention
 from narrowfloat.formats.schemes import Scheme
 from narrowfloat.formats.transforms import Hadamard
 
@@ -39,15 +39,15 @@ class Entry:
     transform: Hadamard | None = None
     per_matrix: bool = False
     activations: Scheme | None = None
-    factor: Callable[[], Factor] | None = field(default=None, repr=False)
-    form: Form = "multiplier"
+    factor: Callable[[], GlobalScale] | None = field(default=None, repr=False)
+    form: ScaleConvention = "multiplier"
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
 
-def dtype_name(spec: Spec) -> str:
+def dtype_name(spec: TensorSpec) -> str:
     if spec.opaque:
         return "blob"
     return FLOATS[spec.dtype].name if spec.dtype in FLOATS else NUMPY_DTYPES[spec.dtype].name

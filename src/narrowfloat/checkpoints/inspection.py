@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from narrowfloat.checkpoints.containers.gguf import Blocks
-from narrowfloat.checkpoints.containers.interface import Spec
+from narrowfloat.checkpoints.containers.interface import TensorSpec
 from narrowfloat.checkpoints.dialects import DIALECTS, narrowfloat
 from narrowfloat.checkpoints.entries import Entry, dtype_name
 from narrowfloat.checkpoints.loading import interpret
@@ -64,5 +64,5 @@ def _tensor(name: str, entry: Entry) -> dict[str, Any]:
     }
 
 
-def _declared(specs: Mapping[str, Spec]) -> list[dict[str, Any]]:
+def _declared(specs: Mapping[str, TensorSpec]) -> list[dict[str, Any]]:
     return [{"name": name, "dtype": dtype_name(spec), "shape": list(spec.shape)} for name, spec in specs.items()]

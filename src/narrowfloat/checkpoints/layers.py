@@ -6,7 +6,7 @@ from typing import Any
 
 from narrowfloat import architectures
 from narrowfloat.architectures.roles import Role, is_expert_stack
-from narrowfloat.checkpoints.containers.interface import FLOATS, Spec
+from narrowfloat.checkpoints.containers.interface import FLOATS, TensorSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,7 +14,7 @@ class Layer:
     """A tensor and its role."""
 
     name: str
-    spec: Spec
+    spec: TensorSpec
     role: Role
 
     @property
@@ -27,7 +27,7 @@ class Layer:
         return self.role.is_matrix
 
 
-def classify(specs: Mapping[str, Spec], config: Mapping[str, Any]) -> list[Layer]:
+def classify(specs: Mapping[str, TensorSpec], config: Mapping[str, Any]) -> list[Layer]:
     architecture, vocabulary = architectures.find(config), config.get("vocab_size")
     # GPT-2's projection to q, k and v is wide. In models that have its names on ordinary linear layers, that is tall.
     has_conv1d = any(
@@ -35,7 +35,7 @@ def classify(specs: Mapping[str, Spec], config: Mapping[str, Any]) -> list[Layer
         for name, spec in specs.items()
     )
 
-    def role(name: str, spec: Spec) -> Role:
+    def role(name: str, spec: TensorSpec) -> Role:
         module, _, parameter = name.rpartition(".")
         if is_expert_stack(name, spec.shape):
             return Role.STACKED_EXPERTS

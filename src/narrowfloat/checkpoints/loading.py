@@ -16,7 +16,7 @@ from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.backends.devices import check_device
 from narrowfloat.checkpoints import recognition
 from narrowfloat.checkpoints.dialects import DIALECTS, narrowfloat
-from narrowfloat.checkpoints.dialects.interface import Reading
+from narrowfloat.checkpoints.dialects.interface import ParsedCheckpoint
 from narrowfloat.checkpoints.entries import Entry
 from narrowfloat.checkpoints.sources.opening import Source, open_source
 from narrowfloat.errors import check_choice, require
@@ -45,7 +45,7 @@ class Checkpoint(Mapping[str, Any]):
     caveats: Callable[[], Iterable[str]] = tuple
     framework: str = "numpy"
     device: str | None = None
-    _reading: Reading = field(default_factory=lambda: Reading({}))
+    _parsed: ParsedCheckpoint = field(default_factory=lambda: ParsedCheckpoint({}))
 
     @property
     def path(self) -> Path:
@@ -109,7 +109,7 @@ def load(
         framework = "torch"
     require(framework, f"load with framework={framework!r}")
     checkpoint = open_checkpoint(source, dialect)
-    for warning in checkpoint._reading.warnings():
+    for warning in checkpoint._parsed.warnings():
         warnings.warn(f"load: {warning}", stacklevel=2)
     return replace(checkpoint, framework=framework, device=place)
 
@@ -129,4 +129,14 @@ def interpret(source: Source, dialect: str | None = None) -> Checkpoint:
     reading = recognition.read(source, dialect)
     entries = {name: reading.entries[name] for name in sorted(reading.entries, key=natural_order)}
     config = reading.config or source.config
-    return Checkpoint(source, dialect, entries, config, reading.kv_cache, reading.caveats, _reading=reading)
+    return Checkpoint(source, dialect, entries, config, reading.kv_cache, reading.caveats, _parsed=reading)
+
+
+def foreign_layout(checkpoint: Checkpoint) -> str:
+    """Returns why the tensors are not named and arranged as the config implies, as a clause, or an empty string."""
+    return checkpoint._parsed.foreign_layout
+
+
+def embedded_files(checkpoint: Checkpoint) -> Mapping[str, bytes]:
+    """Returns the files, such as a tokenizer's, that the checkpoint holds in its own header, by name."""
+    return checkpoint._parsed.embedded_files()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from narrowfloat.checkpoints import calibration_file
 from narrowfloat.checkpoints.containers.interface import FLOATS
 from narrowfloat.checkpoints.dialects import DIALECTS
-from narrowfloat.checkpoints.dialects.interface import Reading
+from narrowfloat.checkpoints.dialects.interface import ParsedCheckpoint
 from narrowfloat.checkpoints.dialects.parts import quantization_config
 from narrowfloat.checkpoints.entries import plain_entry
 from narrowfloat.checkpoints.sources.opening import (
@@ -24,7 +24,7 @@ _INTEGER_NAMES = {".qweight": "AWQ or GPTQ", ".quant_map": "bitsandbytes", ".SCB
 
 def recognize(source: Source) -> str:
     """The name of the one dialect that the files show, or "plain" if they show no sign of scales."""
-    found = [name for name, dialect in DIALECTS.items() if dialect.recognizes(source)]
+    found = [name for name, dialect in DIALECTS.items() if dialect.reader.recognizes(source)]
     if "narrowfloat" in found:  # a file that describes itself outranks a config that happens to lie beside it
         return "narrowfloat"
     if len(found) == 1:
@@ -44,7 +44,9 @@ def recognize(source: Source) -> str:
     evidence = quantization_evidence(source)
     if not evidence and not holds_codes(source):
         return "plain"
-    if lacking := [f"as {name} it lacks {what}" for name, each in DIALECTS.items() if (what := each.lacks(source))]:
+    if lacking := [
+        f"as {name} it lacks {what}" for name, each in DIALECTS.items() if (what := each.reader.lacks(source))
+    ]:
         raise CheckpointError(
             f"{source.path} is quantized, but does not say how: {', and '.join(lacking)}",
             f"restore that, or {NAME_DIALECT}",
@@ -54,13 +56,13 @@ def recognize(source: Source) -> str:
     return "plain"
 
 
-def read(source: Source, dialect: str) -> Reading:
+def read(source: Source, dialect: str) -> ParsedCheckpoint:
     """With an entry for everything, each stored tensor being a part of exactly one."""
     dialect = check_choice("load", "dialect", dialect, [*DIALECTS, "plain"])
     if dialect == "plain":
-        return Reading({name: plain_entry(name, tensor) for name, tensor in source.tensors.items()})
+        return ParsedCheckpoint({name: plain_entry(name, tensor) for name, tensor in source.tensors.items()})
     try:
-        reading = DIALECTS[dialect].read(source)
+        reading = DIALECTS[dialect].reader.read(source)
     except CheckpointError:
         raise
     except (AttributeError, LookupError, TypeError, ValueError) as error:  # a config may hold anything anywhere

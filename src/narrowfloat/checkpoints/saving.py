@@ -11,7 +11,7 @@ from narrowfloat.arrays.array import Array
 from narrowfloat.arrays.imports import take_any
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints import containers
-from narrowfloat.checkpoints.containers.interface import DTYPE_NAMES, Spec
+from narrowfloat.checkpoints.containers.interface import DTYPE_NAMES, TensorSpec
 from narrowfloat.checkpoints.dialects import narrowfloat
 from narrowfloat.checkpoints.dialects.narrowfloat import Stored
 from narrowfloat.checkpoints.loading import Checkpoint
@@ -39,7 +39,7 @@ def save(
         raise InvalidTypeError(f"save: tensors is a {type(tensors).__name__}", "pass a mapping of names to tensors")
 
     # Each tensor is looked up twice, so that a lazy mapping never has more than one in memory.
-    specs: dict[str, Spec] = {}
+    specs: dict[str, TensorSpec] = {}
     descriptions = {}
     for name in tensors:
         stored = _store(name, tensors, container.DTYPES)
@@ -68,11 +68,11 @@ def _store(name: object, tensors: Mapping[str, Any], dtypes: Container[str]) -> 
         if not isinstance(value, Array):
             if (dtype := DTYPE_NAMES.get(frameworks.dtype_name(value))) not in dtypes:
                 raise InvalidTypeError(f"{operation} is {value.dtype}, which the file has no name for", "convert it")
-            return Stored({}, {name: Spec(str(dtype), tuple(value.shape))}, {name: value})
+            return Stored({}, {name: TensorSpec(str(dtype), tuple(value.shape))}, {name: value})
     return narrowfloat.store(name, value, dtypes, tensors)
 
 
-def _kept_metadata(loaded: Checkpoint, specs: Mapping[str, Spec]) -> dict[str, str]:
+def _kept_metadata(loaded: Checkpoint, specs: Mapping[str, TensorSpec]) -> dict[str, str]:
     """The keys that say how tensors are stored are kept only if the tensors are written as they were stored."""
     if loaded.dialect != "plain":
         return {key: value for key, value in loaded.metadata.items() if key not in _STORAGE_KEYS}

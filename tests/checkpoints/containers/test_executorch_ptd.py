@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 import narrowfloat as nf
 from narrowfloat.checkpoints.containers import flatbuffer
-from narrowfloat.checkpoints.containers.interface import BITS, NUMPY_DTYPES, Spec
+from narrowfloat.checkpoints.containers.interface import BITS, NUMPY_DTYPES, TensorSpec
 from narrowfloat.checkpoints.containers.ptd import DTYPES, Writer, read
 from narrowfloat.checkpoints.storage import jsonfile
 
@@ -31,10 +31,10 @@ THEIR_NAMES = {
     **{"F8_E4M3FNUZ": "FLOAT8E4M3FNUZ", "F8_E5M2FNUZ": "FLOAT8E5M2FNUZ"},
 }
 SPECS = {
-    **{dtype: Spec(dtype, (2, 3)) for dtype in THEIR_NAMES},
-    "scalar \N{SNOWMAN}": Spec("F32", ()),
-    "empty": Spec("F8_E5M2", (0, 2**31 - 1)),
-    "blob": Spec("U8", (131,), opaque=True),
+    **{dtype: TensorSpec(dtype, (2, 3)) for dtype in THEIR_NAMES},
+    "scalar \N{SNOWMAN}": TensorSpec("F32", ()),
+    "empty": TensorSpec("F8_E5M2", (0, 2**31 - 1)),
+    "blob": TensorSpec("U8", (131,), opaque=True),
 }
 
 
@@ -99,7 +99,7 @@ def test_keys_may_share_a_segment_and_lay_it_out_differently(tmp_path):
 def specs(draw):
     shape = tuple(draw(st.lists(st.integers(0, 5), max_size=4)))
     dtype = draw(st.sampled_from([None, *sorted(DTYPES)]))
-    return Spec(dtype, shape) if dtype else Spec("U8", (math.prod(shape),), opaque=True)
+    return TensorSpec(dtype, shape) if dtype else TensorSpec("U8", (math.prod(shape),), opaque=True)
 
 
 @settings(max_examples=100, deadline=None, derandomize=True, database=None)
@@ -116,12 +116,15 @@ def test_anything_comes_back_in_order_and_aligned(tmp_path_factory, specs, metad
 @pytest.mark.parametrize(
     ("name", "spec", "cause"),
     [
-        *(("x", Spec(dtype, (8,)), f"is {dtype}, for which ExecuTorch has no") for dtype in sorted(set(BITS) - DTYPES)),
-        ("x", Spec("U8", (2**31,)), "sizes below 2"),
-        ("x", Spec("U8", (1,) * 65), "up to 64 sizes"),
-        ("__metadata__", Spec("U8", (1,)), "kept for the file's metadata"),
-        ("a\0b", Spec("U8", (1,)), "NUL"),
-        ("\ud800", Spec("U8", (1,)), "surrogate"),
+        *(
+            ("x", TensorSpec(dtype, (8,)), f"is {dtype}, for which ExecuTorch has no")
+            for dtype in sorted(set(BITS) - DTYPES)
+        ),
+        ("x", TensorSpec("U8", (2**31,)), "sizes below 2"),
+        ("x", TensorSpec("U8", (1,) * 65), "up to 64 sizes"),
+        ("__metadata__", TensorSpec("U8", (1,)), "kept for the file's metadata"),
+        ("a\0b", TensorSpec("U8", (1,)), "NUL"),
+        ("\ud800", TensorSpec("U8", (1,)), "surrogate"),
     ],
 )
 def test_what_the_format_cannot_say_is_not_written(tmp_path, name, spec, cause):
@@ -203,7 +206,9 @@ def test_other_scalar_types_are_listed_and_not_misread(tmp_path, name):
     n_bytes = 6 * getattr(torch, name).itemsize
     (tmp_path / "a").write_bytes(file_with([("x", 0, number, [2, 3], [1, 0])], [(0, n_bytes)], bytes(n_bytes)))
     tensor = read(tmp_path / "a").tensors["x"]
-    assert tensor.spec == (Spec("C64", (2, 3)) if name == "complex64" else Spec("U8", (n_bytes,), opaque=True))
+    assert tensor.spec == (
+        TensorSpec("C64", (2, 3)) if name == "complex64" else TensorSpec("U8", (n_bytes,), opaque=True)
+    )
     assert tensor.to_numpy().shape == tensor.spec.shape
 
 

@@ -18,12 +18,12 @@ from hypothesis import strategies as st
 
 import narrowfloat as nf
 from narrowfloat.checkpoints.containers import ptd
-from narrowfloat.checkpoints.containers.interface import Spec
+from narrowfloat.checkpoints.containers.interface import TensorSpec
 from narrowfloat.checkpoints.containers.pte import read
 
 WEIGHT = (torch.arange(12.0).reshape(3, 4) - 5).to(torch.float8_e4m3fn)
 FILTER = torch.arange(24.0).reshape(2, 3, 2, 2).to(memory_format=torch.channels_last)
-INPUTS = {"forward:0": Spec("F8_E4M3", (2, 4)), "forward:2": Spec("F8_E5M2", (3,))}
+INPUTS = {"forward:0": TensorSpec("F8_E4M3", (2, 4)), "forward:2": TensorSpec("F8_E5M2", (3,))}
 
 
 class Widen(torch.nn.Module):
@@ -123,7 +123,7 @@ def test_the_shorter_header_of_older_files(embedded, tmp_path):
 def test_external_constants(external):
     file = read(external / "model.pte")
     assert (file.tensors, file.inputs) == ({}, INPUTS)
-    assert file.external == {"layer.weight": Spec("F8_E4M3", (3, 4)), "filter": Spec("F32", (2, 3, 2, 2))}
+    assert file.external == {"layer.weight": TensorSpec("F8_E4M3", (3, 4)), "filter": TensorSpec("F32", (2, 3, 2, 2))}
     assert values(ptd.read(external / "weights.ptd")) == {"layer.weight": WEIGHT.tolist(), "filter": FILTER.tolist()}
     assert nf.dequantize(nf.load(external / "weights.ptd")["layer.weight"]).tolist() == WEIGHT.tolist()
 
@@ -144,7 +144,7 @@ def test_inspect_lists_inputs_and_external_constants(external):
 def test_methods_share_constants_and_have_state_and_dynamic_shapes(stateful, tmp_path):
     file = read_bytes(tmp_path, stateful.buffer)
     assert values(file) == {"constant:1": [1, 2], "constant:1.1": [[1], [2]], "mutable:0:1": [7, 8]}
-    assert file.inputs == {f"{method}:0 (upper bound)": Spec("F32", (9, 2)) for method in ("forward", "again")}
+    assert file.inputs == {f"{method}:0 (upper bound)": TensorSpec("F32", (9, 2)) for method in ("forward", "again")}
 
 
 def constants(program):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import narrowfloat as nf
 from narrowfloat.checkpoints import inspect_checkpoint
 from narrowfloat.checkpoints.containers.gguf import Encoded, Writer, read
-from narrowfloat.checkpoints.containers.interface import Spec
+from narrowfloat.checkpoints.containers.interface import TensorSpec
 from narrowfloat.errors import CheckpointError, UnavailableError
 
 
@@ -115,7 +115,7 @@ def test_the_package_reads_every_kind_of_field(tmp_path):
         "array": np.array([1.5, 2], np.float32),
         "kept": Encoded(1, struct.pack("<IQB", 0, 1, 7)),
     }
-    with Writer(tmp_path / "a", {"x": Spec("I16", (2, 3))}, {**numbers, **lists, "text": "ü"}) as file:
+    with Writer(tmp_path / "a", {"x": TensorSpec("I16", (2, 3))}, {**numbers, **lists, "text": "ü"}) as file:
         file.write("x", np.arange(6, dtype=np.int16))
     theirs = gguf.GGUFReader(tmp_path / "a")
     assert [theirs.fields[key].contents() for key in (*lists, "text")] == [["é", ""], [1.5, 2], [7], "ü"]

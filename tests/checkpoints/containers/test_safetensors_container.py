@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import save
 
 from narrowfloat import CheckpointError
-from narrowfloat.checkpoints.containers.safetensors import Spec, Writer, read
+from narrowfloat.checkpoints.containers.safetensors import TensorSpec, Writer, read
 
 TENSORS = {
     "bytes": np.arange(3, dtype=np.uint8),
@@ -55,17 +55,17 @@ def test_misaligned_floats_come_out_aligned(tmp_path):
 
 def test_the_package_reads_what_we_write_and_it_is_aligned(tmp_path):
     tensors = {
-        "fp4": (Spec("F4", (2, 3)), np.array([1, 2, 3], np.uint8)),
-        "fp6": (Spec("F6_E2M3", (4,)), np.array([4, 5, 6], np.uint8)),
-        "transposed": (Spec("F32", (3, 2)), np.arange(6, dtype=np.float32).reshape(2, 3).T),
-        "empty": (Spec("BF16", (0,)), np.zeros(0, ml_dtypes.bfloat16)),
-        "scalar": (Spec("I64", ()), np.array(7)),
+        "fp4": (TensorSpec("F4", (2, 3)), np.array([1, 2, 3], np.uint8)),
+        "fp6": (TensorSpec("F6_E2M3", (4,)), np.array([4, 5, 6], np.uint8)),
+        "transposed": (TensorSpec("F32", (3, 2)), np.arange(6, dtype=np.float32).reshape(2, 3).T),
+        "empty": (TensorSpec("BF16", (0,)), np.zeros(0, ml_dtypes.bfloat16)),
+        "scalar": (TensorSpec("I64", ()), np.array(7)),
     }
     with Writer(tmp_path / "a", {name: spec for name, (spec, _) in tensors.items()}, {"k": "v"}) as file:
         for name, (_, data) in tensors.items():
             file.write(name, data)
     found = safetensors.deserialize((tmp_path / "a").read_bytes())
-    assert {name: (Spec(t["dtype"], tuple(t["shape"])), t["data"]) for name, t in found} == {
+    assert {name: (TensorSpec(t["dtype"], tuple(t["shape"])), t["data"]) for name, t in found} == {
         name: (spec, data.tobytes()) for name, (spec, data) in tensors.items()
     }
     assert read(tmp_path / "a").tensors["scalar"].data.ctypes.data % 8 == 0
@@ -77,7 +77,10 @@ def test_the_package_reads_what_we_write_and_it_is_aligned(tmp_path):
     [([], "never written"), ([("x", 3)], "3 bytes, not 2"), ([("y", 2)], "not declared"), ([("x", 2)] * 2, "already")],
 )
 def test_a_misused_writer_leaves_no_valid_file(tmp_path, writes, message):
-    with pytest.raises(CheckpointError, match=message), Writer(tmp_path / "a", {"x": Spec("U8", (2,))}, {}) as file:
+    with (
+        pytest.raises(CheckpointError, match=message),
+        Writer(tmp_path / "a", {"x": TensorSpec("U8", (2,))}, {}) as file,
+    ):
         for name, n_bytes in writes:
             file.write(name, np.zeros(n_bytes, np.uint8))
     with pytest.raises(CheckpointError):

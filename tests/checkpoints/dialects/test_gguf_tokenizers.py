@@ -23,9 +23,9 @@ from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 import narrowfloat as nf
 from narrowfloat.checkpoints import inspect_checkpoint
 from narrowfloat.checkpoints.containers import gguf as container
-from narrowfloat.checkpoints.dialects import gguf as dialect
-from narrowfloat.checkpoints.dialects import gguf_tokenizer
-from narrowfloat.checkpoints.dialects.gguf_llama import Unsupported
+from narrowfloat.checkpoints.dialects.gguf import read as dialect
+from narrowfloat.checkpoints.dialects.gguf import tokenizer as gguf_tokenizer
+from narrowfloat.checkpoints.dialects.gguf.llama import Unsupported
 from narrowfloat.checkpoints.sources.opening import open_source
 
 PROSE = (Path(__file__).parents[3] / "LICENSE").read_text()
@@ -336,12 +336,13 @@ import sys
 from pathlib import Path
 sys.modules.update(torch=None, transformers=None, tokenizers=None, gguf=None)
 from narrowfloat.checkpoints.containers import gguf
-from narrowfloat.checkpoints.dialects import gguf_tokenizer, gguf_tokenizer_files
+from narrowfloat.checkpoints.dialects.gguf import tokenizer as gguf_tokenizer
+from narrowfloat.checkpoints.dialects.gguf import tokenizer_files
 for folder in map(Path, sys.argv[1:]):
     fields = gguf_tokenizer.fields({{path.name: path for path in folder.iterdir()}}, {CONFIG})
     with gguf.Writer(path := folder / "model.gguf", {{}}, fields):
         pass
-    assert "tokenizer.json" in gguf_tokenizer_files.files(path, gguf.read(path).fields)
+    assert "tokenizer.json" in tokenizer_files.files(path, gguf.read(path).fields)
 """
     subprocess.run([sys.executable, "-c", program, *folders], check=True)
 

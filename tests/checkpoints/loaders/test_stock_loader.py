@@ -12,7 +12,7 @@ from small_checkpoints import SCHEMES, unchecked
 
 import narrowfloat as nf
 from narrowfloat.checkpoints import quantize_checkpoint
-from narrowfloat.checkpoints.dialects import compressed_tensors_writing
+from narrowfloat.checkpoints.dialects.compressed_tensors.write import Encoder
 from narrowfloat.checkpoints.loaders import transformers as transformers_loader
 
 
@@ -179,7 +179,7 @@ def test_what_is_refused_is_what_the_loader_gets_wrong(
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
 
     # When this fails, the loader has been mended and the refusal can go.
-    monkeypatch.setattr(compressed_tensors_writing.Encoder, "schemes", lambda _, weight: [weight.scheme])
+    monkeypatch.setattr(Encoder, "schemes", lambda _, weight: [weight.scheme])
     monkeypatch.setattr(transformers_loader, "_loads_into_modules", lambda *_: False)
     with unchecked(), pytest.raises((AssertionError, RuntimeError, ValueError)):
         check(tmp_path, model, scheme, exclude=exclude)

@@ -11,7 +11,7 @@ from support import assert_same_bits, assert_same_values
 
 import narrowfloat as nf
 from narrowfloat.checkpoints import convert_checkpoint, quantize_checkpoint
-from narrowfloat.checkpoints.global_scales import Factor
+from narrowfloat.checkpoints.global_scales import GlobalScale
 from narrowfloat.checkpoints.pipeline import slabs
 
 RANDOM = np.random.default_rng(0)
@@ -161,11 +161,11 @@ def test_stacked_experts_go_there_and_back(tmp_path):
 
 def test_a_factor_is_rounded_once_and_only_when_its_form_changes():
     values = RANDOM.uniform(1, 2, 300).astype(np.float32)
-    assert (1 / (1 / values) != values).any() and Factor(values, "divisor").to("divisor") is values
-    for value, amax in zip(values, Factor(values, "divisor").to("amax"), strict=True):
+    assert (1 / (1 / values) != values).any() and GlobalScale(values, "divisor").to("divisor") is values
+    for value, amax in zip(values, GlobalScale(values, "divisor").to("amax"), strict=True):
         assert abs(Fraction(float(amax)) - 2688 / Fraction(float(value))) <= Fraction(float(np.spacing(amax))) / 2
-    assert 0 < Factor(values).error("divisor") <= 2**-24
-    assert Factor(np.float32([2**-12])).error("divisor") == Factor(values, "amax").error("amax") == 0
+    assert 0 < GlobalScale(values).error("divisor") <= 2**-24
+    assert GlobalScale(np.float32([2**-12])).error("divisor") == GlobalScale(values, "amax").error("amax") == 0
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 import narrowfloat as nf
 import narrowfloat.torch as nft
 from narrowfloat.checkpoints import convert_checkpoint
-from narrowfloat.checkpoints.dialects import gguf
+from narrowfloat.checkpoints.dialects.gguf import read
 from narrowfloat.checkpoints.sources.opening import open_source
 
 DATA = Path(__file__).parent / "data" / "release-0.1.0"
@@ -56,5 +56,5 @@ def test_a_llama_expands_for_transformers(name, tmp_path):
 
 
 def test_the_tokenizer_comes_out_of_a_gguf_file():
-    files = gguf.read(open_source(DATA / "llama-gguf-split")).embedded_files()
+    files = read.read(open_source(DATA / "llama-gguf-split")).embedded_files()
     assert Tokenizer.from_buffer(files["tokenizer.json"]).encode("cabo").ids == [2, 15, 14]

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from narrowfloat.checkpoints.containers.flatbuffer import FlatBuffer, Table
-from narrowfloat.checkpoints.containers.interface import BITS, MAX_DIMENSIONS, Spec, Tensor
+from narrowfloat.checkpoints.containers.interface import BITS, MAX_DIMENSIONS, Tensor, TensorSpec
 from narrowfloat.checkpoints.containers.mapping import map_file
 from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.checkpoints.storage.jsonfile import RESTORE
@@ -41,8 +41,8 @@ class Span(NamedTuple):
         return self.start + self.n_bytes
 
 
-def blob(n_bytes: int) -> Spec:
-    return Spec("U8", (n_bytes,), opaque=True)
+def blob(n_bytes: int) -> TensorSpec:
+    return TensorSpec("U8", (n_bytes,), opaque=True)
 
 
 class Reader:
@@ -126,7 +126,7 @@ class Reader:
             raise self.error(f"{owner} is in {kind} {index:,}, but there are only {len(spans):,}")
         return spans[index]
 
-    def layout(self, name: str, table: Table, *, sizes_field: int) -> tuple[Spec, tuple[int, ...] | None]:
+    def layout(self, name: str, table: Table, *, sizes_field: int) -> tuple[TensorSpec, tuple[int, ...] | None]:
         """The spec and order in a table that starts with `scalar_type` and has `dim_order` right after `sizes`."""
         number = table.integer(0, "b")
         shape = table.integers(sizes_field, "i", MAX_DIMENSIONS)
@@ -141,7 +141,7 @@ class Reader:
             raise self.error(f"tensor {name!r} has {len(shape)} dimensions, but the dim_order {list(order)}")
         if number in _OPAQUE_BYTES:
             return blob(math.prod(shape) * item_bytes), None
-        return Spec(_DTYPES[number], shape), None if order == row_major else order
+        return TensorSpec(_DTYPES[number], shape), None if order == row_major else order
 
 
 def is_possible(shape: tuple[int, ...], item_bytes: int) -> bool:

@@ -16,9 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from narrowfloat.checkpoints.containers import interface
-from narrowfloat.checkpoints.containers.interface import MAX_DIMENSIONS, Spec, Tensor
+from narrowfloat.checkpoints.containers.interface import MAX_DIMENSIONS, Tensor, TensorSpec
 from narrowfloat.checkpoints.containers.mapping import map_file
-from narrowfloat.checkpoints.containers.placing import PlacedWriter
+from narrowfloat.checkpoints.containers.offset_writer import PlacedWriter
 from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.checkpoints.storage.jsonfile import RESTORE
 from narrowfloat.errors import CheckpointError, require
@@ -53,7 +53,7 @@ MXFP4, NVFP4 = BlockType(39, "MXFP4", 32, 17), BlockType(40, "NVFP4", 64, 36)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Blocks(Spec):
+class Blocks(TensorSpec):
     """A tensor of a block type, as rows of bytes."""
 
     type: BlockType
@@ -121,7 +121,7 @@ class _Header:
         self._limit(n_tensors, MAX_TENSORS, "tensors")
         self._limit(n_fields, MAX_FIELDS, "fields")
         self.fields: dict[str, Value] = {}
-        self.tensors: dict[str, tuple[int, Spec]] = {}
+        self.tensors: dict[str, tuple[int, TensorSpec]] = {}
         for _ in range(n_fields):
             key = self._name(self.fields, "fields")
             self.fields[key] = self._value(key)
@@ -188,7 +188,7 @@ class _Header:
             end += 8
         self._skip(end - self.end)
 
-    def _tensor(self, name: str) -> tuple[int, Spec]:
+    def _tensor(self, name: str) -> tuple[int, TensorSpec]:
         (ndim,) = self._unpack("<I")
         self._limit(ndim, MAX_DIMENSIONS, f"dimensions for {name!r}")
         *lengths, number, offset = self._unpack(f"<{ndim}QIQ")
@@ -196,7 +196,7 @@ class _Header:
         if math.prod(filter(None, shape)) >= 2**56:
             raise self._error(f"has the tensor {name!r} of shape {shape}, which is too large")
         if number in _PLAIN_TYPES:
-            return offset, Spec(_PLAIN_TYPES[number], shape)
+            return offset, TensorSpec(_PLAIN_TYPES[number], shape)
         if (kind := _block_type(self.path, number)) is None:
             raise self._error(
                 f"has the tensor {name!r} of the unknown ggml type {number}; start from the original model, "
@@ -295,7 +295,7 @@ def read_split(path: Path) -> dict[Path, File]:
 
 
 class Writer(PlacedWriter):
-    def __init__(self, path: Path, specs: Mapping[str, Spec], metadata: Mapping[str, Value]) -> None:
+    def __init__(self, path: Path, specs: Mapping[str, TensorSpec], metadata: Mapping[str, Value]) -> None:
         header = [struct.pack("<4sIQQ", MAGIC, 3, len(specs), len(metadata))]
         header += [_text(key) + encode(value) for key, value in metadata.items()]
         places, position = {}, 0

@@ -30,7 +30,7 @@ Data = NDArray[Any] | Iterable[NDArray[Any]]
 
 
 @dataclass(frozen=True, slots=True)
-class Spec:
+class TensorSpec:
     """What a header says of a tensor.
 
     Attributes:
@@ -60,7 +60,7 @@ class Tensor:
         order: the axes as they are stored, outermost first, if that is not row-major.
     """
 
-    spec: Spec
+    spec: TensorSpec
     file: NDArray[np.uint8] = field(repr=False)
     start: int
     order: tuple[int, ...] | None = None
@@ -97,8 +97,8 @@ class File:
 
     tensors: dict[str, Tensor]
     metadata: dict[str, str]
-    inputs: dict[str, Spec] = field(default_factory=dict)
-    external: dict[str, Spec] = field(default_factory=dict)
+    inputs: dict[str, TensorSpec] = field(default_factory=dict)
+    external: dict[str, TensorSpec] = field(default_factory=dict)
 
 
 class Writer(Protocol):
@@ -107,7 +107,7 @@ class Writer(Protocol):
     Use it as a context manager; leaving it normally checks that no tensor was left out.
     """
 
-    def __init__(self, path: Path, specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> None: ...
+    def __init__(self, path: Path, specs: Mapping[str, TensorSpec], metadata: Mapping[str, str]) -> None: ...
 
     def __enter__(self) -> Self: ...
 
@@ -117,5 +117,5 @@ class Writer(Protocol):
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None: ...
 
 
-def _find_again(origin: mapping.Origin, spec: Spec, start: int, order: tuple[int, ...] | None) -> Tensor:
+def _find_again(origin: mapping.Origin, spec: TensorSpec, start: int, order: tuple[int, ...] | None) -> Tensor:
     return Tensor(spec, mapping.map_again(origin), start, order)

@@ -20,8 +20,8 @@ import numpy as np
 
 from narrowfloat.checkpoints.containers import executorch, flatbuffer
 from narrowfloat.checkpoints.containers.executorch import Reader, Span
-from narrowfloat.checkpoints.containers.interface import BITS, MAX_DIMENSIONS, File, Spec, Tensor
-from narrowfloat.checkpoints.containers.placing import PlacedWriter
+from narrowfloat.checkpoints.containers.interface import BITS, MAX_DIMENSIONS, File, Tensor, TensorSpec
+from narrowfloat.checkpoints.containers.offset_writer import PlacedWriter
 from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.errors import CheckpointError
 
@@ -57,7 +57,7 @@ def _parse_metadata(path: Path, blob: Tensor) -> dict[str, str]:
 
 
 class Writer(PlacedWriter):
-    def __init__(self, path: Path, specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> None:
+    def __init__(self, path: Path, specs: Mapping[str, TensorSpec], metadata: Mapping[str, str]) -> None:
         for name, spec in specs.items():
             _check(path, name, spec)
         text = json.dumps(dict(metadata), separators=(",", ":")).encode() if metadata else b""
@@ -83,7 +83,7 @@ class Writer(PlacedWriter):
         super().__init__(path, header, places, end - len(text))
 
 
-def _check(path: Path, name: str, spec: Spec) -> None:
+def _check(path: Path, name: str, spec: TensorSpec) -> None:
     if name == _METADATA:
         fault = "has the name that is kept for the file's metadata; rename it"
     elif "\0" in name or name.encode(errors="replace").decode() != name:
@@ -103,7 +103,7 @@ def _aligned(position: int) -> int:
     return position + -position % _ALIGNMENT
 
 
-def _build(builder: Any, specs: Mapping[str, Spec], offsets: Mapping[str, int]) -> bytes:
+def _build(builder: Any, specs: Mapping[str, TensorSpec], offsets: Mapping[str, int]) -> bytes:
     """The FlatBuffer, with a segment for each tensor."""
     integer, child = builder.PrependUint32Slot, builder.PrependUOffsetTRelativeSlot
 
@@ -119,7 +119,7 @@ def _build(builder: Any, specs: Mapping[str, Spec], offsets: Mapping[str, int]) 
             builder.PrependUOffsetTRelative(each)
         return builder.EndVector()
 
-    def layout(spec: Spec) -> Any:
+    def layout(spec: TensorSpec) -> Any:
         return table(
             (builder.PrependInt8Slot, executorch.SCALAR_TYPES[spec.dtype]),
             (child, builder.CreateNumpyVector(np.array(spec.shape, np.int32))),

@@ -19,7 +19,7 @@ from pathlib import Path
 from narrowfloat.checkpoints.containers import executorch
 from narrowfloat.checkpoints.containers.executorch import Reader, Span
 from narrowfloat.checkpoints.containers.flatbuffer import Table
-from narrowfloat.checkpoints.containers.interface import File, Spec, Tensor
+from narrowfloat.checkpoints.containers.interface import File, Tensor, TensorSpec
 
 _TENSOR = 5  # among the kinds of value
 _SPARSE = 1  # among the layouts
@@ -47,8 +47,8 @@ class _Program:
 
     def __init__(self, reader: Reader, root: Table, segments: list[Span]) -> None:
         self.tensors = reader.named_data(root.tables(7), segments, layouts=False)
-        self.inputs: dict[str, Spec] = {}
-        self.external: dict[str, Spec] = {}
+        self.inputs: dict[str, TensorSpec] = {}
+        self.external: dict[str, TensorSpec] = {}
         self._reader, self._methods = reader, set[str]()
         self._views: dict[str, dict[object, int]] = {}
         self._mutable = [self._divide(table, segments) for table in root.tables(6)]

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from narrowfloat.checkpoints.containers.interface import BITS, MAX_DIMENSIONS, File, Spec, Tensor
+from narrowfloat.checkpoints.containers.interface import BITS, MAX_DIMENSIONS, File, Tensor, TensorSpec
 from narrowfloat.checkpoints.containers.mapping import map_file
-from narrowfloat.checkpoints.containers.placing import PlacedWriter
+from narrowfloat.checkpoints.containers.offset_writer import PlacedWriter
 from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.errors import CheckpointError
 
@@ -53,7 +53,7 @@ def _header_length(path: Path, start: bytes, file_bytes: int) -> int:
     return length
 
 
-def _parse_entry(path: Path, name: str, entry: object) -> tuple[tuple[int, int], Spec]:
+def _parse_entry(path: Path, name: str, entry: object) -> tuple[tuple[int, int], TensorSpec]:
     match entry:
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [begin, end]}:
             if dtype not in BITS:
@@ -67,14 +67,14 @@ def _parse_entry(path: Path, name: str, entry: object) -> tuple[tuple[int, int],
             elif math.prod(shape) * BITS[dtype] != 8 * (end - begin):
                 fault = f"is {dtype} of shape {shape}, which does not fill its {end - begin:,} bytes exactly"
             else:
-                return (begin, end), Spec(dtype, tuple(shape))
+                return (begin, end), TensorSpec(dtype, tuple(shape))
         case _:
             fault = "should have a dtype, a shape and two data_offsets"
     raise CheckpointError(f"{path}: tensor {name!r} {fault}")
 
 
 class Writer(PlacedWriter):
-    def __init__(self, path: Path, specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> None:
+    def __init__(self, path: Path, specs: Mapping[str, TensorSpec], metadata: Mapping[str, str]) -> None:
         if _METADATA in specs:
             raise CheckpointError(f"safetensors keeps the name {_METADATA!r} for itself", "rename that tensor")
         header: dict[str, Any] = {_METADATA: dict(metadata)} if metadata else {}

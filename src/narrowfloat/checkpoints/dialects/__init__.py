@@ -1,34 +1,51 @@
-"""Dialects: how a checkpoint names and arranges a quantized weight. Each module here that has `recognizes` is one."""
+"""The registry of dialects. A dialect is one convention for naming and storing quantized weights in a checkpoint."""
 
-import importlib
-import pkgutil
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from narrowfloat.checkpoints.dialects import encoder
-from narrowfloat.checkpoints.dialects.interface import Reading
+from narrowfloat.checkpoints.dialects import encoder, fp8, gpt_oss, mlx, narrowfloat
+from narrowfloat.checkpoints.dialects.comfyui import read as comfyui_read
+from narrowfloat.checkpoints.dialects.comfyui import write as comfyui_write
+from narrowfloat.checkpoints.dialects.compressed_tensors import read as compressed_tensors_read
+from narrowfloat.checkpoints.dialects.compressed_tensors import write as compressed_tensors_write
+from narrowfloat.checkpoints.dialects.gguf import read as gguf_read
+from narrowfloat.checkpoints.dialects.gguf import write as gguf_write
+from narrowfloat.checkpoints.dialects.interface import ParsedCheckpoint
+from narrowfloat.checkpoints.dialects.modelopt import read as modelopt_read
+from narrowfloat.checkpoints.dialects.modelopt import write as modelopt_write
+from narrowfloat.checkpoints.dialects.quark import read as quark_read
+from narrowfloat.checkpoints.dialects.quark import write as quark_write
 from narrowfloat.checkpoints.sources.opening import Source
 
 
-class Dialect(Protocol):
-    """A module of this folder. Its name is that of the file, with hyphens for underscores."""
-
-    @property
-    def Encoder(self) -> type[encoder.Encoder]: ...
+class Reader(Protocol):
+    """The module that reads a dialect."""
 
     def recognizes(self, source: Source) -> bool:
-        """Whether the config or the headers show that this is the dialect, and no other."""
+        """Returns whether the config or the headers identify this dialect beyond doubt."""
 
     def lacks(self, source: Source) -> str | None:
-        """If the tensors' names would suit this dialect, what is missing to be sure of it."""
+        """Names the missing config or metadata, if the tensor names suit this dialect but do not prove it."""
 
-    def read(self, source: Source) -> Reading:
-        """Reads headers, and raises `CheckpointError` for anything that is not understood or would be a guess.
+    def read(self, source: Source) -> ParsedCheckpoint:
+        """Parses the headers, and raises `CheckpointError` for anything that is unknown or ambiguous.
 
-        It is also called without `recognizes`, when the user names the dialect. `Entry.read` must pickle.
+        When the user names the dialect, this is called without `recognizes`. Each `Entry.read` must be picklable.
         """
 
 
-_MODULES = {each.name: importlib.import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__)}
-DIALECTS: dict[str, Dialect] = {
-    name.replace("_", "-"): module for name, module in sorted(_MODULES.items()) if hasattr(module, "recognizes")
+class Dialect(NamedTuple):
+    reader: Reader
+    Encoder: type[encoder.Encoder]
+
+
+DIALECTS = {
+    "comfyui": Dialect(comfyui_read, comfyui_write.Encoder),
+    "compressed-tensors": Dialect(compressed_tensors_read, compressed_tensors_write.Encoder),
+    "fp8": Dialect(fp8, fp8.Encoder),
+    "gguf": Dialect(gguf_read, gguf_write.Encoder),
+    "gpt-oss": Dialect(gpt_oss, gpt_oss.Encoder),
+    "mlx": Dialect(mlx, mlx.Encoder),
+    "modelopt": Dialect(modelopt_read, modelopt_write.Encoder),
+    "narrowfloat": Dialect(narrowfloat, narrowfloat.Encoder),
+    "quark": Dialect(quark_read, quark_write.Encoder),
 }

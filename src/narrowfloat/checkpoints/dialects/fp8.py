@@ -12,9 +12,15 @@ from typing import Any
 from narrowfloat import architectures
 from narrowfloat.architectures import Role
 from narrowfloat.architectures.roles import is_experts_parameter
-from narrowfloat.checkpoints.containers.interface import Spec
+from narrowfloat.checkpoints.containers.interface import TensorSpec
 from narrowfloat.checkpoints.dialects import encoder, parts
-from narrowfloat.checkpoints.dialects.interface import Model, Place, Reading, Scale, Weight
+from narrowfloat.checkpoints.dialects.interface import (
+    OutputModel,
+    OutputWeight,
+    ParsedCheckpoint,
+    StaticScale,
+    StoredScale,
+)
 from narrowfloat.checkpoints.entries import Entry
 from narrowfloat.checkpoints.sources import manifest
 from narrowfloat.checkpoints.sources.opening import AS_STORED, Source
@@ -42,7 +48,7 @@ def lacks(source: Source) -> str | None:
     return "a config.json with its weight_block_size" if has_scales else None
 
 
-def read(source: Source) -> Reading:
+def read(source: Source) -> ParsedCheckpoint:
     config = parts.quantization_config(source)
     for key, known in (
         ("quant_method", _METHODS),
@@ -69,7 +75,7 @@ def read(source: Source) -> Reading:
             entries[f"{module}.input_scale"], activations = parts.scale_entry(source, name), schemes.fp8_tensor
         entries[f"{module}.weight"] = _entry(source, elements, scales, block, activations)
     parts.refuse_surplus(source, entries, (*_INPUT_SCALES, "qscale_weight", "output_scale", "kv_scale", "q_scale"))
-    return Reading(entries, kv_cache=kv_cache)
+    return ParsedCheckpoint(entries, kv_cache=kv_cache)
 
 
 def _is_quantized(source: Source, name: str) -> bool:
@@ -144,22 +150,22 @@ def _dynamic_activations(block: Block, are_powers_of_two: bool) -> Scheme:
 
 
 class Encoder(encoder.Encoder):
-    def schemes(self, weight: Weight) -> Sequence[Scheme]:
+    def schemes(self, weight: OutputWeight) -> Sequence[Scheme]:
         is_expert = weight.role in (Role.EXPERT, Role.STACKED_EXPERTS)
         if weight.scheme == schemes.mxfp4 and is_expert and parts.has_whole_blocks(weight, schemes.mxfp4):
             return (schemes.mxfp4,)
         return _schemes(weight.scheme)
 
-    def place(self, scale: Scale) -> Place | None:
+    def stored_scale(self, scale: StaticScale) -> StoredScale | None:
         if scale.spec.size != 1:
             return None
         if not scale.name.endswith(".input_scale"):
-            return Place(scale.name, Spec(scale.spec.dtype, ()))
+            return StoredScale(scale.name, TensorSpec(scale.spec.dtype, ()))
         if scale.weight and scale.weight.activations == schemes.fp8_tensor:
-            return Place(f"{scale.weight.module}.activation_scale", Spec(scale.spec.dtype, ()))
+            return StoredScale(f"{scale.weight.module}.activation_scale", TensorSpec(scale.spec.dtype, ()))
         return None
 
-    def documents(self, model: Model) -> dict[str, dict[str, Any]]:
+    def documents(self, model: OutputModel) -> dict[str, dict[str, Any]]:
         block = _block_of(model)
         config: dict[str, Any] = {
             "quant_method": "fp8",
@@ -174,18 +180,20 @@ class Encoder(encoder.Encoder):
             config["expert_dtype"] = "fp4"
         return {manifest.CONFIG: {**self.config, "quantization_config": config}}
 
-    def records_calibration(self, model: Model) -> bool:
+    def records_calibration(self, model: OutputModel) -> bool:
         has_cache_scales = any(not scale.name.endswith(".input_scale") for scale in model.scales)
         implied = (None, _dynamic_activations(_block_of(model), has_exponents(model)))
         return model.kv_cache in (None, schemes.fp8_tensor if has_cache_scales else None) and (
             _is_static(model) or all(each.activations in implied and not each.has_input_scale for each in model.weights)
         )
 
-    def specs(self, weight: Weight) -> dict[str, Spec]:
+    def specs(self, weight: OutputWeight) -> dict[str, TensorSpec]:
         elements = parts.elements_spec(weight)
         return {
-            weight.name: Spec("I8", elements.shape) if weight.scheme == schemes.mxfp4 else elements,
-            f"{weight.name}_scale_inv": Spec(SAFETENSORS_NAMES[weight.scheme.scale], parts.scales_spec(weight).shape),
+            weight.name: TensorSpec("I8", elements.shape) if weight.scheme == schemes.mxfp4 else elements,
+            f"{weight.name}_scale_inv": TensorSpec(
+                SAFETENSORS_NAMES[weight.scheme.scale], parts.scales_spec(weight).shape
+            ),
         }
 
 
@@ -199,7 +207,7 @@ def _schemes(wish: Scheme) -> list[Scheme]:
     return [*blocked, *(_scheme(dtypes.float8_e4m3fn, _WHOLE, scale) for scale in parts.ORDINARY_SCALES)]
 
 
-def _block_of(model: Model) -> Block:
+def _block_of(model: OutputModel) -> Block:
     found = {weight.scheme.block: weight for weight in model.weights if weight.scheme != schemes.mxfp4}
     if len(found) > 1:
         one, other, *_ = found.values()
@@ -211,15 +219,15 @@ def _block_of(model: Model) -> Block:
     return next(iter(found), schemes.fp8_block.block)
 
 
-def _is_static(model: Model) -> bool:
+def _is_static(model: OutputModel) -> bool:
     return all(weight.has_input_scale for weight in model.weights)
 
 
-def has_exponents(model: Model) -> bool:
+def has_exponents(model: OutputModel) -> bool:
     return all(weight.has_exponents or weight.scheme.scale == _E8M0 for weight in model.weights)
 
 
-def _kept_modules(model: Model) -> list[str]:
+def _kept_modules(model: OutputModel) -> list[str]:
     """A tied head is among them, though it is not in the checkpoint."""
     kept = dict.fromkeys([] if any(weight.role is Role.HEAD for weight in model.weights) else ["lm_head"])
     for layer in model.kept:

@@ -12,9 +12,9 @@ from typing import Any
 
 from narrowfloat.architectures import Role
 from narrowfloat.architectures.roles import is_experts_parameter
-from narrowfloat.checkpoints.containers.interface import Spec
+from narrowfloat.checkpoints.containers.interface import TensorSpec
 from narrowfloat.checkpoints.dialects import encoder, parts
-from narrowfloat.checkpoints.dialects.interface import Model, Reading, Weight
+from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight, ParsedCheckpoint
 from narrowfloat.checkpoints.entries import Entry, plain_entry
 from narrowfloat.checkpoints.sources import manifest
 from narrowfloat.checkpoints.sources.opening import AS_STORED, Source
@@ -59,7 +59,7 @@ def lacks(source: Source) -> str | None:
     return None
 
 
-def read(source: Source) -> Reading:
+def read(source: Source) -> ParsedCheckpoint:
     entries: dict[str, Entry] = {}
     is_original = False
     for hub, original in dict.fromkeys(match.groups() for match in _parts(source)):
@@ -71,7 +71,7 @@ def read(source: Source) -> Reading:
     if not entries:
         raise CheckpointError(f"{source.path} has no experts in blocks, so it is not in the gpt-oss dialect")
     if not is_original:
-        return Reading(entries)
+        return ParsedCheckpoint(entries)
     joined = []
     for name, tensor in source.tensors.items():
         if _BLOCK.fullmatch(name) and name.endswith((".attn.qkv.weight", ".attn.qkv.bias")):
@@ -80,7 +80,9 @@ def read(source: Source) -> Reading:
         elif (renamed := _hub_name(name)) != name:
             entries[renamed] = plain_entry(name, tensor)
     config = source.config
-    return Reading(entries, joined, config=_hub_config(config) if config and "model_type" not in config else None)
+    return ParsedCheckpoint(
+        entries, joined, config=_hub_config(config) if config and "model_type" not in config else None
+    )
 
 
 def _parts(source: Source) -> Iterator[re.Match[str]]:
@@ -153,7 +155,7 @@ def _hub_config(original: Mapping[str, Any]) -> dict[str, Any]:
 class Encoder(encoder.Encoder):
     ROLES = (Role.STACKED_EXPERTS,)
 
-    def schemes(self, weight: Weight) -> Sequence[Scheme]:
+    def schemes(self, weight: OutputWeight) -> Sequence[Scheme]:
         is_stack = len(weight.shape) == 3 and is_experts_parameter(weight.module)
         is_known = self.architecture.model_type in (
             None,
@@ -161,15 +163,18 @@ class Encoder(encoder.Encoder):
         )  # or a reader would take another model's to be turned
         return (mxfp4,) if is_stack and is_known and parts.has_whole_blocks(weight, mxfp4) else ()
 
-    def documents(self, model: Model) -> dict[str, dict[str, Any]]:
+    def documents(self, model: OutputModel) -> dict[str, dict[str, Any]]:
         kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
         config = {"quant_method": _METHOD, "modules_to_not_convert": [*kept, *kept_experts(model)]}
         return {manifest.CONFIG: {**self.config, "quantization_config": config}}
 
-    def specs(self, weight: Weight) -> dict[str, Spec]:
+    def specs(self, weight: OutputWeight) -> dict[str, TensorSpec]:
         shape = weight.scales_shape
-        return {f"{weight.module}_blocks": Spec("U8", (*shape, 16)), f"{weight.module}_scales": Spec("U8", shape)}
+        return {
+            f"{weight.module}_blocks": TensorSpec("U8", (*shape, 16)),
+            f"{weight.module}_scales": TensorSpec("U8", shape),
+        }
 
 
-def kept_experts(model: Model) -> dict[str, None]:
+def kept_experts(model: OutputModel) -> dict[str, None]:
     return {layer.name.rpartition(".")[0]: None for layer in model.kept if is_experts_parameter(layer.name)}

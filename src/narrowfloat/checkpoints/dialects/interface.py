@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from narrowfloat.architectures import Role
-from narrowfloat.checkpoints.containers.interface import Spec
+from narrowfloat.checkpoints.containers.interface import TensorSpec
 from narrowfloat.checkpoints.entries import Entry
-from narrowfloat.checkpoints.global_scales import Form
+from narrowfloat.checkpoints.global_scales import ScaleConvention
 from narrowfloat.checkpoints.layers import Layer
 from narrowfloat.formats.schemes import Scheme
 from narrowfloat.formats.transforms import Hadamard
@@ -24,7 +24,7 @@ SCALE_NAME = re.compile(r"\.(input|k|v)_scale$")
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParsedCheckpoint:
     """What a dialect makes of a checkpoint. Stored tensors that it does not mention stand for themselves.
 
     Attributes:
@@ -49,14 +49,14 @@ class Reading:
 
 
 @dataclass(frozen=True, slots=True)
-class Weight:
+class OutputWeight:
     """A quantized weight that is to be written.
 
     Attributes:
         per_matrix: whether a scale that would span the tensor is one for each expert instead.
         activations: how the module's input is to be quantized, if it is.
         has_input_scale: whether that has a fixed scale (for NVFP4, a fixed tensor scale), which is written too.
-        form: the one that its tensor scale has in the source.
+        convention: the one that its tensor scale has in the source.
         has_exponents: whether its scales are known to be powers of two, though of an ordinary dtype.
         exact_tensor_scale: the multiplier, if the dialect's form would round it and the header is to keep it.
     """
@@ -70,7 +70,7 @@ class Weight:
     per_matrix: bool = False
     activations: Scheme | None = None
     has_input_scale: bool = False
-    form: Form = "multiplier"
+    convention: ScaleConvention = "multiplier"
     has_exponents: bool = False
     exact_tensor_scale: float | None = None
 
@@ -89,7 +89,7 @@ class Weight:
 
 
 @dataclass(frozen=True, slots=True)
-class Scale:
+class StaticScale:
     """The scale of a module's activations, with that module's `weight`, or of a cache. `spec` is the source's.
 
     Attributes:
@@ -98,26 +98,26 @@ class Scale:
     """
 
     name: str
-    spec: Spec
-    form: Form
-    weight: Weight | None
+    spec: TensorSpec
+    convention: ScaleConvention
+    weight: OutputWeight | None
     kv_cache: Scheme | None = None
     has_projection: bool = False
 
 
-class Place(NamedTuple):
-    """Where a `Scale` goes. `spec` has as many elements, of a float dtype."""
+class StoredScale(NamedTuple):
+    """Where a `StaticScale` goes. `spec` has as many elements, of a float dtype."""
 
     name: str
-    spec: Spec
-    form: Form = "multiplier"
+    spec: TensorSpec
+    convention: ScaleConvention = "multiplier"
 
 
 @dataclass(frozen=True)
-class Model:
+class OutputModel:
     """All that is to be written, as the headers describe it."""
 
-    weights: list[Weight]
+    weights: list[OutputWeight]
     kept: list[Layer]
-    scales: list[Scale] = field(default_factory=list)  # those that have a `Place`
+    scales: list[StaticScale] = field(default_factory=list)  # those that have a `StoredScale`
     kv_cache: Scheme | None = None

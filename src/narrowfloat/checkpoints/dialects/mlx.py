@@ -6,7 +6,7 @@ Only experts can have a tensor scale, `p.global_scale`, which is an amax. mlx-lm
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,11 +19,12 @@ from narrowfloat.architectures.roles import QUANTIZED_BY_DEFAULT, is_experts_par
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints import layers
 from narrowfloat.checkpoints.containers import safetensors
-from narrowfloat.checkpoints.containers.interface import Data, Spec, Tensor, Writer
+from narrowfloat.checkpoints.containers.interface import Data, Tensor, TensorSpec, Writer
 from narrowfloat.checkpoints.dialects import encoder, parts
-from narrowfloat.checkpoints.dialects.interface import Model, Reading, Weight
+from narrowfloat.checkpoints.dialects.file_layout import FileLayout
+from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight, ParsedCheckpoint
 from narrowfloat.checkpoints.entries import Entry, plain_entry
-from narrowfloat.checkpoints.global_scales import Factor, Form
+from narrowfloat.checkpoints.global_scales import GlobalScale, ScaleConvention
 from narrowfloat.checkpoints.sources import manifest
 from narrowfloat.checkpoints.sources.opening import RESTORE, Source
 from narrowfloat.errors import CheckpointError
@@ -52,7 +53,7 @@ def lacks(source: Source) -> str | None:
     return "'quantization' in config.json" if any(each and each.spec.dtype == "U32" for each in weights) else None
 
 
-def read(source: Source) -> Reading:
+def read(source: Source) -> ParsedCheckpoint:
     config = source.config or {}
     settings, architecture = config.get("quantization") or {}, architectures.find(config)
     if settings.get("mode", "affine") not in ("affine", *_SCHEMES):
@@ -72,17 +73,17 @@ def read(source: Source) -> Reading:
             parts.stored(source, f"{stacks[expert]}.scales", f"{stacks[expert]}.weight")
         entries[name] = replace(entries.get(name) or plain_entry(name, tensors[name]), parts=())
     if config.get("quantize_activations"):
-        for layer in layers.classify({name: Spec("F32", entry.shape) for name, entry in entries.items()}, config):
+        for layer in layers.classify({name: TensorSpec("F32", entry.shape) for name, entry in entries.items()}, config):
             if layer.module in modes and layer.is_matrix and layer.role not in (Role.EMBEDDING, Role.EXPERT):
                 entries[layer.name] = replace(entries[layer.name], activations=_SCHEMES[modes[layer.module]])
     markers = source.tensors.keys() - tensors.keys()
     if "mlx" in architecture.dialect_names:
-        return Reading(entries, markers)
+        return ParsedCheckpoint(entries, markers)
     caveat = (
         f"Tensors keep the names and values that they have in MLX. mlx-lm was not tried with "
         f"{architecture.model_type}, so check that the new loader finds them all."
     )
-    return Reading(entries, markers, caveats=partial(tuple, [caveat]), foreign_layout=_foreign_layout(tensors))
+    return ParsedCheckpoint(entries, markers, caveats=partial(tuple, [caveat]), foreign_layout=_foreign_layout(tensors))
 
 
 def _mode(source: Source, module: str, override: Any) -> str:
@@ -128,7 +129,7 @@ def _experts_apart(
             if len(shape) != 3 or tensor.spec.shape[:1] != shape[:1]:
                 raise CheckpointError(f"{source.path}: {name!r}, {tensor.spec.shape}, is not a stack of {shape[:1]}")
             del tensors[name]
-            spec, last = Spec(tensor.spec.dtype, tensor.spec.shape[1:]), architecture.expert_projections
+            spec, last = TensorSpec(tensor.spec.dtype, tensor.spec.shape[1:]), architecture.expert_projections
             for index in range(shape[0]):
                 expert = f"{block}.experts.{index}.{last[_PROJECTIONS.index(projection)]}"
                 if f"{expert}.{part}" in tensors:
@@ -164,26 +165,28 @@ def _foreign_layout(tensors: Mapping[str, Tensor]) -> str:
 class Encoder(encoder.Encoder):
     ROLES = (*QUANTIZED_BY_DEFAULT, Role.STACKED_EXPERTS)
 
-    def schemes(self, weight: Weight) -> Sequence[Scheme]:
-        is_switched = self._in_stack(weight.name) or (len(weight.shape) == 3 and ".switch_mlp." in weight.name)
+    def schemes(self, weight: OutputWeight) -> Sequence[Scheme]:
+        is_switched = self.file_layout.stack_position(weight.name) or (
+            len(weight.shape) == 3 and ".switch_mlp." in weight.name
+        )
         held = [*([schemes.nvfp4] if is_switched else []), *_SCHEMES.values()]
         return [each for each in held if parts.has_whole_blocks(weight, each)]
 
     def for_quantizing(self, scheme: Scheme) -> Scheme:
         return _ONE_LEVEL if scheme == schemes.nvfp4 else scheme
 
-    def form(self, weight: Weight) -> Form:
+    def scale_convention(self, weight: OutputWeight) -> ScaleConvention:
         return "amax"
 
-    def documents(self, model: Model) -> dict[str, dict[str, Any]]:
+    def documents(self, model: OutputModel) -> dict[str, dict[str, Any]]:
         held: dict[str, dict[str, Any]] = {}  # by stored module: each member's scheme and shape
         for name, kind in (
             *((each.name, (each.scheme, each.shape)) for each in model.weights),
-            *((each.name, each.spec) for each in model.kept if self._in_stack(each.name)),
+            *((each.name, each.spec) for each in model.kept if self.file_layout.stack_position(each.name)),
         ):
-            held.setdefault(self.stored_name(name).removesuffix(".weight"), {})[name] = kind
+            held.setdefault(self.file_layout.stored_name(name).removesuffix(".weight"), {})[name] = kind
         for module, members in held.items():
-            indexes = {found[1] for name in members if (found := self._in_stack(name))}
+            indexes = {found[1] for name in members if (found := self.file_layout.stack_position(name))}
             if len(set(members.values())) > 1 or indexes != set(range(len(indexes))):
                 raise CheckpointError(
                     f"MLX holds a block's experts in one tensor, {module!r}, but some are missing or differ in scheme "
@@ -194,50 +197,62 @@ class Encoder(encoder.Encoder):
         settings = _settings(default)
         for weight in model.weights:
             if weight.scheme != default:
-                settings[self.stored_name(weight.name).removesuffix(".weight")] = _settings(weight.scheme)
+                settings[self.file_layout.stored_name(weight.name).removesuffix(".weight")] = _settings(weight.scheme)
         config = {key: value for key, value in self.config.items() if key != "quantize_activations"}
         config |= {key: value for key, value in _older_keys(config).items() if config.get(key) is None}
         config |= {"quantization": settings, "quantization_config": settings}
         return {manifest.CONFIG: config | ({"quantize_activations": True} if _quantizes_inputs(model) else {})}
 
-    def records_calibration(self, model: Model) -> bool:
+    def records_calibration(self, model: OutputModel) -> bool:
         return super().records_calibration(model) or (model.kv_cache is None and _quantizes_inputs(model))
 
-    def notes(self, model: Model) -> Iterator[str]:
+    def notes(self, model: OutputModel) -> Iterator[str]:
         if any(each.scheme == _ONE_LEVEL for each in model.weights):
             yield (
                 "NVFP4 is stored without a tensor scale, as is usual in MLX, so blocks whose values are all below 0.1 "
                 "get coarse scales."
             )
 
-    def specs(self, weight: Weight) -> dict[str, Spec]:
+    def specs(self, weight: OutputWeight) -> dict[str, TensorSpec]:
         *leading, width = weight.shape
         specs = {
-            weight.name: Spec("U32", (*leading, width * weight.scheme.element.bits // 32)),
-            f"{weight.module}.scales": Spec("U8", weight.scales_shape),
+            weight.name: TensorSpec("U32", (*leading, width * weight.scheme.element.bits // 32)),
+            f"{weight.module}.scales": TensorSpec("U8", weight.scales_shape),
         }
         if weight.scheme.tensor_scaled:
-            specs[f"{weight.module}.global_scale"] = Spec("F32", weight.shape[:-2])
+            specs[f"{weight.module}.global_scale"] = TensorSpec("F32", weight.shape[:-2])
         return specs
 
-    def encode(self, weight: Weight, value: Quantized, tensor_scale: Factor | None) -> Mapping[str, Data]:
+    def encode(self, weight: OutputWeight, value: Quantized, tensor_scale: GlobalScale | None) -> Mapping[str, Data]:
         for_each = tensor_scale and replace(
             tensor_scale, values=np.broadcast_to(tensor_scale.values, weight.shape[:-2])
         )
         return super().encode(weight, value, for_each)
 
+    @property
+    def file_layout(self) -> "_StackedExperts":
+        return _StackedExperts(self.stem, _metadata, expert_projections=self.architecture.expert_projections)
+
+
+def _metadata(weights: Sequence[OutputWeight]) -> dict[str, str]:
+    return {"format": "mlx"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _StackedExperts(FileLayout):
+    """Writes the experts of a block, which are encoded one at a time, as slices of one `switch_mlp` tensor."""
+
+    expert_projections: Sequence[str] | None
+
     def stored_name(self, name: str) -> str:
-        return found[0] if (found := self._in_stack(name)) else name
+        return found[0] if (found := self.stack_position(name)) else name
 
-    def headers(self, model: Model, shards: Sequence[tuple[Mapping[str, Spec], Sequence[Weight]]]) -> list[Any]:
-        return [{"format": "mlx"}] * len(shards)
-
-    def writer(self, path: Path, specs: Mapping[str, Spec], header: Any) -> Writer:
+    def writer(self, path: Path, specs: Mapping[str, TensorSpec], header: Any) -> Writer:
         stored, stacks = {}, dict[str, dict[int, str]]()
         for name, spec in specs.items():
-            if found := self._in_stack(name):
+            if found := self.stack_position(name):
                 (members := stacks.setdefault(found[0], {}))[found[1]] = name
-                stored[found[0]] = Spec(spec.dtype, (len(members), *spec.shape))
+                stored[found[0]] = TensorSpec(spec.dtype, (len(members), *spec.shape))
             else:
                 stored[name] = spec
         writer = safetensors.Writer(path, stored, header)
@@ -245,9 +260,9 @@ class Encoder(encoder.Encoder):
             writer.divide(stack, [members[index] for index in range(len(members))])
         return writer
 
-    def _in_stack(self, name: str) -> tuple[str, int] | None:
+    def stack_position(self, name: str) -> tuple[str, int] | None:
         """For a tensor of one expert, the stack that holds it and its index there."""
-        projections = self.architecture.expert_projections
+        projections = self.expert_projections
         if not (projections and (match := _EXPERT.fullmatch(name)) and match[3] in projections):
             return None
         return f"{match[1]}.switch_mlp.{_PROJECTIONS[projections.index(match[3])]}.{match[4]}", int(match[2])
@@ -265,7 +280,7 @@ def _older_keys(config: Mapping[str, Any]) -> dict[str, Any]:
     return keys
 
 
-def _quantizes_inputs(model: Model) -> bool:
+def _quantizes_inputs(model: OutputModel) -> bool:
     """`quantize_activations` is for all linear layers or none: each in its weight's scheme, and without a bias."""
     kept = {layer.name for layer in model.kept}
     return any(each.activations for each in model.weights) and all(

@@ -5,7 +5,7 @@ docs/files.md specifies it. The schema only ever grows.
 
 import json
 import re
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -20,12 +20,19 @@ from narrowfloat.arrays.description import Description, describe, part_names, re
 from narrowfloat.arrays.quantized import Quantized, assemble
 from narrowfloat.backends.interface import Buffer
 from narrowfloat.checkpoints.containers import safetensors
-from narrowfloat.checkpoints.containers.interface import Data, File, Spec, Tensor
+from narrowfloat.checkpoints.containers.interface import Data, File, Tensor, TensorSpec
 from narrowfloat.checkpoints.dialects import encoder
-from narrowfloat.checkpoints.dialects.interface import Model, Place, Reading, Scale, Weight
+from narrowfloat.checkpoints.dialects.file_layout import FileLayout
+from narrowfloat.checkpoints.dialects.interface import (
+    OutputModel,
+    OutputWeight,
+    ParsedCheckpoint,
+    StaticScale,
+    StoredScale,
+)
 from narrowfloat.checkpoints.dialects.parts import read_factor
 from narrowfloat.checkpoints.entries import Entry, dtype_name
-from narrowfloat.checkpoints.global_scales import Factor, Form
+from narrowfloat.checkpoints.global_scales import GlobalScale, ScaleConvention
 from narrowfloat.checkpoints.sources import manifest
 from narrowfloat.checkpoints.sources.opening import Source
 from narrowfloat.checkpoints.storage import jsonfile
@@ -38,7 +45,7 @@ from narrowfloat.ops.geometry import scales_are_per_matrix
 KEY = "narrowfloat"
 VERSION = (1, 0)
 _VERSION_TEXT = "{}.{}".format(*VERSION)
-_OTHER_FORMS: tuple[Form, ...] = ("divisor", "amax")
+_OTHER_FORMS: tuple[ScaleConvention, ...] = ("divisor", "amax")
 
 
 @dataclass(frozen=True)
@@ -46,7 +53,7 @@ class Stored:
     """A narrow tensor as it goes into a file. `specs` and `buffers` are by stored name."""
 
     description: Description
-    specs: dict[str, Spec]
+    specs: dict[str, TensorSpec]
     buffers: dict[str, Buffer]
 
 
@@ -72,15 +79,15 @@ def store(
     return result
 
 
-def _spec(part: Description, buffer: Buffer, dtypes: Container[str]) -> Spec:
+def _spec(part: Description, buffer: Buffer, dtypes: Container[str]) -> TensorSpec:
     dtype, shape = ALL_DTYPES[part["dtype"]], tuple(part["shape"])
     if part.get("transposed"):
         shape = (*shape[:-2], shape[-1], shape[-2])
     # safetensors' torch loader refuses a whole file that has FP6, or FP4 in odd rows.
     is_usable = dtype.bits >= 8 or (dtype.bits == 4 and (shape or (1,))[-1] % 2 == 0)
     if is_usable and "tiling" not in part and SAFETENSORS_NAMES.get(dtype) in dtypes:
-        return Spec(SAFETENSORS_NAMES[dtype], shape)
-    return Spec("U8", tuple(buffer.shape), opaque=True)
+        return TensorSpec(SAFETENSORS_NAMES[dtype], shape)
+    return TensorSpec("U8", tuple(buffer.shape), opaque=True)
 
 
 def file_metadata(descriptions: Mapping[str, Description]) -> dict[str, str]:
@@ -96,7 +103,7 @@ def lacks(source: Source) -> str | None:
     return f"the key {KEY!r} in its header's metadata" if has_parts else None
 
 
-def read(source: Source) -> Reading:
+def read(source: Source) -> ParsedCheckpoint:
     if not recognizes(source):
         raise CheckpointError(f"{source.path} has no key {KEY!r} in its header's metadata, so it is not in our dialect")
     entries: dict[str, Entry] = {}
@@ -108,7 +115,7 @@ def read(source: Source) -> Reading:
                 if name in entries:
                     raise CheckpointError(f"tensor {name!r} is described in {path} and also in another shard")
                 entries[name] = _entry(f"{path}: tensor {name!r}", version, description, file, checked)
-    return Reading(entries)
+    return ParsedCheckpoint(entries)
 
 
 def _parse(path: Path, file: File) -> tuple[tuple[int, int], dict[str, Any]]:
@@ -167,7 +174,7 @@ def _entry(
     )
     for form in _OTHER_FORMS:
         if t_shape is not None and (original := tensors.get(f"tensor_{form}")):
-            if original.spec != Spec("F32", t_shape):
+            if original.spec != TensorSpec("F32", t_shape):
                 raise CheckpointError(f"{what} has a tensor_{form} that is not F32 of shape {t_shape}")
             return replace(entry, factor=partial(read_factor, original, form, t_shape), form=form)
     return entry
@@ -192,49 +199,53 @@ class Encoder(encoder.Encoder):
     ROLES = (*QUANTIZED_BY_DEFAULT, Role.STACKED_EXPERTS)
     HOLDS_ANY_TENSOR = True
 
-    def schemes(self, weight: Weight) -> Sequence[Scheme]:
+    def schemes(self, weight: OutputWeight) -> Sequence[Scheme]:
         return (weight.scheme,)
 
-    def form(self, weight: Weight) -> Form:
-        return weight.form
+    def scale_convention(self, weight: OutputWeight) -> ScaleConvention:
+        return weight.convention
 
-    def place(self, scale: Scale) -> Place | None:
-        return Place(scale.name, scale.spec) if scale.form == "multiplier" else None
+    def stored_scale(self, scale: StaticScale) -> StoredScale | None:
+        return StoredScale(scale.name, scale.spec) if scale.convention == "multiplier" else None
 
-    def documents(self, model: Model) -> dict[str, dict[str, Any]]:
+    def documents(self, model: OutputModel) -> dict[str, dict[str, Any]]:
         return {manifest.CONFIG: {**self.config, "quantization_config": {"quant_method": KEY}}}
 
-    def specs(self, weight: Weight) -> dict[str, Spec]:
+    def specs(self, weight: OutputWeight) -> dict[str, TensorSpec]:
         return _store_weight(weight, _without_data(weight)).specs
 
-    def encode(self, weight: Weight, value: Quantized, tensor_scale: Factor | None) -> Mapping[str, Data]:
+    def encode(self, weight: OutputWeight, value: Quantized, tensor_scale: GlobalScale | None) -> Mapping[str, Data]:
         if tensor_scale:
             value = assemble(value, tensor_scale=tensor_scale.to("multiplier"))
         return _store_weight(weight, value, tensor_scale).buffers
 
-    def headers(self, model: Model, shards: Sequence[tuple[Mapping[str, Spec], Sequence[Weight]]]) -> Iterator[Any]:
-        for _, weights in shards:
-            descriptions = {each.name: _store_weight(each, _without_data(each)).description for each in weights}
-            yield {"format": "pt", **file_metadata(descriptions)}
+    @property
+    def file_layout(self) -> FileLayout:
+        return FileLayout(self.stem, _metadata)
 
 
-def _store_weight(weight: Weight, value: Quantized, tensor_scale: Factor | None = None) -> Stored:
+def _metadata(weights: Sequence[OutputWeight]) -> dict[str, str]:
+    descriptions = {each.name: _store_weight(each, _without_data(each)).description for each in weights}
+    return {"format": "pt", **file_metadata(descriptions)}
+
+
+def _store_weight(weight: OutputWeight, value: Quantized, tensor_scale: GlobalScale | None = None) -> Stored:
     """A tensor scale that came in another form is kept in that one too, since converting it back could change it."""
     stored = store(weight.name, value)
-    if value.tensor_scale is not None and weight.form in _OTHER_FORMS:
-        name = stored.description["parts"][f"tensor_{weight.form}"] = f"{weight.name}.tensor_{weight.form}"
-        stored.specs[name] = Spec("F32", weight.tensor_scale_shape)
+    if value.tensor_scale is not None and weight.convention in _OTHER_FORMS:
+        name = stored.description["parts"][f"tensor_{weight.convention}"] = f"{weight.name}.tensor_{weight.convention}"
+        stored.specs[name] = TensorSpec("F32", weight.tensor_scale_shape)
         stored.buffers[name] = tensor_scale and tensor_scale.values
     return stored
 
 
-def _without_data(weight: Weight) -> Quantized:
+def _without_data(weight: OutputWeight) -> Quantized:
     """What `encode` will be given, with one zero standing for all the bytes. Most layers look alike."""
     return _zeros_like(replace(weight, name=""))
 
 
 @lru_cache(256)
-def _zeros_like(weight: Weight) -> Quantized:
+def _zeros_like(weight: OutputWeight) -> Quantized:
     turned, scheme = weight.axis == -2, weight.scheme
 
     def zeros(dtype: DType, shape: tuple[int, ...]) -> Any:

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from narrowfloat.arrays.array import Array
 from narrowfloat.arrays.quantized import Quantized
-from narrowfloat.checkpoints.containers.interface import BITS, FLOATS, Spec, Tensor
-from narrowfloat.checkpoints.dialects.interface import Weight
+from narrowfloat.checkpoints.containers.interface import BITS, FLOATS, Tensor, TensorSpec
+from narrowfloat.checkpoints.dialects.interface import OutputWeight
 from narrowfloat.checkpoints.entries import Entry, dtype_name
-from narrowfloat.checkpoints.global_scales import Factor, Form
+from narrowfloat.checkpoints.global_scales import GlobalScale, ScaleConvention
 from narrowfloat.checkpoints.sources.opening import AS_STORED, RESTORE, Source
 from narrowfloat.errors import CheckpointError
 from narrowfloat.formats import dtypes
@@ -66,7 +66,7 @@ def weight_entry(
     scales: str,
     tensor_scale: str | None = None,
     *,
-    form: Form = "multiplier",
+    form: ScaleConvention = "multiplier",
     shape: tuple[int, ...] | None = None,
     activations: Scheme | None = None,
 ) -> Entry:
@@ -121,7 +121,7 @@ def weight_entry(
     )
 
 
-def scale_entry(source: Source, name: str, form: Form = "multiplier") -> Entry:
+def scale_entry(source: Source, name: str, form: ScaleConvention = "multiplier") -> Entry:
     """The scale of activations or of a cache that is stored as `name`. It reads as a multiplier."""
     tensor = _ordinary(source, name, name)
     factor = partial(read_factor, tensor, form, tensor.spec.shape)
@@ -150,8 +150,8 @@ def refuse_surplus(source: Source, entries: Mapping[str, Entry], parameters: Seq
             )
 
 
-def read_factor(tensor: Tensor, form: Form, shape: tuple[int, ...]) -> Factor:
-    return Factor(tensor.to_numpy().astype(np.float32).reshape(shape), form)
+def read_factor(tensor: Tensor, form: ScaleConvention, shape: tuple[int, ...]) -> GlobalScale:
+    return GlobalScale(tensor.to_numpy().astype(np.float32).reshape(shape), form)
 
 
 def read_multiplier(factor: Any) -> NDArray[np.float32]:
@@ -183,19 +183,19 @@ def _squeezed(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(length for length in shape if length != 1)
 
 
-def elements_spec(weight: Weight) -> Spec:
+def elements_spec(weight: OutputWeight) -> TensorSpec:
     """FP8 under its own dtype, and anything narrower as bytes."""
     element = weight.scheme.element
     if element.bits == 8:
-        return Spec(SAFETENSORS_NAMES[element], weight.shape)
-    return Spec("U8", (*weight.shape[:-1], element.row_bytes(weight.shape[-1])))
+        return TensorSpec(SAFETENSORS_NAMES[element], weight.shape)
+    return TensorSpec("U8", (*weight.shape[:-1], element.row_bytes(weight.shape[-1])))
 
 
-def scales_spec(weight: Weight, lone: tuple[int, ...] = ()) -> Spec:
+def scales_spec(weight: OutputWeight, lone: tuple[int, ...] = ()) -> TensorSpec:
     """Under their own dtype, but e8m0 as bytes. A single scale for the whole tensor has the shape `lone`."""
     scheme = weight.scheme
     shape = lone if scheme.block == (None, None) and not weight.per_matrix else weight.scales_shape
-    return Spec("U8" if scheme.scale == dtypes.float8_e8m0fnu else SAFETENSORS_NAMES[scheme.scale], shape)
+    return TensorSpec("U8" if scheme.scale == dtypes.float8_e8m0fnu else SAFETENSORS_NAMES[scheme.scale], shape)
 
 
 def scales_data(value: Quantized) -> NDArray[Any]:
@@ -204,7 +204,7 @@ def scales_data(value: Quantized) -> NDArray[Any]:
     return data
 
 
-def has_whole_blocks(weight: Weight, scheme: Scheme) -> bool:
+def has_whole_blocks(weight: OutputWeight, scheme: Scheme) -> bool:
     """Whether the rows divide into `scheme`'s blocks without a short one."""
     return weight.shape[-1] % (scheme.block[1] or 1) == 0
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from narrowfloat.architectures import Role
-from narrowfloat.checkpoints.dialects.comfyui import WEIGHT_ONLY, quantizes_input
+from narrowfloat.checkpoints.dialects.comfyui.spec import WEIGHT_ONLY
+from narrowfloat.checkpoints.dialects.comfyui.write import quantizes_input
 from narrowfloat.checkpoints.loaders.interface import PLAIN, Loader, Output, listed
 from narrowfloat.errors import option
 from narrowfloat.formats import schemes

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from narrowfloat.architectures import Architecture
 from narrowfloat.checkpoints.dialects.encoder import Encoder
-from narrowfloat.checkpoints.dialects.interface import Model, Weight
+from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight
 from narrowfloat.checkpoints.layers import Layer
 
 PLAIN = "plain"
@@ -25,8 +25,8 @@ class Output:
 
     dialect: str
     encoder: Encoder
-    model: Model
-    tensor_scale: Callable[[Weight], float | None] = lambda _: None
+    model: OutputModel
+    tensor_scale: Callable[[OutputWeight], float | None] = lambda _: None
     foreign_layout: str = ""
 
     @property
@@ -45,7 +45,7 @@ class Fault(NamedTuple):
 
     reason: str
     is_silent: bool = False
-    layers: Sequence[Weight | Layer] = ()
+    layers: Sequence[OutputWeight | Layer] = ()
 
 
 class Loader:
@@ -63,7 +63,7 @@ class Loader:
         """What goes wrong with an output in any other dialect."""
         return Fault(f"{self.NAME} does not read the {output.dialect} dialect")
 
-    def adapt(self, output: Output) -> Model:
+    def adapt(self, output: Output) -> OutputModel:
         """The model with any small change that makes this loader take it. Its weights keep their values."""
         return output.model
 
@@ -80,6 +80,6 @@ class Loader:
         return iter(())
 
 
-def listed(found: Sequence[Weight | Layer]) -> str:
+def listed(found: Sequence[OutputWeight | Layer]) -> str:
     """Names the first of some tensors, and counts the rest."""
     return repr(found[0].name) + f" and {len(found) - 1} more" * (len(found) > 1)

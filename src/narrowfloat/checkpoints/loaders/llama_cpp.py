@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from narrowfloat.checkpoints.dialects import gguf_llama, gguf_writing
-from narrowfloat.checkpoints.dialects.gguf_llama import Unsupported
+from narrowfloat.checkpoints.dialects.gguf import llama, write
+from narrowfloat.checkpoints.dialects.gguf.llama import Unsupported
 from narrowfloat.checkpoints.loaders.interface import Fault, Loader, Output, listed
 from narrowfloat.formats.schemes import nvfp4
 
@@ -17,11 +17,11 @@ class LlamaCpp(Loader):
         if not encoder.llama:
             yield Fault(f"llama.cpp cannot run this model as we write it: {encoder.why_not_llama}")
             return
-        names = gguf_writing.shapes(model)
+        names = write.shapes(model)
         required = encoder.llama.required(bool(encoder.config.get("tie_word_embeddings")))
         if missing := next((name for name in required if name not in names), None):
             yield Fault(f"llama.cpp needs the tensor {missing!r}, which the model lacks")
-        unknown = (name for name in names if not (gguf_llama.their_name(name) or encoder.is_dropped(name)))
+        unknown = (name for name in names if not (llama.their_name(name) or encoder.is_dropped(name)))
         if name := next(unknown, None):
             yield Fault(f"llama.cpp refuses the tensor {name!r}, which is no part of a Llama")
         in_mlp = (each for each in model.weights if each.scheme == nvfp4 and ".mlp." in each.name)
@@ -38,6 +38,6 @@ class LlamaCpp(Loader):
             yield "The source has no tokenizer, so llama.cpp can run the file only on token ids."
 
 
-def _encoder(output: Output) -> gguf_writing.Encoder:
-    assert isinstance(output.encoder, gguf_writing.Encoder)
+def _encoder(output: Output) -> write.Encoder:
+    assert isinstance(output.encoder, write.Encoder)
     return output.encoder

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from narrowfloat.architectures import Role
 from narrowfloat.architectures.roles import is_experts_parameter
-from narrowfloat.checkpoints.dialects.interface import Weight
+from narrowfloat.checkpoints.dialects.interface import OutputWeight
 from narrowfloat.checkpoints.layers import Layer
 from narrowfloat.checkpoints.loaders.interface import Fault, Loader, Output, listed
 
@@ -17,6 +17,6 @@ class Quark(Loader):
         model, is_gpt_oss = output.model, output.architecture.model_type == "gpt_oss"
         if found := [weight for weight in model.weights if weight.role is Role.EMBEDDING]:
             yield Fault(f"Quark loads only linear layers quantized, not the embedding {listed(found)}", True, found)
-        stacks: list[Layer | Weight] = [each for each in model.weights if len(each.shape) > 2 and not is_gpt_oss]
+        stacks: list[Layer | OutputWeight] = [each for each in model.weights if len(each.shape) > 2 and not is_gpt_oss]
         if stacks := stacks + [layer for layer in model.kept if is_experts_parameter(layer.name)]:
             yield Fault(f"Quark expects a module for each expert, not stacks such as {listed(stacks)}", True)

@@ -7,10 +7,10 @@ from typing import Any
 from narrowfloat import architectures
 from narrowfloat.architectures import Role
 from narrowfloat.checkpoints.dialects import parts
-from narrowfloat.checkpoints.dialects.compressed_tensors_config import described
+from narrowfloat.checkpoints.dialects.compressed_tensors.spec import described
 from narrowfloat.checkpoints.dialects.fp8 import has_exponents
 from narrowfloat.checkpoints.dialects.gpt_oss import kept_experts
-from narrowfloat.checkpoints.dialects.interface import Model, Weight
+from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight
 from narrowfloat.checkpoints.loaders.interface import PLAIN, Fault, Loader, Output, listed
 from narrowfloat.checkpoints.sources import manifest
 from narrowfloat.formats import dtypes, schemes
@@ -123,7 +123,7 @@ def _conversion_faults(output: Output) -> Iterator[Fault]:
         yield Fault(f"transformers cannot concatenate the quantized {listed(found)}", True, found)
 
 
-def _stacking_faults(model: Model) -> Iterator[Fault]:
+def _stacking_faults(model: OutputModel) -> Iterator[Fault]:
     if stacked := [weight for weight in model.weights if len(weight.shape) > 2]:
         reason = f"transformers decodes experts only if each has its own tensors, not stacks such as {listed(stacked)}"
         yield Fault(reason, True, stacked)
@@ -170,6 +170,6 @@ def _fp8_faults(output: Output) -> Iterator[Fault]:
         yield Fault("transformers' kernels need all experts to be FP4, or none, and then e8m0 scales throughout", True)
 
 
-def _has_short_blocks(weight: Weight) -> bool:
+def _has_short_blocks(weight: OutputWeight) -> bool:
     sides = zip(weight.shape[-2:], weight.scheme.block, strict=True)
     return any(side and length > side and length % side for length, side in sides)

@@ -9,8 +9,8 @@ from typing import Any
 from narrowfloat.architectures import Role
 from narrowfloat.checkpoints.dialects import parts
 from narrowfloat.checkpoints.dialects.gpt_oss import kept_experts
-from narrowfloat.checkpoints.dialects.interface import Model, Weight
-from narrowfloat.checkpoints.dialects.modelopt_writing import algorithm_name, implied_activations
+from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight
+from narrowfloat.checkpoints.dialects.modelopt.write import algorithm_name, implied_activations
 from narrowfloat.checkpoints.loaders.interface import PLAIN, Fault, Loader, Output, listed
 from narrowfloat.formats import dtypes, schemes
 from narrowfloat.formats.schemes import Scheme
@@ -44,7 +44,7 @@ class Vllm(Loader):
             "quark": _quark_faults,
         }[output.dialect](output)
 
-    def adapt(self, output: Output) -> Model:
+    def adapt(self, output: Output) -> OutputModel:
         """vLLM has no weight-only FP8 for Quark. Dynamic activations need no calibration, and no tensor."""
         if output.dialect != "quark":
             return output.model
@@ -70,7 +70,7 @@ class Vllm(Loader):
             yield f"{algorithm_name(first)} has servers quantize activations too, as {implied_activations(first)}."
 
 
-def _unequal_tensor_scales(output: Output) -> list[Weight]:
+def _unequal_tensor_scales(output: Output) -> list[OutputWeight]:
     """The projections that vLLM joins into one matrix with one tensor scale, though theirs differ."""
     groups = defaultdict(list)
     for weight in output.model.weights:
@@ -132,7 +132,7 @@ def _fp8_faults(output: Output) -> Iterator[Fault]:
         yield from _misaligned_blocks(output, weights)
 
 
-def _misaligned_blocks(output: Output, weights: list[Weight]) -> Iterator[Fault]:
+def _misaligned_blocks(output: Output, weights: list[OutputWeight]) -> Iterator[Fault]:
     """The blocks of a fused matrix run on from one projection into the next, so only the last may be ragged."""
     groups = defaultdict(list)
     for weight in weights:
@@ -178,7 +178,7 @@ def _quark_faults(output: Output) -> Iterator[Fault]:
         yield Fault(f"vLLM needs a module for each expert, not stacks such as {listed(found)}", False, found)
 
 
-def _is_weight_only_fp8(weight: Weight) -> bool:
+def _is_weight_only_fp8(weight: OutputWeight) -> bool:
     return weight.scheme.element.bits == 8 and weight.scheme != schemes.mxfp8 and weight.activations is None
 
 

@@ -13,16 +13,16 @@ import numpy as np
 from narrowfloat.architectures import Architecture
 from narrowfloat.backends.devices import check_device
 from narrowfloat.checkpoints import calibration_file
-from narrowfloat.checkpoints.containers.interface import DTYPE_NAMES, Spec
+from narrowfloat.checkpoints.containers.interface import DTYPE_NAMES, TensorSpec
 from narrowfloat.checkpoints.dialects import DIALECTS
 from narrowfloat.checkpoints.dialects.encoder import Encoder
-from narrowfloat.checkpoints.dialects.interface import Model, Scale, Weight
+from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight, StaticScale
 from narrowfloat.checkpoints.entries import Entry
 from narrowfloat.checkpoints.global_scales import storable
 from narrowfloat.checkpoints.layers import Layer
 from narrowfloat.checkpoints.loaders import LoaderError, Verdict, check, parse_loaders, refusal, targets
 from narrowfloat.checkpoints.loaders.interface import PLAIN, Output
-from narrowfloat.checkpoints.loading import Checkpoint, open_checkpoint
+from narrowfloat.checkpoints.loading import Checkpoint, foreign_layout, open_checkpoint
 from narrowfloat.checkpoints.pipeline import extras, planning, recoding
 from narrowfloat.checkpoints.pipeline.jobs import SHARD_BYTES, Job, Work
 from narrowfloat.checkpoints.pipeline.quantizer import Quantizer
@@ -135,7 +135,7 @@ def _run(checkpoint: Checkpoint, request: _Request, job: Job) -> Conversion:
     checkpoint, homes = extras.with_quantized_second_weights(checkpoint)
     plan = _plan(checkpoint, request)
     encoder, model = plan.verdict.output.encoder, plan.verdict.output.model
-    if homes and (encoder.IS_ONE_FILE or not encoder.IS_INDEXED):
+    if homes and (not encoder.file_layout.can_shard or not encoder.file_layout.has_index):
         raise CheckpointError(
             f"convert: {to} has no place for the second file of weights {min(homes.values())}",
             "move it out of the folder, or choose another dialect",
@@ -217,20 +217,20 @@ def _quantized(checkpoint: Checkpoint, request: _Request) -> _Plan:
     for layer in scales:
         entry, owner = entries[layer.name], layer.name.removesuffix(".input_scale") + ".weight"
         has_projection = f"{layer.name.removesuffix('_scale')}_proj.weight" in entries
-        scale = Scale(layer.name, layer.spec, entry.form, weights.get(owner), checkpoint.kv_cache, has_projection)
-        if place := encoder.place(scale):
+        scale = StaticScale(layer.name, layer.spec, entry.form, weights.get(owner), checkpoint.kv_cache, has_projection)
+        if place := encoder.stored_scale(scale):
             placed.append(scale)
             steps.append(MoveScale(entry, layer.name, place))
         else:
             homeless[layer.name] = factor_of(entry)
     with_inputs = {scale.weight.name for scale in placed if scale.weight}
-    model = Model(
+    model = OutputModel(
         [replace(weight, has_input_scale=name in with_inputs) for name, weight in weights.items()],
         kept,
         placed,
         checkpoint.kv_cache,
     )
-    layout = checkpoint._reading.foreign_layout if request.to != checkpoint.dialect else ""
+    layout = foreign_layout(checkpoint) if request.to != checkpoint.dialect else ""
     output = Output(request.to, encoder, model, lambda each: _tensor_scale(kept_scales.get(each.name)), layout)
     verdict = check(output, request.loaders)
     model, documents = verdict.output.model, planning.documents(checkpoint, verdict)
@@ -250,14 +250,14 @@ def _tensor_scale(entry: Entry | None) -> float | None:
     return float((entry.factor().to("multiplier") if entry.factor else entry.read().tensor_scale).item())
 
 
-def _rounded_tensor_scale(entry: Entry, weight: Weight) -> float | None:
+def _rounded_tensor_scale(entry: Entry, weight: OutputWeight) -> float | None:
     """A matrix's tensor scale, if storing it as a divisor would not give it back."""
     if entry.scheme != weight.scheme or len(weight.shape) > 2 or (exact := _tensor_scale(entry)) is None:
         return None
     return exact if float(storable(np.array(exact, np.float32), "divisor").to("multiplier")) != exact else None
 
 
-def _has_unequal_tensor_scales(architecture: Architecture, group: list[Weight], entries: list[Entry]) -> bool:
+def _has_unequal_tensor_scales(architecture: Architecture, group: list[OutputWeight], entries: list[Entry]) -> bool:
     """Whether some that are known to be fused differ in their tensor scales."""
     if len(group) == 1:
         return False
@@ -276,17 +276,17 @@ def _holds_none(checkpoint: Checkpoint, to: str, encoder: Encoder) -> str:
     )
 
 
-def _has_exponents(entry: Entry, weight: Weight) -> bool:
+def _has_exponents(entry: Entry, weight: OutputWeight) -> bool:
     """DeepSeek stores its ue8m0 scales as floats. They are looked at only if the activations suggest that."""
     is_kept = (entry.scheme, entry.transform) == (weight.scheme, weight.transform) and not weight.scheme.scale.is_narrow
     is_likely = weight.activations is not None and weight.activations.scale == dtypes.float8_e8m0fnu
     return is_kept and is_likely and recoding.has_power_of_two_scales(entry.read())
 
 
-def _weight(checkpoint: Checkpoint, layer: Layer) -> Weight:
+def _weight(checkpoint: Checkpoint, layer: Layer) -> OutputWeight:
     entry = checkpoint.entries[layer.name]
     assert entry.scheme
-    return Weight(
+    return OutputWeight(
         layer.name,
         entry.shape,
         entry.scheme,
@@ -300,10 +300,10 @@ def _weight(checkpoint: Checkpoint, layer: Layer) -> Weight:
     )
 
 
-def _target(encoder: Encoder, request: _Request, source: Weight) -> Weight | None:
+def _target(encoder: Encoder, request: _Request, source: OutputWeight) -> OutputWeight | None:
     """`source` as the dialect will hold it; None if it is to be expanded."""
 
-    def choices(weight: Weight) -> Sequence[Scheme]:
+    def choices(weight: OutputWeight) -> Sequence[Scheme]:
         if request.scheme is None:
             return planning.schemes_for(encoder, weight)
         wishes = dict.fromkeys([request.scheme, encoder.for_quantizing(request.scheme)])
@@ -333,9 +333,11 @@ def _target(encoder: Encoder, request: _Request, source: Weight) -> Weight | Non
     return planning.to_be_quantized(encoder, replace(source, scheme=best)) if best else None
 
 
-def _groups(architecture: Architecture, weights: Iterable[Weight], entries: Mapping[str, Entry]) -> list[list[Weight]]:
+def _groups(
+    architecture: Architecture, weights: Iterable[OutputWeight], entries: Mapping[str, Entry]
+) -> list[list[OutputWeight]]:
     """Returns the weights that will share each tensor scale. Those of a group are all converted in the same way."""
-    groups: dict[object, list[Weight]] = {}
+    groups: dict[object, list[OutputWeight]] = {}
     for weight in weights:
         key: object = weight.name
         if weight.scheme.tensor_scaled and len(weight.shape) == 2:
@@ -348,7 +350,7 @@ def _groups(architecture: Architecture, weights: Iterable[Weight], entries: Mapp
     return list(groups.values())
 
 
-def _weights_step(request: _Request, weights: list[Weight], entries: list[Entry], is_redone: bool) -> Step:
+def _weights_step(request: _Request, weights: list[OutputWeight], entries: list[Entry], is_redone: bool) -> Step:
     source, target = entries[0].scheme, weights[0].scheme
     assert source
     is_redone = is_redone or entries[0].transform != weights[0].transform
@@ -377,7 +379,7 @@ def _plain(checkpoint: Checkpoint, request: _Request) -> _Plan:
             steps.append(_expand(checkpoint, layer, dtype) if is_expanded else Copy(entry, layer))
     encoder = Encoder(_with_dtype(config, dtype, not planning.is_diffusers(config)) if config else {}, dtype, {})
     encoder.stem = checkpoint.source.weights_stem
-    output = Output(PLAIN, encoder, Model([], []), foreign_layout=checkpoint._reading.foreign_layout)
+    output = Output(PLAIN, encoder, OutputModel([], []), foreign_layout=foreign_layout(checkpoint))
     verdict = check(output, request.loaders)
     notes = [f"{n_dropped} scales of activations and caches have no use here, and were left out."] if n_dropped else []
     return _Plan(verdict, steps, planning.documents(checkpoint, verdict), notes)
@@ -387,7 +389,7 @@ def _expand(checkpoint: Checkpoint, layer: Layer, dtype: DType) -> Expand:
     entry = checkpoint.entries[layer.name]
     name, turned = checkpoint.unquantized(layer.name)
     shape = (*entry.shape[:-2], entry.shape[-1], entry.shape[-2]) if turned else entry.shape
-    return Expand(entry, Layer(name, Spec(DTYPE_NAMES[dtype.name], shape), layer.role), layer.name, turned)
+    return Expand(entry, Layer(name, TensorSpec(DTYPE_NAMES[dtype.name], shape), layer.role), layer.name, turned)
 
 
 def _with_dtype(config: dict[str, Any], dtype: DType, is_top: bool = True) -> dict[str, Any]:

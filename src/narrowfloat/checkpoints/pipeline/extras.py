@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from narrowfloat.checkpoints import containers, layers
+from narrowfloat.checkpoints import containers, layers, loading
 from narrowfloat.checkpoints.containers.interface import File
 from narrowfloat.checkpoints.dialects import narrowfloat
 from narrowfloat.checkpoints.layers import Layer
@@ -59,7 +59,7 @@ def embedded_files(checkpoint: Checkpoint) -> dict[str, bytes]:
     companions = checkpoint.source.companions
     if any(map(filenames.is_vocabulary, companions)):
         return {}
-    return {name: content for name, content in checkpoint._reading.embedded_files().items() if name not in companions}
+    return {name: content for name, content in loading.embedded_files(checkpoint).items() if name not in companions}
 
 
 def notes_on_left_out(left_out: Mapping[str, str]) -> Iterator[str]:

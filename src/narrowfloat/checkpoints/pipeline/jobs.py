@@ -15,9 +15,9 @@ from typing import Any
 import narrowfloat
 from narrowfloat.architectures import Role
 from narrowfloat.architectures.names import natural_order
-from narrowfloat.checkpoints.containers.interface import Spec
+from narrowfloat.checkpoints.containers.interface import TensorSpec
 from narrowfloat.checkpoints.dialects.encoder import Encoder
-from narrowfloat.checkpoints.dialects.interface import Model
+from narrowfloat.checkpoints.dialects.interface import OutputModel
 from narrowfloat.checkpoints.pipeline import tasks
 from narrowfloat.checkpoints.pipeline.report import TensorReport
 from narrowfloat.checkpoints.pipeline.steps import Step
@@ -35,7 +35,7 @@ class _Shard:
     """One file: the steps that fill it and the tensors that they will write. It depends on no other shard."""
 
     steps: list[Step] = field(default_factory=list)
-    specs: dict[str, Spec] = field(default_factory=dict)
+    specs: dict[str, TensorSpec] = field(default_factory=dict)
     nbytes: int = 0
     name: str = ""
     header: Any = None
@@ -52,7 +52,7 @@ class Work:
     """
 
     encoder: Encoder
-    model: Model
+    model: OutputModel
     steps: Sequence[Step]
     documents: Mapping[str, dict[str, Any]]
     generated_files: Mapping[str, bytes] = field(default_factory=dict)
@@ -130,7 +130,7 @@ class Job:
             for name, content in work.generated_files.items():
                 (result / name).parent.mkdir(exist_ok=True)
                 (result / name).write_bytes(content)
-            if len(listed) > 1 and encoder.IS_INDEXED:
+            if len(listed) > 1 and encoder.file_layout.has_index:
                 jsonfile.write_object(result / f"{encoder.stem}.safetensors.index.json", _index(encoder, listed))
             for name, document in documents.items():
                 jsonfile.write_object(result / name, document)
@@ -144,8 +144,10 @@ def _split(work: Work, max_bytes: int) -> list[_Shard]:
     encoder, steps, shards = work.encoder, work.steps, [_Shard()]
     names: set[str] = set()
     all_specs = [step.specs(encoder) for step in steps]
-    last_step = {encoder.stored_name(name): index for index, specs in enumerate(all_specs) for name in specs}
-    open_until = len(steps) if encoder.IS_ONE_FILE else 0  # the last step that has to be in this shard
+    last_step = {
+        encoder.file_layout.stored_name(name): index for index, specs in enumerate(all_specs) for name in specs
+    }
+    open_until = len(steps) if not encoder.file_layout.can_shard else 0  # the last step that has to be in this shard
     for index, (step, specs) in enumerate(zip(steps, all_specs, strict=True)):
         if twice := names.intersection(specs):
             raise CheckpointError(f"the output would have two tensors named {min(twice)!r}", "rename or exclude one")
@@ -153,16 +155,16 @@ def _split(work: Work, max_bytes: int) -> list[_Shard]:
         nbytes = sum(spec.nbytes for spec in specs.values())
         if index > open_until and shards[-1].nbytes + nbytes > max_bytes:
             shards.append(_Shard())
-        open_until = max([open_until, *(last_step[encoder.stored_name(name)] for name in specs)])
+        open_until = max([open_until, *(last_step[encoder.file_layout.stored_name(name)] for name in specs)])
         shards[-1].steps.append(step)
         shards[-1].specs.update(specs)
         shards[-1].nbytes += nbytes
-    file_names = [*encoder.file_names(len(shards)), *work.second_files]
+    file_names = [*encoder.file_layout.file_names(len(shards)), *work.second_files]
     for own_steps in work.second_files.values():
         specs = {name: spec for step in own_steps for name, spec in step.specs(encoder).items()}
         shards.append(_Shard(list(own_steps), specs, sum(spec.nbytes for spec in specs.values())))
     contents = [(shard.specs, [weight for step in shard.steps for weight in step.weights]) for shard in shards]
-    for shard, name, header in zip(shards, file_names, encoder.headers(work.model, contents), strict=True):
+    for shard, name, header in zip(shards, file_names, encoder.file_layout.headers(work.model, contents), strict=True):
         shard.name, shard.header = name, header
     return shards
 
@@ -175,7 +177,7 @@ def _write(
     Until then its name is this call's alone, because a cluster may run a task twice.
     """
     temporary, reports = scratch / f"{shard.name}.{secrets.token_hex(4)}{locks.UNFINISHED}", []
-    with encoder.writer(temporary, shard.specs, shard.header) as file:
+    with encoder.file_layout.writer(temporary, shard.specs, shard.header) as file:
         for step in shard.steps:
             for report in step.run(encoder, file):
                 reports.append(report)
@@ -197,5 +199,7 @@ def _receipt(scratch: Path, shard: _Shard) -> list[TensorReport]:
 def _index(encoder: Encoder, shards: Sequence[_Shard]) -> dict[str, Any]:
     return {
         "metadata": {"total_size": sum(shard.nbytes for shard in shards)},
-        "weight_map": dict(sorted((encoder.stored_name(name), each.name) for each in shards for name in each.specs)),
+        "weight_map": dict(
+            sorted((encoder.file_layout.stored_name(name), each.name) for each in shards for name in each.specs)
+        ),
     }

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from narrowfloat.checkpoints import layers
-from narrowfloat.checkpoints.containers.interface import DTYPE_NAMES, Spec
+from narrowfloat.checkpoints.containers.interface import DTYPE_NAMES, TensorSpec
 from narrowfloat.checkpoints.dialects.encoder import Encoder
-from narrowfloat.checkpoints.dialects.interface import SCALE_NAME, Weight
+from narrowfloat.checkpoints.dialects.interface import SCALE_NAME, OutputWeight
 from narrowfloat.checkpoints.entries import Entry
 from narrowfloat.checkpoints.layers import Layer
 from narrowfloat.checkpoints.loaders import OURS, Verdict
@@ -68,16 +68,15 @@ def make_encoder(kind: type[Encoder], checkpoint: Checkpoint) -> Encoder:
     config, dtype = plain_config(checkpoint), model_dtype(checkpoint)
     if config and not is_diffusers(config) and not (config.get("dtype") or config.get("torch_dtype")):
         config["dtype"] = dtype.name  # or a loader would take that of the first float it finds, perhaps a scale
-    encoder = kind(config, dtype, checkpoint.source.companions)
-    encoder.origin = next((path.absolute() for path in checkpoint.source.files), None)
-    encoder.stem = checkpoint.source.weights_stem
-    return encoder
+    source = checkpoint.source
+    first_file = next((path.absolute() for path in source.files), None)
+    return kind(config, dtype, source.companions, first_file, source.weights_stem)
 
 
 def documents(checkpoint: Checkpoint, verdict: Verdict) -> dict[str, dict[str, Any]]:
     """The output's config.json and the like."""
     encoder, model = verdict.output.encoder, verdict.output.model
-    if encoder.IS_INDEXED:
+    if encoder.file_layout.has_index:
         model = replace(model, kept=[*model.kept, *extras.second_layers(checkpoint)])
     return verdict.with_settings(encoder.documents(model))
 
@@ -119,14 +118,14 @@ def is_diffusers(config: Mapping[str, Any]) -> bool:
     return "_class_name" in config
 
 
-def spec_of(name: str, entry: Entry) -> Spec:
+def spec_of(name: str, entry: Entry) -> TensorSpec:
     """How an entry is stored if it is kept; for a quantized one, a stand-in with its shape."""
     if entry.scheme:
-        return Spec("F32", entry.shape)
+        return TensorSpec("F32", entry.shape)
     if entry.dtype not in DTYPE_NAMES:
         entry.read()  # one that this release cannot read says so
         raise CheckpointError(f"tensor {name!r} is {entry.dtype}, which safetensors has no name for", "use nf.save")
-    return Spec(DTYPE_NAMES[entry.dtype], entry.shape)
+    return TensorSpec(DTYPE_NAMES[entry.dtype], entry.shape)
 
 
 def classify(checkpoint: Checkpoint) -> list[Layer]:
@@ -149,13 +148,13 @@ def is_calibration(checkpoint: Checkpoint, name: str) -> bool:
     return is_pair and (entry.size == 1 or entry.shape[1:] == (1, 1))
 
 
-def schemes_for(encoder: Encoder, weight: Weight) -> Sequence[Scheme]:
+def schemes_for(encoder: Encoder, weight: OutputWeight) -> Sequence[Scheme]:
     """Those in which the dialect can hold `weight`, with its axis and its transform."""
     is_usual = weight.name.endswith(".weight") and len(weight.shape) > 1 and weight.axis == -1 and not weight.transform
     return encoder.schemes(weight) if is_usual or encoder.HOLDS_ANY_TENSOR else ()
 
 
-def to_be_quantized(encoder: Encoder, weight: Weight) -> Weight:
+def to_be_quantized(encoder: Encoder, weight: OutputWeight) -> OutputWeight:
     """Each expert gets a tensor-wide scale of its own, if the dialect has those."""
     spans = encoder.SCALES_EACH_EXPERT and (weight.scheme.tensor_scaled or weight.scheme.block == (None, None))
-    return replace(weight, transform=None, per_matrix=spans and len(weight.shape) > 2, form="multiplier")
+    return replace(weight, transform=None, per_matrix=spans and len(weight.shape) > 2, convention="multiplier")

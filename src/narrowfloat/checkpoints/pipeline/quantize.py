@@ -13,7 +13,7 @@ from narrowfloat.backends.devices import check_device
 from narrowfloat.checkpoints.containers.interface import FLOATS
 from narrowfloat.checkpoints.dialects import DIALECTS
 from narrowfloat.checkpoints.dialects.encoder import Encoder
-from narrowfloat.checkpoints.dialects.interface import Model, Weight
+from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight
 from narrowfloat.checkpoints.layers import Layer
 from narrowfloat.checkpoints.loaders import LoaderError, Verdict, check, parse_loaders, refusal, targets
 from narrowfloat.checkpoints.loaders.interface import Output, listed
@@ -138,7 +138,7 @@ def _plan(checkpoint: Checkpoint, layers: list[Layer], recipe: Recipe, target: _
         raise _nothing_to_quantize(plan, encoder)
     weights = [_weight(encoder, layer, checkpoint.entries[name].shape) for name, layer in plan.layers.items()]
     _check_held(target.dialect, encoder, recipe.scheme, weights)
-    model = Model(weights, [layer for layer in layers if layer.name in plan.kept])
+    model = OutputModel(weights, [layer for layer in layers if layer.name in plan.kept])
     return plan, check(Output(target.dialect, encoder, model), target.loaders)
 
 
@@ -150,12 +150,12 @@ def _candidate(layer: Layer, architecture: Architecture, checkpoint: Checkpoint)
     return Candidate(layer.name, layer.role, architecture, obstacle=None if is_known_stack else "not a weight matrix")
 
 
-def _weight(encoder: Encoder, layer: LayerPlan, shape: tuple[int, ...]) -> Weight:
+def _weight(encoder: Encoder, layer: LayerPlan, shape: tuple[int, ...]) -> OutputWeight:
     name = layer.name
     if layer.role is Role.STACKED_EXPERTS:  # the source has these as (experts, in, out)
         name, shape = f"{name}.weight", (shape[0], shape[2], shape[1])
     axis = -2 if layer.role is Role.CONV1D else -1
-    return planning.to_be_quantized(encoder, Weight(name, shape, layer.scheme, layer.role, axis))
+    return planning.to_be_quantized(encoder, OutputWeight(name, shape, layer.scheme, layer.role, axis))
 
 
 def _nothing_to_quantize(plan: Plan, encoder: Encoder) -> CheckpointError:
@@ -172,10 +172,10 @@ def _nothing_to_quantize(plan: Plan, encoder: Encoder) -> CheckpointError:
     )
 
 
-def _check_held(dialect: str, encoder: Encoder, scheme: Scheme, weights: list[Weight]) -> None:
+def _check_held(dialect: str, encoder: Encoder, scheme: Scheme, weights: list[OutputWeight]) -> None:
     """Refuses weights that the dialect cannot store in `scheme`."""
 
-    def refused(candidate: Scheme) -> Iterator[Weight]:
+    def refused(candidate: Scheme) -> Iterator[OutputWeight]:
         stored = encoder.for_quantizing(candidate)
         return (each for each in weights if stored not in planning.schemes_for(encoder, replace(each, scheme=stored)))
 
@@ -221,11 +221,11 @@ def _alternatives(
     return found if target.loaders else [*found, option("dialect", "narrowfloat")]
 
 
-def _patterns(layers: Sequence[Weight | Layer]) -> list[str]:
+def _patterns(layers: Sequence[OutputWeight | Layer]) -> list[str]:
     return list(dict.fromkeys(with_wildcards(each.module) for each in layers))
 
 
-def _notes(architecture: Architecture, model: Model) -> Iterator[str]:
+def _notes(architecture: Architecture, model: OutputModel) -> Iterator[str]:
     if not architecture.is_tested:
         which = f" {architecture.model_type!r}" if architecture.model_type else ""
         yield (

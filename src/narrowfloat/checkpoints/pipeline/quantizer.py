@@ -11,9 +11,9 @@ from narrowfloat.arrays import frameworks
 from narrowfloat.arrays.array import Array
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints import global_scales
-from narrowfloat.checkpoints.dialects.interface import Weight
+from narrowfloat.checkpoints.dialects.interface import OutputWeight
 from narrowfloat.checkpoints.dialects.parts import scales_data
-from narrowfloat.checkpoints.global_scales import Factor, Form
+from narrowfloat.checkpoints.global_scales import GlobalScale, ScaleConvention
 from narrowfloat.checkpoints.pipeline.slabs import slabs, values_of
 from narrowfloat.checkpoints.pipeline.sqnr import decibels, measure
 from narrowfloat.errors import CheckpointError, option
@@ -30,12 +30,12 @@ class Errors(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Quantizer:
-    """Its sources are held in NumPy, with the shape of the `Weight` that they are to become."""
+    """Its sources are held in NumPy, with the shape of the `OutputWeight` that they are to become."""
 
     rule: str
     device: str
 
-    def tensor_scale(self, weight: Weight, sources: Iterable[Any], form: Form) -> Factor | None:
+    def tensor_scale(self, weight: OutputWeight, sources: Iterable[Any], form: ScaleConvention) -> GlobalScale | None:
         """The one that `sources` share, such that a reader recovers exactly the number that was used."""
         if not weight.scheme.tensor_scaled:
             return None
@@ -49,7 +49,9 @@ class Quantizer:
         largest = np.max(np.array(found, np.float32), axis=0 if weight.per_matrix else None)
         return global_scales.storable(np.reshape(largest, weight.tensor_scale_shape), form)
 
-    def quantize(self, name: str, weight: Weight, source: Any, factor: Factor | None) -> tuple[Quantized, Errors]:
+    def quantize(
+        self, name: str, weight: OutputWeight, source: Any, factor: GlobalScale | None
+    ) -> tuple[Quantized, Errors]:
         scheme, matrices = weight.scheme, list(_matrices(weight, source))
         t = factor.to("multiplier") if factor else None
         pieces, errors = [], []
@@ -66,7 +68,7 @@ class Quantizer:
         _check_in_range(name, scheme, total)
         return _joined(weight, pieces, len(matrices), t), total
 
-    def _pieces(self, weight: Weight, matrix: Any) -> Iterator[Any]:
+    def _pieces(self, weight: OutputWeight, matrix: Any) -> Iterator[Any]:
         """Runs of whole blocks' rows, on the device. A mapped matrix takes no memory, and so comes whole."""
         if isinstance(matrix, np.ndarray):
             yield frameworks.move(matrix, self.device)
@@ -74,7 +76,7 @@ class Quantizer:
             rows = weight.scheme.block[0] or (len(matrix) if weight.scheme.scale.is_narrow else 1)
             yield from (frameworks.move(values_of(slab), self.device) for slab in slabs(matrix, rows))
 
-    def _spanning_scales(self, weight: Weight, matrices: list[Any]) -> Any:
+    def _spanning_scales(self, weight: OutputWeight, matrices: list[Any]) -> Any:
         """The scales of blocks that span several pieces; None if none does. No rule gives less for a larger block."""
         scheme = weight.scheme
         spans_matrices = scheme.block == (None, None) and len(matrices) > 1
@@ -85,7 +87,7 @@ class Quantizer:
         return np.max([quantize(piece, scheme, scale_rule=self.rule).to_numpy().scales for piece in pieces], axis=0)
 
 
-def _matrices(weight: Weight, source: Any) -> Iterator[Any]:
+def _matrices(weight: OutputWeight, source: Any) -> Iterator[Any]:
     """Each as (out, in), so that blocks run along the axis that a product sums."""
     for index in np.ndindex(weight.shape[:-2]):
         matrix = source[index] if index else source
@@ -120,7 +122,7 @@ def _check_in_range(name: str, scheme: Scheme, errors: Errors) -> None:
         )
 
 
-def _joined(weight: Weight, pieces: list[Quantized], n_matrices: int, t: Any) -> Quantized:
+def _joined(weight: OutputWeight, pieces: list[Quantized], n_matrices: int, t: Any) -> Quantized:
     scheme, whole = weight.scheme, pieces[0]
     if len(pieces) > 1 or len(weight.shape) > 2:
         *leading, rows, columns = weight.shape

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from narrowfloat.architectures import Role
 from narrowfloat.arrays.array import Array
-from narrowfloat.checkpoints.containers.interface import FLOATS, Data, Spec, Writer
+from narrowfloat.checkpoints.containers.interface import FLOATS, Data, TensorSpec, Writer
 from narrowfloat.checkpoints.dialects.encoder import Encoder
-from narrowfloat.checkpoints.dialects.interface import Place, Weight
+from narrowfloat.checkpoints.dialects.interface import OutputWeight, StoredScale
 from narrowfloat.checkpoints.entries import Entry
-from narrowfloat.checkpoints.global_scales import Factor, Form
+from narrowfloat.checkpoints.global_scales import GlobalScale, ScaleConvention
 from narrowfloat.checkpoints.layers import Layer
 from narrowfloat.checkpoints.pipeline import recoding
 from narrowfloat.checkpoints.pipeline.quantizer import Quantizer
@@ -28,12 +28,12 @@ _FLOAT16_INFINITY = 0x7C00  # NumPy's own `isinf` widens each float16
 
 class Step(Protocol):
     @property
-    def weights(self) -> Sequence[Weight]: ...
+    def weights(self) -> Sequence[OutputWeight]: ...
 
     @property
     def entries(self) -> Sequence[Entry]: ...
 
-    def specs(self, encoder: Encoder) -> dict[str, Spec]: ...
+    def specs(self, encoder: Encoder) -> dict[str, TensorSpec]: ...
 
     def run(self, encoder: Encoder, file: Writer) -> Iterator[TensorReport]: ...
 
@@ -45,7 +45,7 @@ class _Unquantized:
     entry: Entry
 
     @property
-    def weights(self) -> Sequence[Weight]:
+    def weights(self) -> Sequence[OutputWeight]:
         return ()
 
     @property
@@ -59,7 +59,7 @@ class _Kept(_Unquantized):
 
     layer: Layer
 
-    def specs(self, encoder: Encoder) -> dict[str, Spec]:
+    def specs(self, encoder: Encoder) -> dict[str, TensorSpec]:
         return encoder.kept_specs(self.layer)
 
 
@@ -67,10 +67,10 @@ class _Kept(_Unquantized):
 class _Quantized:
     """A step that makes `weights` of `entries`. A server may fuse them, so they get one tensor scale."""
 
-    weights: Sequence[Weight]
+    weights: Sequence[OutputWeight]
     entries: Sequence[Entry]
 
-    def specs(self, encoder: Encoder) -> dict[str, Spec]:
+    def specs(self, encoder: Encoder) -> dict[str, TensorSpec]:
         return {name: spec for weight in self.weights for name, spec in encoder.specs(weight).items()}
 
 
@@ -115,16 +115,16 @@ class MoveScale(_Unquantized):
     """Writes the scale of activations or of a cache in its place."""
 
     name: str
-    place: Place
+    place: StoredScale
 
-    def specs(self, encoder: Encoder) -> dict[str, Spec]:
+    def specs(self, encoder: Encoder) -> dict[str, TensorSpec]:
         return {self.place.name: self.place.spec}
 
     def run(self, encoder: Encoder, file: Writer) -> Iterator[TensorReport]:
         factor, dtype = factor_of(self.entry), FLOATS[self.place.spec.dtype]
-        values = factor.to(self.place.form)
+        values = factor.to(self.place.convention)
         file.write(self.place.name, stored := values.astype(dtype.numpy))
-        inexact = _rounding(factor, self.place.form)
+        inexact = _rounding(factor, self.place.convention)
         if not np.array_equal(stored.astype(np.float32), values, equal_nan=True):
             inexact = f"rounded to {dtype}"
         yield replace(_report(self.name, Role.OTHER, self.entry, self.specs(encoder)), inexact=inexact)
@@ -140,7 +140,7 @@ class Quantize(_Quantized):
 
     def run(self, encoder: Encoder, file: Writer) -> Iterator[TensorReport]:
         first = self.weights[0]
-        factor = self.quantizer.tensor_scale(first, map(self._read, self.entries), encoder.form(first))
+        factor = self.quantizer.tensor_scale(first, map(self._read, self.entries), encoder.scale_convention(first))
         for weight, name, entry in zip(self.weights, self.names, self.entries, strict=True):
             value, errors = self.quantizer.quantize(name, weight, self._read(entry), factor)
             _write(file, encoder.encode(weight, value, factor))
@@ -168,10 +168,10 @@ class Convert(_Quantized):
             value = entry.read() if scales is None else recoding.recode(entry.read(), weight.scheme, scales)
             value, factor, inexact = recoding.stored_plainly(value), None, ""
             if value.tensor_scale is not None:
-                form = encoder.form(weight)
-                factor = entry.factor() if entry.factor else Factor(np.asarray(value.tensor_scale))
+                form = encoder.scale_convention(weight)
+                factor = entry.factor() if entry.factor else GlobalScale(np.asarray(value.tensor_scale))
                 inexact = _rounding(factor, form)
-                factor = Factor(np.broadcast_to(factor.to(form), weight.tensor_scale_shape), form)
+                factor = GlobalScale(np.broadcast_to(factor.to(form), weight.tensor_scale_shape), form)
             _write(file, encoder.encode(weight, value, factor))
             yield replace(_report(weight.name, weight.role, entry, encoder.specs(weight), weight), inexact=inexact)
 
@@ -201,16 +201,16 @@ class Convert(_Quantized):
             yield max(recoding.power_of_two_scale(entry.read(), target, skip_zeros) for entry in self.entries)
 
 
-def factor_of(entry: Entry) -> Factor:
+def factor_of(entry: Entry) -> GlobalScale:
     """The scale of activations or of a cache, in its stored form."""
-    return entry.factor() if entry.factor else Factor(np.asarray(entry.read(), np.float32))
+    return entry.factor() if entry.factor else GlobalScale(np.asarray(entry.read(), np.float32))
 
 
-def _rounding(factor: Factor, form: Form) -> str:
+def _rounding(factor: GlobalScale, form: ScaleConvention) -> str:
     error = factor.error(form)
     if error > 2**-23:
         raise CheckpointError(f"the tensor scale {factor.values} is out of float32's range as a {form}", "repair it")
-    return f"its {factor.form} was rounded to a {form}, in float32's last bit" if error else ""
+    return f"its {factor.convention} was rounded to a {form}, in float32's last bit" if error else ""
 
 
 def _write(file: Writer, parts: Mapping[str, Data]) -> None:
@@ -219,7 +219,7 @@ def _write(file: Writer, parts: Mapping[str, Data]) -> None:
 
 
 def _report(
-    name: str, role: Role, entry: Entry, specs: Mapping[str, Spec], weight: Weight | None = None
+    name: str, role: Role, entry: Entry, specs: Mapping[str, TensorSpec], weight: OutputWeight | None = None
 ) -> TensorReport:
     nbytes = sum(spec.nbytes for spec in specs.values())
     return TensorReport(

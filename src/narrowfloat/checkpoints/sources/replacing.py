@@ -23,7 +23,7 @@ def replacing_model(folder: Path) -> Iterator[Path]:
     """
     scratch = folder / _SCRATCH
     try:
-        with staging.made(folder), locks.claim(scratch) as is_ours:
+        with staging.made(folder), locks.try_lock(scratch) as is_ours:
             if not is_ours:
                 raise staging.busy(folder)
             try:

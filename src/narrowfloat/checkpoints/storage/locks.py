@@ -21,7 +21,7 @@ def hidden_beside(path: Path, token: str) -> Path:
 
 
 @contextmanager
-def claim(folder: Path, *, unless_unsure: bool = False) -> Iterator[bool]:
+def try_lock(folder: Path, *, unless_unsure: bool = False) -> Iterator[bool]:
     """Makes `folder` if need be, and yields whether it is now the caller's. A claim ends with its process.
 
     A folder that was there already is taken even if it is another user's, or cannot be locked; `unless_unsure`.
@@ -93,6 +93,6 @@ def remove(folder: Path) -> None:
 
 
 def remove_if_abandoned(folder: Path, *, unless_unsure: bool = False) -> None:
-    with suppress(OSError), claim(folder, unless_unsure=unless_unsure) as is_ours:
+    with suppress(OSError), try_lock(folder, unless_unsure=unless_unsure) as is_ours:
         if is_ours:
             remove(folder)

@@ -51,7 +51,7 @@ def staged(output: Path, identity: str) -> Iterator[tuple[Path, Path]]:
     staging = locks.hidden_beside(target, identity[:_IDENTITY_DIGITS])
     result, scratch = staging / "result", staging / "scratch"
     try:
-        with made(target.parent), locks.claim(staging) as is_ours:
+        with made(target.parent), locks.try_lock(staging) as is_ours:
             if not is_ours:
                 raise busy(output)
             is_kept = False
@@ -128,7 +128,7 @@ def _scratch_beside(path: Path) -> Iterator[Path]:
     """The first of some numbered folders that is free. So those of killed writers are found without a listing."""
     candidates = (locks.hidden_beside(path, str(number)) for number in count())
     for folder in candidates:
-        with locks.claim(folder, unless_unsure=True) as is_ours:
+        with locks.try_lock(folder, unless_unsure=True) as is_ours:
             if is_ours:
                 try:
                     locks.empty(folder)

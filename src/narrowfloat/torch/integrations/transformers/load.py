@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from narrowfloat.backends.devices import check_device
-from narrowfloat.checkpoints.loading import Checkpoint, load
+from narrowfloat.checkpoints.loading import Checkpoint, foreign_layout, load
 from narrowfloat.checkpoints.pipeline import planning
 from narrowfloat.checkpoints.sources import manifest
 from narrowfloat.checkpoints.sources.opening import QUANTIZED_KEYS
@@ -71,7 +71,7 @@ def from_pretrained(
 
     checkpoint = load(source, framework="torch", dialect=dialect)
     checkpoint.source.check_no_adapter("from_pretrained")
-    if layout := checkpoint._reading.foreign_layout:
+    if layout := foreign_layout(checkpoint):
         raise CheckpointError(
             f"from_pretrained: transformers would misread the tensors of {source}, since {layout}",
             "start from the original model",

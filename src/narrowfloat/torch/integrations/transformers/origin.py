@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from narrowfloat.checkpoints.containers import mapping
-from narrowfloat.checkpoints.global_scales import Factor
+from narrowfloat.checkpoints.global_scales import GlobalScale
 from narrowfloat.checkpoints.loading import Checkpoint
 from narrowfloat.checkpoints.pipeline import extras
 from narrowfloat.checkpoints.pipeline.steps import factor_of
@@ -44,8 +44,8 @@ class Origin:
     dialect: str | None = None
     kv_cache: Scheme | None = None
     activations: Mapping[str, Scheme] = field(default_factory=dict)
-    factors: Mapping[str, Factor] = field(default_factory=dict)
-    scales: Mapping[str, tuple[Factor, str]] = field(default_factory=dict)
+    factors: Mapping[str, GlobalScale] = field(default_factory=dict)
+    scales: Mapping[str, tuple[GlobalScale, str]] = field(default_factory=dict)
     tokenizer: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     repository: tuple[str, str] | None = None
     companions: Mapping[str, mapping.Origin] = field(default_factory=dict)
@@ -56,7 +56,7 @@ class Origin:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, scales: Iterable[str]) -> Self:
-        def copied(factor: Factor) -> Factor:
+        def copied(factor: GlobalScale) -> GlobalScale:
             return replace(factor, values=np.array(factor.values))
 
         entries, source, tokenizer = checkpoint.entries, checkpoint.source, tokenizer_files(checkpoint)

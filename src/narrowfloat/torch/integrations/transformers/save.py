@@ -17,7 +17,7 @@ from narrowfloat.arrays import frameworks
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints.dialects import DIALECTS
 from narrowfloat.checkpoints.entries import Entry
-from narrowfloat.checkpoints.global_scales import Factor
+from narrowfloat.checkpoints.global_scales import GlobalScale
 from narrowfloat.checkpoints.loaders import LOADERS, OURS, LoaderError, parse_loaders
 from narrowfloat.checkpoints.loading import Checkpoint
 from narrowfloat.checkpoints.pipeline.convert import write_checkpoint
@@ -215,7 +215,7 @@ def _entries(model: Any, origin: Origin) -> dict[str, Entry]:
     for name, (factor, dtype) in renamed(origin.scales).items():
         values = factor.to("multiplier")
         read, stored = partial(np.asarray, values), partial(replace, factor)
-        entries[name] = Entry(dtype, values.shape, (), values.nbytes, read, factor=stored, form=factor.form)
+        entries[name] = Entry(dtype, values.shape, (), values.nbytes, read, factor=stored, form=factor.convention)
     return {name: entries[name] for name in sorted(entries, key=natural_order)}
 
 
@@ -277,7 +277,7 @@ def _plain_entry(name: str, tensor: Tensor) -> Entry:
     return Entry(frameworks.dtype_name(tensor), tuple(tensor.shape), (name,), tensor.nbytes, read)
 
 
-def _packed_entry(value: Quantized, activations: Scheme | None, factor: Factor | None) -> Entry:
+def _packed_entry(value: Quantized, activations: Scheme | None, factor: GlobalScale | None) -> Entry:
     """A tensor scale that is unchanged is written as it was stored, since changing its form may round it."""
     t, scheme = value.tensor_scale, value.scheme
     spans_each = scheme.block == (None, None) and value.ndim > 2 and value.scales.shape[0] > 1
@@ -296,5 +296,5 @@ def _packed_entry(value: Quantized, activations: Scheme | None, factor: Factor |
         return entry
     current = np.array(t.tolist(), np.float32)
     if not (factor and np.array_equal(factor.to("multiplier").ravel(), current.ravel())):
-        factor = Factor(current)
-    return replace(entry, factor=partial(replace, factor), form=factor.form)
+        factor = GlobalScale(current)
+    return replace(entry, factor=partial(replace, factor), form=factor.convention)

@@ -1,16 +1,16 @@
 """Writing compressed-tensors."""
 
 import json
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
 from narrowfloat.architectures import Role
 from narrowfloat.architectures.roles import HEADS
-from narrowfloat.checkpoints.containers.interface import Spec
+from narrowfloat.checkpoints.containers.interface import TensorSpec
 from narrowfloat.checkpoints.dialects import encoder, parts
-from narrowfloat.checkpoints.dialects.compressed_tensors_config import (
+from narrowfloat.checkpoints.dialects.compressed_tensors.spec import (
     EXACT_TENSOR_SCALES,
     FLOAT_FORMAT,
     METHOD,
@@ -20,8 +20,9 @@ from narrowfloat.checkpoints.dialects.compressed_tensors_config import (
     endings,
     spell,
 )
-from narrowfloat.checkpoints.dialects.interface import Model, Place, Scale, Weight
-from narrowfloat.checkpoints.global_scales import Form
+from narrowfloat.checkpoints.dialects.file_layout import FileLayout
+from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight, StaticScale, StoredScale
+from narrowfloat.checkpoints.global_scales import ScaleConvention
 from narrowfloat.checkpoints.sources import manifest
 from narrowfloat.formats import schemes
 from narrowfloat.formats.schemes import Scheme
@@ -30,47 +31,51 @@ _FP8_SCHEMES = (schemes.fp8_tensor, schemes.fp8_row, schemes.fp8_group, schemes.
 
 
 class Encoder(encoder.Encoder):
-    def schemes(self, weight: Weight) -> Sequence[Scheme]:
+    def schemes(self, weight: OutputWeight) -> Sequence[Scheme]:
         return _schemes(weight.scheme, weight.shape[-1])
 
     def for_quantizing(self, scheme: Scheme) -> Scheme:
         # The loader rounds ordinary scales to the model's dtype, so the elements must be chosen for the rounded ones.
         return scheme if scheme.scale.is_narrow else replace(scheme, scale=self.dtype)
 
-    def form(self, weight: Weight) -> Form:
+    def scale_convention(self, weight: OutputWeight) -> ScaleConvention:
         return "divisor"
 
-    def place(self, scale: Scale) -> Place | None:
+    def stored_scale(self, scale: StaticScale) -> StoredScale | None:
         dtype, shape = scale.spec.dtype, scale.spec.shape
         if not scale.name.endswith(".input_scale"):
             if shape[1:] == (1, 1):  # one for each head
-                return Place(scale.name, scale.spec)
-            return Place(scale.name, Spec(dtype, (1,))) if scale.spec.size == 1 else None
+                return StoredScale(scale.name, scale.spec)
+            return StoredScale(scale.name, TensorSpec(dtype, (1,))) if scale.spec.size == 1 else None
         if not scale.weight or not (scale.spec.size == 1 or shape == scale.weight.shape[:-2]):
             return None
         activations, shape = _activations(scale.weight.activations), (scale.spec.size,)
         if activations == schemes.nvfp4:
-            return Place(f"{scale.weight.module}.input_global_scale", Spec("F32", shape), "divisor")
-        return Place(scale.name, Spec(dtype, shape)) if activations == schemes.fp8_tensor else None
+            return StoredScale(f"{scale.weight.module}.input_global_scale", TensorSpec("F32", shape), "divisor")
+        return StoredScale(scale.name, TensorSpec(dtype, shape)) if activations == schemes.fp8_tensor else None
 
-    def documents(self, model: Model) -> dict[str, dict[str, Any]]:
+    def documents(self, model: OutputModel) -> dict[str, dict[str, Any]]:
         return {manifest.CONFIG: {**self.config, "quantization_config": _quantization_config(model)}}
 
-    def records_calibration(self, model: Model) -> bool:
+    def records_calibration(self, model: OutputModel) -> bool:
         has_cache = model.kv_cache is None or _kv_cache_scheme(model) is not None
         return has_cache and all(_activations(weight.activations) == weight.activations for weight in model.weights)
 
-    def headers(self, model: Model, shards: Sequence[tuple[Mapping[str, Spec], Sequence[Weight]]]) -> Iterator[Any]:
-        for _, weights in shards:
-            exact = {each.name: each.exact_tensor_scale for each in weights if each.exact_tensor_scale is not None}
-            yield {"format": "pt", **({EXACT_TENSOR_SCALES: json.dumps(exact)} if exact else {})}
-
-    def specs(self, weight: Weight) -> dict[str, Spec]:
+    def specs(self, weight: OutputWeight) -> dict[str, TensorSpec]:
         name = weight.name if weight.scheme.element.bits == 8 else f"{weight.name}_packed"
         result = {name: parts.elements_spec(weight), f"{weight.name}_scale": parts.scales_spec(weight, (1,))}
         if weight.scheme.tensor_scaled:
-            result[f"{weight.name}_global_scale"] = Spec("F32", weight.tensor_scale_shape or (1,))
+            result[f"{weight.name}_global_scale"] = TensorSpec("F32", weight.tensor_scale_shape or (1,))
         return result
+
+    @property
+    def file_layout(self) -> FileLayout:
+        return FileLayout(self.stem, _metadata)
+
+
+def _metadata(weights: Sequence[OutputWeight]) -> dict[str, str]:
+    exact = {each.name: each.exact_tensor_scale for each in weights if each.exact_tensor_scale is not None}
+    return {"format": "pt", **({EXACT_TENSOR_SCALES: json.dumps(exact)} if exact else {})}
 
 
 @cache
@@ -96,9 +101,9 @@ class _Kind(NamedTuple):
     is_expert: bool
 
 
-def _kinds(model: Model) -> dict[_Kind, list[Weight]]:
+def _kinds(model: OutputModel) -> dict[_Kind, list[OutputWeight]]:
     """Experts first, since transformers gives them the first group that has "experts" in a pattern."""
-    kinds: dict[_Kind, list[Weight]] = {}
+    kinds: dict[_Kind, list[OutputWeight]] = {}
     for weight in model.weights:
         scheme, activations = described(weight.scheme) or weight.scheme, _activations(weight.activations)
         kind = _Kind(scheme, activations, weight.has_input_scale, weight.role is Role.EXPERT)
@@ -108,7 +113,7 @@ def _kinds(model: Model) -> dict[_Kind, list[Weight]]:
     return dict(sorted(kinds.items(), key=lambda item: (not item[0].is_expert, -len(item[1]))))
 
 
-def _quantization_config(model: Model) -> dict[str, Any]:
+def _quantization_config(model: OutputModel) -> dict[str, Any]:
     kinds, groups = _kinds(model), []
     commonest = next((kind for kind in kinds if not kind.is_expert), None)
     for kind, weights in kinds.items():
@@ -135,7 +140,7 @@ def _quantization_config(model: Model) -> dict[str, Any]:
     }
 
 
-def _kv_cache_scheme(model: Model) -> dict[str, Any] | None:
+def _kv_cache_scheme(model: OutputModel) -> dict[str, Any] | None:
     scales = [scale for scale in model.scales if not scale.name.endswith(".input_scale")]
     if model.kv_cache not in (schemes.fp8_tensor, *(() if scales else (schemes.fp8_row,))):
         return None
@@ -144,7 +149,7 @@ def _kv_cache_scheme(model: Model) -> dict[str, Any] | None:
     return spell(model.kv_cache, not scales) | ({"strategy": "attn_head"} if is_per_head else {})
 
 
-def _ignored(model: Model) -> list[str]:
+def _ignored(model: OutputModel) -> list[str]:
     """The modules that stay as they are.
 
     All heads are among them, since a tied head is not in the checkpoint and a new task's head is not yet.
@@ -155,7 +160,7 @@ def _ignored(model: Model) -> list[str]:
     return [rf"re:(.*\.)?({heads})$", *_patterns(kept, taken)]
 
 
-def _taken(weights: Iterable[Weight]) -> set[str]:
+def _taken(weights: Iterable[OutputWeight]) -> set[str]:
     return {ending for weight in weights for ending in endings(weight.module)}
 
 

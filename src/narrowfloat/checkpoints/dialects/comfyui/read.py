@@ -1,65 +1,48 @@
-"""ComfyUI: one file without a config, in which each quantized layer is marked with its format.
+"""Reads the comfyui dialect."""
 
-Its NVFP4 has ModelOpt's names over different bytes.
-"""
-
-import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
-
-import numpy as np
 
 from narrowfloat.architectures import Role
-from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints import layers
-from narrowfloat.checkpoints.containers import safetensors
-from narrowfloat.checkpoints.containers.interface import FLOATS, Data, Spec, Tensor
-from narrowfloat.checkpoints.dialects import comfyui_bytes, encoder, narrowfloat, parts
-from narrowfloat.checkpoints.dialects.comfyui_bytes import padded, tiled_shape
-from narrowfloat.checkpoints.dialects.interface import Model, Place, Reading, Scale, Weight
+from narrowfloat.checkpoints.containers.interface import FLOATS, Tensor, TensorSpec
+from narrowfloat.checkpoints.dialects import parts
+from narrowfloat.checkpoints.dialects.comfyui import layout
+from narrowfloat.checkpoints.dialects.comfyui.layout import padded, tiled_shape
+from narrowfloat.checkpoints.dialects.comfyui.spec import METADATA_KEY, SCHEMES, WEIGHT_ONLY, Settings
+from narrowfloat.checkpoints.dialects.interface import (
+    ParsedCheckpoint,
+)
 from narrowfloat.checkpoints.entries import Entry, plain_entry
-from narrowfloat.checkpoints.global_scales import Factor
-from narrowfloat.checkpoints.sources import manifest
 from narrowfloat.checkpoints.sources.opening import Source
 from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.errors import CheckpointError
-from narrowfloat.formats import dtypes, schemes
 from narrowfloat.formats.schemes import Scheme
 from narrowfloat.formats.spellings import SAFETENSORS_NAMES
 
-_METADATA = "_quantization_metadata"
-_SCHEMES = {
-    "float8_e4m3fn": schemes.fp8_tensor,
-    "float8_e5m2": replace(schemes.fp8_tensor, element=dtypes.float8_e5m2),
-    "mxfp8": schemes.mxfp8,
-    "nvfp4": schemes.nvfp4,
-}
-_FORMATS = {scheme: name for name, scheme in _SCHEMES.items()}
 _FP8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
-WEIGHT_ONLY = "full_precision_matrix_mult"
 _SETTINGS = {"format", WEIGHT_ONLY, "num_experts", "orig_shape", "orig_dtype", "group_size"}
 _PREFIXES = ("", "model.diffusion_model.", "model.model.", "net.", "model.")  # the header's names may be without one
 
-Settings = dict[str, Any]
-
 
 def recognizes(source: Source) -> bool:
-    return _METADATA in source.metadata or any(name.endswith((".comfy_quant", "scaled_fp8")) for name in source.tensors)
+    return METADATA_KEY in source.metadata or any(
+        name.endswith((".comfy_quant", "scaled_fp8")) for name in source.tensors
+    )
 
 
 def lacks(source: Source) -> str | None:
     if any(name.endswith(".scale_weight") for name in source.tensors):
         return "the tensor 'scaled_fp8'"
     if any(f"{module}.weight" in source.tensors for module in parts.modules_with(source, ".weight_scale")):
-        return f"{_METADATA!r} in its header or a 'comfy_quant' tensor for each layer"
+        return f"{METADATA_KEY!r} in its header or a 'comfy_quant' tensor for each layer"
     return None
 
 
-def read(source: Source) -> Reading:
+def read(source: Source) -> ParsedCheckpoint:
     markers = [name for name in source.tensors if name.endswith((".comfy_quant", "scaled_fp8"))]
-    is_marked = bool(markers) or _METADATA in source.metadata
+    is_marked = bool(markers) or METADATA_KEY in source.metadata
     described = _described(source) if is_marked else _inferred(source)
     old_markers = {name.removesuffix("scaled_fp8"): name for name in markers if name.endswith("scaled_fp8")}
     names = dict.fromkeys(described, ("weight_scale", "input_scale"))
@@ -77,17 +60,17 @@ def read(source: Source) -> Reading:
         scale, input_scale = (f"{module}.{name}" for name in names[module])
         entry = _weight(source, module, settings, scale)
         if not settings.get(WEIGHT_ONLY) and layer.role is not Role.EMBEDDING:
-            entry = replace(entry, activations=_SCHEMES[settings["format"]])
+            entry = replace(entry, activations=SCHEMES[settings["format"]])
         entries[layer.name] = entry
         if input_scale in source.tensors:
             entries[f"{module}.input_scale"] = parts.scale_entry(source, input_scale)
-        if _SCHEMES[settings["format"]].block[1] and "orig_shape" not in settings:
+        if SCHEMES[settings["format"]].block[1] and "orig_shape" not in settings:
             unsure[layer.name] = source.tensors[layer.name], entry
     for name, tensor in source.tensors.items():  # ComfyUI takes FP8 without a scale at its face value
         if name.endswith(".weight") and name not in entries and tensor.spec.dtype in _FP8:
             entries[name] = plain_entry(name, tensor)
     caveats = partial(_caveats, unsure)
-    return Reading(entries, markers, caveats=caveats, warnings=caveats)
+    return ParsedCheckpoint(entries, markers, caveats=caveats, warnings=caveats)
 
 
 def _described(source: Source) -> dict[str, Settings]:
@@ -97,9 +80,9 @@ def _described(source: Source) -> dict[str, Settings]:
         if (text := source.tensors[f"{module}.comfy_quant"].data.tobytes()) not in parsed:
             parsed[text] = jsonfile.parse_object(text, f"{source.path}: '{module}.comfy_quant'")
         found[module] = parsed[text]
-    if (header := source.metadata.get(_METADATA)) is None:
+    if (header := source.metadata.get(METADATA_KEY)) is None:
         return found
-    what = f"{source.path}: {_METADATA}"
+    what = f"{source.path}: {METADATA_KEY}"
     content = jsonfile.parse_object(header.encode(errors="surrogatepass"), what)
     if str(version := content.get("format_version", "1")).partition(".")[0] != "1":
         raise CheckpointError(f"{what} has the format_version {version!r}, and this release reads 1", "upgrade it")
@@ -140,9 +123,9 @@ def _fp8_format(source: Source, module: str) -> str:
 
 def _weight(source: Source, module: str, settings: Settings, scale: str) -> Entry:
     name, what = f"{module}.weight", f"{source.path}: {module!r}"
-    if (scheme := _SCHEMES.get(settings.get("format", ""))) is None:
+    if (scheme := SCHEMES.get(settings.get("format", ""))) is None:
         raise CheckpointError(
-            f"{what} has the format {settings.get('format')!r}, and only {', '.join(_SCHEMES)} are understood",
+            f"{what} has the format {settings.get('format')!r}, and only {', '.join(SCHEMES)} are understood",
             "start from the original model",
         )
     for key, value in settings.items():
@@ -179,7 +162,7 @@ def _padded_weight(source: Source, module: str, scheme: Scheme, settings: Settin
             "this may be another dialect",
         )
     # With the shape that its scales have once they are in order, it is like any other weight.
-    in_order = replace(scales, spec=Spec("U8", scheme.scales_shape(stored)))
+    in_order = replace(scales, spec=TensorSpec("U8", scheme.scales_shape(stored)))
     tensor_scale = f"{scale}_2" if scheme.tensor_scaled else None
     tensors = {name: elements, scale: in_order}
     if tensor_scale:
@@ -191,7 +174,7 @@ def _padded_weight(source: Source, module: str, scheme: Scheme, settings: Settin
         entry,
         shape=shape,
         nbytes=nbytes,
-        read=partial(comfyui_bytes.read, scheme, elements, scales, entry.factor, shape),
+        read=partial(layout.read, scheme, elements, scales, entry.factor, shape),
     )
 
 
@@ -225,75 +208,3 @@ def _caveats(unsure: Mapping[str, tuple[Tensor, Entry]]) -> Iterator[str]:
 
 def _stored_dtype(scheme: Scheme) -> str:
     return SAFETENSORS_NAMES[scheme.element] if scheme.element.bits == 8 else "U8"
-
-
-class Encoder(encoder.Encoder):
-    """Marks each layer with a tensor, as ComfyUI does. Unlike the header's names, those follow a change of prefix."""
-
-    IS_ONE_FILE = True
-
-    def file_names(self, count: int) -> list[str]:
-        """Never diffusers' name, since diffusers would load the elements without their scales."""
-        return [manifest.WEIGHTS]
-
-    def schemes(self, weight: Weight) -> Sequence[Scheme]:
-        if 0 in weight.shape or len(weight.shape) != (3 if weight.role is Role.STACKED_EXPERTS else 2):
-            return ()
-        return [each for each in _FORMATS if weight.role is not Role.EMBEDDING or each.block[1] is None]
-
-    def place(self, scale: Scale) -> Place | None:
-        weight = scale.weight
-        if weight is None or len(weight.shape) > 2 or weight.scheme == schemes.mxfp8 or scale.spec.size != 1:
-            return None
-        return Place(scale.name, Spec("F32", ())) if quantizes_input(weight) or not weight.activations else None
-
-    def records_calibration(self, model: Model) -> bool:
-        return model.kv_cache is None and all(quantizes_input(each) for each in model.weights if each.activations)
-
-    def specs(self, weight: Weight) -> dict[str, Spec]:
-        name, scheme = weight.name, weight.scheme
-        specs = {name: parts.elements_spec(replace(weight, shape=padded(scheme, weight.shape)))}
-        if scheme.block[1] is None:
-            specs[f"{name}_scale"] = Spec("F32", weight.tensor_scale_shape)
-        else:
-            specs[f"{name}_scale"] = Spec(parts.scales_spec(weight).dtype, tiled_shape(scheme, weight.shape))
-        if scheme.tensor_scaled:
-            specs[f"{name}_scale_2"] = Spec("F32", weight.tensor_scale_shape)
-        return specs | {f"{weight.module}.comfy_quant": Spec("U8", (len(_mark(weight)),))}
-
-    def encode(self, weight: Weight, value: Quantized, tensor_scale: Factor | None) -> Mapping[str, Data]:
-        data = comfyui_bytes.write(value) if weight.scheme.block[1] else (value.elements.data, value.scales)
-        mark = np.frombuffer(_mark(weight), np.uint8)
-        return dict(
-            zip(self.specs(weight), [*data, *([tensor_scale.values] if tensor_scale else []), mark], strict=True)
-        )
-
-    def headers(self, model: Model, shards: Sequence[tuple[Mapping[str, Spec], Sequence[Weight]]]) -> list[Any]:
-        """The source's own strings are kept, since some models have their config there."""
-        found = (
-            safetensors.read(self.origin).metadata
-            if self.origin and self.origin.suffix.lower() == ".safetensors"
-            else {}
-        )
-        return [
-            {key: text for key, text in found.items() if key not in (_METADATA, narrowfloat.KEY)} | {"format": "pt"}
-        ]
-
-
-def quantizes_input(weight: Weight) -> bool:
-    """ComfyUI quantizes a layer's input in the format of its weight, or not at all."""
-    wish, scheme = weight.activations, weight.scheme
-    if wish is None or weight.role is Role.EMBEDDING:
-        return False
-    return (wish if wish.scale.is_narrow else replace(wish, scale=dtypes.float32)) == scheme
-
-
-def _mark(weight: Weight) -> bytes:
-    settings: Settings = {"format": _FORMATS[weight.scheme]}
-    if not quantizes_input(weight):
-        settings[WEIGHT_ONLY] = True
-    if len(weight.shape) == 3:
-        settings["num_experts"] = weight.shape[0]
-    if weight.scheme.block[1]:
-        settings["orig_shape"] = weight.shape  # which ComfyUI ignores
-    return json.dumps(settings).encode()

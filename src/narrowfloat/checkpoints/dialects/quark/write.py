@@ -3,84 +3,50 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from narrowfloat.architectures import Role
 from narrowfloat.architectures.roles import QUANTIZED_BY_DEFAULT, is_experts_parameter
 from narrowfloat.arrays.quantized import Quantized
-from narrowfloat.checkpoints.containers.interface import Data, Spec
+from narrowfloat.checkpoints.containers.interface import Data, TensorSpec
 from narrowfloat.checkpoints.dialects import encoder, parts
-from narrowfloat.checkpoints.dialects.interface import Model, Place, Scale, Weight
-from narrowfloat.checkpoints.global_scales import Factor
+from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight, StaticScale, StoredScale
+from narrowfloat.checkpoints.dialects.quark.spec import ELEMENTS, LayerSettings, TensorSettings, renamed, with_scale
+from narrowfloat.checkpoints.global_scales import GlobalScale
 from narrowfloat.checkpoints.layers import Layer
 from narrowfloat.checkpoints.sources import manifest
 from narrowfloat.formats import dtypes, schemes
-from narrowfloat.formats.dtypes import DType
 from narrowfloat.formats.schemes import Scheme, fp8_row, fp8_tensor, mxfp4, nvfp4
 
-ELEMENTS = {
-    "fp8_e4m3": dtypes.float8_e4m3fn,
-    "fp8_e5m2": dtypes.float8_e5m2,
-    "fp6_e2m3": dtypes.float6_e2m3fn,
-    "fp6_e3m2": dtypes.float6_e3m2fn,
-    "fp4": dtypes.float4_e2m1fn,
-}
 _ELEMENT_NAMES = {dtype: name for name, dtype in ELEMENTS.items()}
 _WRITTEN = (mxfp4, nvfp4, fp8_tensor, fp8_row, schemes.mxfp6, schemes.mxfp6_e3m2)  # its loader has no MXFP8
-
-
-class TensorSettings(NamedTuple):
-    """How one tensor of a layer is quantized. `suffix` follows "input" or "output" in the name of a fixed scale."""
-
-    scheme: Scheme
-    suffix: str | None = None
-
-
-class LayerSettings(NamedTuple):
-    weight: TensorSettings | None
-    inputs: TensorSettings | None = None
-    outputs: TensorSettings | None = None
-
-
-def renamed(name: str, changes: Mapping[str, str]) -> str:
-    name += "."
-    for old, new in changes.items():
-        name = name.replace(old, new)
-    return name[:-1]
-
-
-@cache
-def with_scale(scheme: Scheme, dtype: DType) -> Scheme:
-    """Only ordinary scales come in several dtypes."""
-    return scheme if scheme.scale.is_narrow or dtype.is_narrow else replace(scheme, scale=dtype)
 
 
 class Encoder(encoder.Encoder):
     ROLES = (*QUANTIZED_BY_DEFAULT, Role.STACKED_EXPERTS)
 
-    def schemes(self, weight: Weight) -> Sequence[Scheme]:
+    def schemes(self, weight: OutputWeight) -> Sequence[Scheme]:
         fitting = [scheme for scheme in _WRITTEN if parts.has_whole_blocks(weight, scheme)]
         if len(weight.shape) > 2 and not self._is_split(weight.module):
             fitting.remove(fp8_row)  # its channels would be the experts
         return list(dict.fromkeys(with_scale(s, dtype) for dtype in parts.ORDINARY_SCALES for s in fitting))
 
-    def place(self, scale: Scale) -> Place | None:
-        spec = Spec(scale.spec.dtype if scale.form == "multiplier" else "F32", ())
+    def stored_scale(self, scale: StaticScale) -> StoredScale | None:
+        spec = TensorSpec(scale.spec.dtype if scale.convention == "multiplier" else "F32", ())
         module, _, last = scale.name.rpartition(".")
         if scale.spec.size != 1:
             return None
         if last != "input_scale":
             fits = scale.has_projection and _preset(scale.kv_cache) == fp8_tensor
-            return Place(f"{module}.{last[0]}_proj.output_scale", spec) if fits else None
+            return StoredScale(f"{module}.{last[0]}_proj.output_scale", spec) if fits else None
         if not scale.weight or self._is_split(module):
             return None
         inputs = _inputs(replace(scale.weight, has_input_scale=True))
-        return Place(self._name(f"{module}.input{inputs.suffix}"), spec) if inputs and inputs.suffix else None
+        return StoredScale(self._name(f"{module}.input{inputs.suffix}"), spec) if inputs and inputs.suffix else None
 
-    def documents(self, model: Model) -> dict[str, dict[str, Any]]:
+    def documents(self, model: OutputModel) -> dict[str, dict[str, Any]]:
         settings: dict[str, LayerSettings] = {}
         for weight in model.weights:
             found = LayerSettings(TensorSettings(with_scale(weight.scheme, dtypes.float32), "_scale"), _inputs(weight))
@@ -110,25 +76,25 @@ class Encoder(encoder.Encoder):
         }
         return {manifest.CONFIG: {**self.config, "quantization_config": config}}
 
-    def records_calibration(self, model: Model) -> bool:
+    def records_calibration(self, model: OutputModel) -> bool:
         has_cache = any(not scale.name.endswith(".input_scale") for scale in model.scales)
         return (model.kv_cache is None or has_cache) and all(_inputs(w) or not w.activations for w in model.weights)
 
-    def specs(self, weight: Weight) -> dict[str, Spec]:
+    def specs(self, weight: OutputWeight) -> dict[str, TensorSpec]:
         if self._is_split(weight.module):
             each = replace(weight, shape=weight.shape[1:], per_matrix=False)
             members = (replace(each, name=f"{module}.weight") for module in self._modules(weight.module, weight.shape))
             return {name: spec for member in members for name, spec in self.specs(member).items()}
         scales = parts.scales_spec(weight)
         if weight.scheme.block == (1, None):
-            scales = Spec(scales.dtype, weight.shape[:-1])
+            scales = TensorSpec(scales.dtype, weight.shape[:-1])
         name = self._name(weight.name)
         result = {name: parts.elements_spec(weight), f"{name}_scale": scales}
         if weight.scheme.tensor_scaled:
-            result[f"{name}_scale_2"] = Spec("F32", weight.tensor_scale_shape)
+            result[f"{name}_scale_2"] = TensorSpec("F32", weight.tensor_scale_shape)
         return result
 
-    def encode(self, weight: Weight, value: Quantized, tensor_scale: Factor | None) -> Mapping[str, Data]:
+    def encode(self, weight: OutputWeight, value: Quantized, tensor_scale: GlobalScale | None) -> Mapping[str, Data]:
         if not self._is_split(weight.module):
             return super().encode(weight, value, tensor_scale)
         count, scales = weight.shape[0], parts.scales_data(value)
@@ -136,10 +102,10 @@ class Encoder(encoder.Encoder):
         stacks += [np.broadcast_to(tensor_scale.values, (count,))] if tensor_scale else []
         return dict(zip(self.specs(weight), (stack[i] for i in range(count) for stack in stacks), strict=True))
 
-    def kept_specs(self, layer: Layer) -> dict[str, Spec]:
+    def kept_specs(self, layer: Layer) -> dict[str, TensorSpec]:
         if not (layer.name.endswith("_bias") and self._is_split(module := layer.name.removesuffix("_bias"))):
             return {self._name(layer.name): layer.spec}
-        spec = Spec(layer.spec.dtype, layer.spec.shape[1:])
+        spec = TensorSpec(layer.spec.dtype, layer.spec.shape[1:])
         return {f"{each}.bias": spec for each in self._modules(module, layer.spec.shape)}
 
     def encode_kept(self, layer: Layer, values: Data) -> Mapping[str, Data]:
@@ -166,7 +132,7 @@ def _preset(scheme: Scheme | None) -> Scheme | None:
     return scheme and with_scale(scheme, dtypes.float32)
 
 
-def _inputs(weight: Weight) -> TensorSettings | None:
+def _inputs(weight: OutputWeight) -> TensorSettings | None:
     """None also if Quark has no words for them."""
     scheme = _preset(weight.activations)
     if scheme == nvfp4:

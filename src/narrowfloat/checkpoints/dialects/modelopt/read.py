@@ -1,9 +1,4 @@
-"""NVIDIA ModelOpt's export for TensorRT-LLM, vLLM and SGLang.
-
-A weight (out, in) of module `p` is `p.weight` and `p.weight_scale`. NVFP4 adds `p.weight_scale_2`, which multiplies.
-The stacked experts of gpt-oss and Llama 4 are `p`, `p_weight_scale` and so on, with the last two axes of their *bytes*
-swapped: a byte of FP4 still holds two neighbours along `in`.
-"""
+"""Reads the modelopt dialect."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,10 +9,10 @@ from narrowfloat import architectures
 from narrowfloat.architectures.roles import is_experts_parameter
 from narrowfloat.arrays.array import Array, swap_last
 from narrowfloat.arrays.quantized import Quantized
-from narrowfloat.checkpoints.containers.interface import Spec, Tensor
+from narrowfloat.checkpoints.containers.interface import Tensor, TensorSpec
 from narrowfloat.checkpoints.dialects import parts
-from narrowfloat.checkpoints.dialects.interface import Reading
-from narrowfloat.checkpoints.dialects.modelopt_writing import (
+from narrowfloat.checkpoints.dialects.interface import ParsedCheckpoint
+from narrowfloat.checkpoints.dialects.modelopt.spec import (
     ALGORITHMS,
     CACHE_SCALES,
     CACHES,
@@ -27,7 +22,6 @@ from narrowfloat.checkpoints.dialects.modelopt_writing import (
     Algorithm,
     turned,
 )
-from narrowfloat.checkpoints.dialects.modelopt_writing import Encoder as Encoder
 from narrowfloat.checkpoints.entries import Entry
 from narrowfloat.checkpoints.sources import manifest
 from narrowfloat.checkpoints.sources.opening import AS_STORED, Source
@@ -47,7 +41,7 @@ def lacks(source: Source) -> str | None:
     return f"an {DOCUMENT}, or a config with the quant_method 'modelopt'" if has_names else None
 
 
-def read(source: Source) -> Reading:
+def read(source: Source) -> ParsedCheckpoint:
     settings = _settings(source)
     entries: dict[str, Entry] = {}
     if settings.get("quant_algo") not in (None, MIXED):
@@ -71,7 +65,7 @@ def read(source: Source) -> Reading:
             parts.stored(source, f"{name}_weight_scale", name)
         if name not in taken and name.endswith(_FOREIGN):
             raise CheckpointError(f"{source.path}: {name!r} has no meaning that we know in modelopt", AS_STORED)
-    return Reading(entries, kv_cache=_kv_cache(source, settings))
+    return ParsedCheckpoint(entries, kv_cache=_kv_cache(source, settings))
 
 
 def _flat_settings(source: Source) -> Mapping[str, Any]:
@@ -182,7 +176,7 @@ def _stack_entry(source: Source, scheme: Scheme, elements: str, scales: str, ten
     upright = {name: source.tensors[name] for name in (scales, tensor_scale) if name in source.tensors}
     for name in (elements, scales) if scheme.tensor_scaled else (elements,):
         tensor = source.tensors[name]
-        upright[name] = replace(tensor, spec=Spec(tensor.spec.dtype, swap_last(tensor.spec.shape)))
+        upright[name] = replace(tensor, spec=TensorSpec(tensor.spec.dtype, swap_last(tensor.spec.shape)))
     entry = parts.weight_entry(replace(source, tensors=upright), scheme, elements, scales, tensor_scale)
     return replace(entry, read=partial(_read_stack, entry, data, scale_data))
 

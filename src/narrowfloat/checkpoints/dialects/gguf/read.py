@@ -1,11 +1,4 @@
-"""GGUF, as llama.cpp reads it.
-
-    <module>.weight        MXFP4 or NVFP4 blocks, with the block scales inside them
-    <module>.scale         NVFP4's tensor scale, or one for each expert. It multiplies, and is 1 if it is absent.
-    <module>.input_scale   the tensor scale of NVFP4 activations
-
-A Llama has llama.cpp's names, fields and tokenizer. Any other model is stored, and read, under the names that it has.
-"""
+"""Reads the gguf dialect."""
 
 import math
 import re
@@ -23,12 +16,11 @@ from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints.containers import gguf as container
 from narrowfloat.checkpoints.containers.gguf import NVFP4, Blocks, Encoded, Value
 from narrowfloat.checkpoints.containers.interface import Tensor
-from narrowfloat.checkpoints.dialects import gguf_blocks, gguf_llama, gguf_tokenizer_files, parts
-from narrowfloat.checkpoints.dialects.gguf_blocks import LARGEST_SCALE, TYPES
-from narrowfloat.checkpoints.dialects.gguf_llama import EMBEDDING, ROPE_FACTORS, Heads, Llama, Unsupported
-from narrowfloat.checkpoints.dialects.gguf_writing import CONFIG
-from narrowfloat.checkpoints.dialects.gguf_writing import Encoder as Encoder
-from narrowfloat.checkpoints.dialects.interface import Reading
+from narrowfloat.checkpoints.dialects import parts
+from narrowfloat.checkpoints.dialects.gguf import blocks, llama, tokenizer_files
+from narrowfloat.checkpoints.dialects.gguf.llama import EMBEDDING, ROPE_FACTORS, Heads, Llama, Unsupported
+from narrowfloat.checkpoints.dialects.gguf.spec import CONFIG, LARGEST_SCALE, TYPES
+from narrowfloat.checkpoints.dialects.interface import ParsedCheckpoint
 from narrowfloat.checkpoints.entries import Entry, plain_entry
 from narrowfloat.checkpoints.sources.opening import AS_STORED, Source
 from narrowfloat.checkpoints.storage import jsonfile
@@ -54,18 +46,18 @@ def lacks(source: Source) -> str | None:
     return None
 
 
-def read(source: Source) -> Reading:
+def read(source: Source) -> ParsedCheckpoint:
     first = next(iter(source.files.values()))
     if not isinstance(first, container.File):
         raise CheckpointError(f"{source.path} is not a GGUF file", "name another dialect, or none")
     for file in source.files.values():
         if isinstance(file, container.File):
             _check_fields(source, file.fields)
-    heads = gguf_llama.heads_in(first.fields)
+    heads = llama.heads_in(first.fields)
     entries: dict[str, Entry] = {}
     for stored, tensor in source.tensors.items():
         module, _, suffix = stored.rpartition(".")
-        name = (heads and gguf_llama.our_name(stored)) or stored
+        name = (heads and llama.our_name(stored)) or stored
         owner = source.tensors.get(f"{module}.weight")
         if name in entries:
             raise CheckpointError(f"{source.path} has two tensors that stand for {name!r}")
@@ -93,8 +85,10 @@ def read(source: Source) -> Reading:
     elif config is None and (architecture := first.metadata.get("general.architecture", "unknown")) != "unknown":
         caveats = [f"The tensors keep the names and the arrangement of llama.cpp's {architecture!r}, without a config."]
     markers = [ROPE_FACTORS] if heads and config and entries.pop(ROPE_FACTORS, None) else []
-    embedded_files = partial(gguf_tokenizer_files.files, source.path, first.fields)
-    return Reading(entries, markers, config=config, caveats=partial(tuple, caveats), embedded_files=embedded_files)
+    embedded_files = partial(tokenizer_files.files, source.path, first.fields)
+    return ParsedCheckpoint(
+        entries, markers, config=config, caveats=partial(tuple, caveats), embedded_files=embedded_files
+    )
 
 
 def _check_fields(source: Source, fields: Mapping[str, Value]) -> None:
@@ -161,7 +155,7 @@ def _read_weight(
     tensor: Tensor, scheme: Scheme, shape: tuple[int, ...], factor: Any, name: str, heads: Heads | None
 ) -> Quantized:
     rows = tensor.data.reshape(math.prod(shape[:-1]), tensor.spec.shape[-1])
-    elements, scales = gguf_blocks.separate(TYPES[scheme], rows, heads and heads.order(name, shape, back=True))
+    elements, scales = blocks.separate(TYPES[scheme], rows, heads and heads.order(name, shape, back=True))
     if (code := scales.max(initial=0)) > LARGEST_SCALE[scheme]:
         if code != 0x7F:
             raise CheckpointError(
@@ -191,11 +185,11 @@ def _llama_config(
         raise Unsupported(f"its {ROPE_FACTORS} are {rope.dtype}")
     factors = rope.read() if rope else None
     with suppress(Unsupported):
-        llama = Llama.from_config(original or {})
-        settings = {key: value for key, value in fields.items() if key.startswith("llama.")}
-        if original and llama.fields() == settings and llama.has_factors(factors):
+        settings = Llama.from_config(original or {})
+        stored = {key: value for key, value in fields.items() if key.startswith("llama.")}
+        if original and settings.fields() == stored and settings.has_factors(factors):
             return original
-    if unknown := next((name for name in entries if name != ROPE_FACTORS and not gguf_llama.their_name(name)), None):
+    if unknown := next((name for name in entries if name != ROPE_FACTORS and not llama.their_name(name)), None):
         raise Unsupported(f"transformers has no place for {unknown!r}")
     if not (embedding and embedding.shape):
         raise Unsupported("it has no embedding")

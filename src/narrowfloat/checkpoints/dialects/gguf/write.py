@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -13,20 +14,19 @@ from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints import containers
 from narrowfloat.checkpoints.containers import gguf as container
 from narrowfloat.checkpoints.containers.gguf import Blocks, Value
-from narrowfloat.checkpoints.containers.interface import Data, Spec
-from narrowfloat.checkpoints.dialects import encoder, gguf_blocks, gguf_llama, gguf_tokenizer, parts
-from narrowfloat.checkpoints.dialects.gguf_blocks import LARGEST_SCALE, TYPES
-from narrowfloat.checkpoints.dialects.gguf_llama import EMBEDDING, ROPE_FACTORS, Llama, Unsupported
-from narrowfloat.checkpoints.dialects.interface import Model, Place, Scale, Weight
-from narrowfloat.checkpoints.global_scales import Factor
+from narrowfloat.checkpoints.containers.interface import Data, TensorSpec
+from narrowfloat.checkpoints.dialects import encoder, parts
+from narrowfloat.checkpoints.dialects.file_layout import FileLayout, ShardContents
+from narrowfloat.checkpoints.dialects.gguf import blocks, llama, tokenizer
+from narrowfloat.checkpoints.dialects.gguf.llama import EMBEDDING, ROPE_FACTORS, Llama, Unsupported
+from narrowfloat.checkpoints.dialects.gguf.spec import CONFIG, LARGEST_SCALE, TYPES
+from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight, StaticScale, StoredScale
+from narrowfloat.checkpoints.global_scales import GlobalScale
 from narrowfloat.checkpoints.layers import Layer
 from narrowfloat.checkpoints.sources import filenames, manifest
 from narrowfloat.errors import CheckpointError
-from narrowfloat.formats.dtypes import DType
 from narrowfloat.formats.schemes import Scheme, mxfp4, nvfp4
 
-CONFIG = "narrowfloat.config"
-"""The field with the model's config.json, of which llama.cpp's fields say only a part."""
 _FILE_TYPES = {mxfp4: 38, nvfp4: 39}
 _MAX_NAME_BYTES, _MAX_DIMENSIONS = 63, 4  # ggml's
 
@@ -37,10 +37,8 @@ class _Header(NamedTuple):
 
 
 class Encoder(encoder.Encoder):
-    IS_INDEXED = False
-
-    def __init__(self, config: Mapping[str, Any], dtype: DType, companions: Mapping[str, Path]) -> None:
-        super().__init__(config, dtype, companions)
+    def __init__(self, config: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
         self.llama, self.why_not_llama = None, ""
         try:
             self.llama = Llama.from_config(config)
@@ -48,28 +46,28 @@ class Encoder(encoder.Encoder):
             self.why_not_llama = str(reason)
 
     def _name(self, name: str) -> str:
-        return (self.llama and gguf_llama.their_name(name)) or name
+        return (self.llama and llama.their_name(name)) or name
 
     def _order(self, name: str, shape: tuple[int, ...]) -> NDArray[np.intp] | None:
         return self.llama.heads.order(name, shape) if self.llama else None
 
-    def schemes(self, weight: Weight) -> Sequence[Scheme]:
+    def schemes(self, weight: OutputWeight) -> Sequence[Scheme]:
         is_looked_up = self.llama and weight.name == EMBEDDING  # llama.cpp has no tensor scale for that
         held = (mxfp4,) if is_looked_up else (mxfp4, nvfp4)
         return [scheme for scheme in held if weight.shape[-1] % TYPES[scheme].size == 0]
 
-    def place(self, scale: Scale) -> Place | None:
+    def stored_scale(self, scale: StaticScale) -> StoredScale | None:
         weight = scale.weight
         if not (weight and weight.scheme == nvfp4 and weight.activations == nvfp4):
             return None
         if scale.spec.size not in (1, math.prod(weight.shape[:-2])):
             return None
-        return Place(self._name(scale.name), Spec("F32", (scale.spec.size,)))
+        return StoredScale(self._name(scale.name), TensorSpec("F32", (scale.spec.size,)))
 
-    def records_calibration(self, model: Model) -> bool:
+    def records_calibration(self, model: OutputModel) -> bool:
         return model.kv_cache is None and all(each.has_input_scale for each in model.weights if each.activations)
 
-    def documents(self, model: Model) -> dict[str, dict[str, Any]]:
+    def documents(self, model: OutputModel) -> dict[str, dict[str, Any]]:
         tensors = shapes(model)
         for name, shape in tensors.items():
             if self.llama:
@@ -78,7 +76,7 @@ class Encoder(encoder.Encoder):
                 raise CheckpointError(f"in GGUF {name!r} would be taken for a tensor scale", "choose another dialect")
         return {}
 
-    def notes(self, model: Model) -> Iterator[str]:
+    def notes(self, model: OutputModel) -> Iterator[str]:
         if self.llama:
             return
         yield f"The file holds tensors only, and llama.cpp cannot run it: {self.why_not_llama}."
@@ -90,13 +88,13 @@ class Encoder(encoder.Encoder):
                 )
                 break
 
-    def specs(self, weight: Weight) -> dict[str, Spec]:
-        specs: dict[str, Spec] = {self._name(weight.name): Blocks.of(TYPES[weight.scheme], weight.shape)}
+    def specs(self, weight: OutputWeight) -> dict[str, TensorSpec]:
+        specs: dict[str, TensorSpec] = {self._name(weight.name): Blocks.of(TYPES[weight.scheme], weight.shape)}
         if weight.scheme.tensor_scaled:
-            specs[self._name(f"{weight.module}.scale")] = Spec("F32", weight.tensor_scale_shape or (1,))
+            specs[self._name(f"{weight.module}.scale")] = TensorSpec("F32", weight.tensor_scale_shape or (1,))
         return specs
 
-    def encode(self, weight: Weight, value: Quantized, tensor_scale: Factor | None) -> Mapping[str, Data]:
+    def encode(self, weight: OutputWeight, value: Quantized, tensor_scale: GlobalScale | None) -> Mapping[str, Data]:
         n_rows = math.prod(weight.shape[:-1])
         elements, scales = (
             data.reshape(n_rows, data.shape[-1]) for data in (value.elements.data, parts.scales_data(value))
@@ -107,8 +105,8 @@ class Encoder(encoder.Encoder):
                 "for another number",
                 "repair it, or choose another dialect",
             )
-        blocks = gguf_blocks.join(TYPES[weight.scheme], elements, scales, self._order(weight.name, weight.shape))
-        data: list[Data] = [blocks, *([tensor_scale.values] if tensor_scale else [])]
+        rows = blocks.join(TYPES[weight.scheme], elements, scales, self._order(weight.name, weight.shape))
+        data: list[Data] = [rows, *([tensor_scale.values] if tensor_scale else [])]
         return dict(zip(self.specs(weight), data, strict=True))
 
     def is_dropped(self, name: str) -> bool:
@@ -119,12 +117,12 @@ class Encoder(encoder.Encoder):
         """llama.cpp multiplies by norms and adds biases only in float32."""
         return bool(self.llama) and len(layer.spec.shape) == 1 and layer.spec.dtype in ("BF16", "F16")
 
-    def kept_specs(self, layer: Layer) -> dict[str, Spec]:
+    def kept_specs(self, layer: Layer) -> dict[str, TensorSpec]:
         if layer.spec.dtype not in container.DTYPES:
             raise CheckpointError(
                 f"tensor {layer.name!r} is {layer.spec.dtype}, for which GGUF has no type", "choose another dialect"
             )
-        spec = Spec("F32", layer.spec.shape) if self._is_widened(layer) else layer.spec
+        spec = TensorSpec("F32", layer.spec.shape) if self._is_widened(layer) else layer.spec
         return {} if self.is_dropped(layer.name) else {self._name(layer.name): spec}
 
     def encode_kept(self, layer: Layer, values: Data) -> Mapping[str, Data]:
@@ -135,55 +133,67 @@ class Encoder(encoder.Encoder):
             values = whole.astype(np.float32) if self._is_widened(layer) else whole
         return dict.fromkeys(self.kept_specs(layer), values)
 
-    def file_names(self, count: int) -> list[str]:
-        return container.split_names(f"model-00001-of-{count:05}.gguf") if count > 1 else [manifest.GGUF]
-
-    def headers(self, model: Model, shards: Sequence[tuple[Mapping[str, Spec], Sequence[Weight]]]) -> Iterator[Any]:
-        fields: dict[str, Value] = {
-            "general.architecture": "llama" if self.llama else "unknown",
-            "general.file_type": np.uint32(max(_FILE_TYPES[weight.scheme] for weight in model.weights)),
-            "general.quantization_version": np.uint32(2),
-        }
-        if self.config:
-            fields[CONFIG] = json.dumps(dict(self.config), separators=(",", ":"))
-        if self.llama:
-            fields |= self.llama.fields()
-            try:
-                fields |= self.tokenizer_fields()
-            except Unsupported:
-                fields["tokenizer.ggml.model"] = "none"
-        factors = self.llama.factors() if self.llama else None
-        n_tensors = sum(len(specs) for specs, _ in shards) + (factors is not None)
-        for index in range(len(shards)):
-            split = container.split_fields(index, len(shards), n_tensors) if len(shards) > 1 else {}
-            yield _Header(split) if index else _Header(fields | split, factors)
-
     def has_tokenizer(self) -> bool:
         return bool(self._source_tokenizer()) or any(map(filenames.is_vocabulary, self.companions))
 
     def tokenizer_fields(self) -> dict[str, Value]:
         """The tokenizer of the source, if that is a GGUF file with one; or else that of its companions."""
-        return self._source_tokenizer() or gguf_tokenizer.fields(self.companions, self.config)
+        return self._source_tokenizer() or tokenizer.fields(self.companions, self.config)
 
     def _source_tokenizer(self) -> dict[str, Value]:
-        is_gguf = self.origin and containers.identify(self.origin) == "gguf"
-        fields = container.read(self.origin).fields if self.origin and is_gguf else {}
-        return gguf_tokenizer.carried(fields) if "tokenizer.ggml.tokens" in fields else {}
+        is_gguf = self.source_file and containers.identify(self.source_file) == "gguf"
+        fields = container.read(self.source_file).fields if self.source_file and is_gguf else {}
+        return tokenizer.carried(fields) if "tokenizer.ggml.tokens" in fields else {}
 
-    def writer(self, path: Path, specs: Mapping[str, Spec], header: Any) -> container.Writer:
+    @property
+    def file_layout(self) -> FileLayout:
+        return _SplitFiles("model", has_index=False, encoder=self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SplitFiles(FileLayout):
+    """One GGUF file or a split of several, of which the first has the model's fields."""
+
+    encoder: Encoder
+
+    def file_names(self, count: int) -> list[str]:
+        return container.split_names(f"model-00001-of-{count:05}.gguf") if count > 1 else [manifest.GGUF]
+
+    def headers(self, model: OutputModel, shards: Sequence[ShardContents]) -> Iterator[Any]:
+        encoder = self.encoder
+        fields: dict[str, Value] = {
+            "general.architecture": "llama" if encoder.llama else "unknown",
+            "general.file_type": np.uint32(max(_FILE_TYPES[weight.scheme] for weight in model.weights)),
+            "general.quantization_version": np.uint32(2),
+        }
+        if encoder.config:
+            fields[CONFIG] = json.dumps(dict(encoder.config), separators=(",", ":"))
+        if encoder.llama:
+            fields |= encoder.llama.fields()
+            try:
+                fields |= encoder.tokenizer_fields()
+            except Unsupported:
+                fields["tokenizer.ggml.model"] = "none"
+        factors = encoder.llama.factors() if encoder.llama else None
+        n_tensors = sum(len(specs) for specs, _ in shards) + (factors is not None)
+        for index in range(len(shards)):
+            split = container.split_fields(index, len(shards), n_tensors) if len(shards) > 1 else {}
+            yield _Header(split) if index else _Header(fields | split, factors)
+
+    def writer(self, path: Path, specs: Mapping[str, TensorSpec], header: Any) -> container.Writer:
         return _Writer(path, specs, header)
 
 
-def shapes(model: Model) -> dict[str, tuple[int, ...]]:
+def shapes(model: OutputModel) -> dict[str, tuple[int, ...]]:
     return {each.name: each.shape for each in model.weights} | {each.name: each.spec.shape for each in model.kept}
 
 
 class _Writer(container.Writer):
     """Adds the one tensor that comes from the config."""
 
-    def __init__(self, path: Path, specs: Mapping[str, Spec], header: _Header) -> None:
+    def __init__(self, path: Path, specs: Mapping[str, TensorSpec], header: _Header) -> None:
         self._factors = factors = header.rope_factors
-        extra = {} if factors is None else {ROPE_FACTORS: Spec("F32", factors.shape)}
+        extra = {} if factors is None else {ROPE_FACTORS: TensorSpec("F32", factors.shape)}
         super().__init__(path, {**extra, **specs}, header.fields)
 
     def __enter__(self) -> Self:

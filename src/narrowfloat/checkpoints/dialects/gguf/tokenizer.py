@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from narrowfloat.checkpoints.containers.gguf import Value, encode
-from narrowfloat.checkpoints.dialects import gguf_tokenizer_sources as sources
-from narrowfloat.checkpoints.dialects.gguf_llama import Unsupported
-from narrowfloat.checkpoints.dialects.gguf_tokenizer_sources import Document, TokenType
+from narrowfloat.checkpoints.dialects.gguf import tokenizer_sources as sources
+from narrowfloat.checkpoints.dialects.gguf.llama import Unsupported
+from narrowfloat.checkpoints.dialects.gguf.tokenizer_sources import Document, TokenType
 from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.errors import CheckpointError
 

@@ -1,8 +1,4 @@
-"""AMD Quark's own export, with `real_quantized` weights.
-
-A weight (out, in) of module `p` is `p.weight` and `p.weight_scale`; NVFP4 adds `p.weight_scale_2`, which multiplies.
-The scales of the cache are those of the outputs of `k_proj` and `v_proj`. Each of gpt-oss's experts is a module.
-"""
+"""Reads the quark dialect."""
 
 import fnmatch
 import re
@@ -18,15 +14,8 @@ from narrowfloat.arrays.array import Array
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints.containers.interface import FLOATS
 from narrowfloat.checkpoints.dialects import parts
-from narrowfloat.checkpoints.dialects.interface import Reading
-from narrowfloat.checkpoints.dialects.quark_writing import (
-    ELEMENTS,
-    LayerSettings,
-    TensorSettings,
-    renamed,
-    with_scale,
-)
-from narrowfloat.checkpoints.dialects.quark_writing import Encoder as Encoder
+from narrowfloat.checkpoints.dialects.interface import ParsedCheckpoint
+from narrowfloat.checkpoints.dialects.quark.spec import ELEMENTS, LayerSettings, TensorSettings, renamed, with_scale
 from narrowfloat.checkpoints.entries import Entry, plain_entry
 from narrowfloat.checkpoints.sources import manifest
 from narrowfloat.checkpoints.sources.opening import AS_STORED, Source
@@ -50,7 +39,7 @@ def lacks(source: Source) -> str | None:
     return "a config with the quant_method 'quark'" if has_names else None
 
 
-def read(source: Source) -> Reading:
+def read(source: Source) -> ParsedCheckpoint:
     config = parts.quantization_config(source) if recognizes(source) else {}
     _check_config(source, config)
     settings_of = _settings(source, config) if config else partial(_evident_settings, source)
@@ -72,8 +61,8 @@ def read(source: Source) -> Reading:
         entries = {renamed(name, usual): entry for name, entry in entries.items()}
     elif not architecture.is_decoder and any(".experts.0." in name for name in entries):
         layout = f"Quark gives each expert a module, and the usual names for {architecture.model_type} are not known"
-        return Reading(entries, kv_cache=kv_cache, foreign_layout=layout)
-    return Reading(entries, kv_cache=kv_cache)
+        return ParsedCheckpoint(entries, kv_cache=kv_cache, foreign_layout=layout)
+    return ParsedCheckpoint(entries, kv_cache=kv_cache)
 
 
 def _check_config(source: Source, config: Mapping[str, Any]) -> None:

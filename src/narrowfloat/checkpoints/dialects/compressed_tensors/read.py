@@ -1,8 +1,4 @@
-"""compressed-tensors, which llm-compressor writes and which transformers and vLLM load.
-
-A weight (out, in) of module `p` is `p.weight` (FP8) or `p.weight_packed` (FP6 and FP4, as bytes), with
-`p.weight_scale`. NVFP4 adds `p.weight_global_scale`, which divides, as does `p.input_global_scale`.
-"""
+"""Reads the compressed-tensors dialect."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -15,19 +11,16 @@ from narrowfloat.architectures.roles import is_embedding
 from narrowfloat.arrays.quantized import Quantized, assemble
 from narrowfloat.checkpoints.containers.interface import FLOATS
 from narrowfloat.checkpoints.dialects import parts
-from narrowfloat.checkpoints.dialects.compressed_tensors_config import EXACT_TENSOR_SCALES, METHOD, Targets, parse
-from narrowfloat.checkpoints.dialects.compressed_tensors_writing import Encoder
-from narrowfloat.checkpoints.dialects.interface import Reading
+from narrowfloat.checkpoints.dialects.compressed_tensors.spec import EXACT_TENSOR_SCALES, METHOD, Targets, parse
+from narrowfloat.checkpoints.dialects.interface import ParsedCheckpoint
 from narrowfloat.checkpoints.entries import Entry
-from narrowfloat.checkpoints.global_scales import Factor, Form
+from narrowfloat.checkpoints.global_scales import GlobalScale, ScaleConvention
 from narrowfloat.checkpoints.sources.opening import AS_STORED, RESTORE, Source
 from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.errors import CheckpointError
 from narrowfloat.formats import schemes
 from narrowfloat.formats.dtypes import DType
 from narrowfloat.formats.schemes import Scheme
-
-__all__ = ["Encoder", "lacks", "read", "recognizes"]
 
 _SCALES = ("input_scale", "input_global_scale", "output_scale", "q_scale", "k_global_scale", "v_global_scale")
 
@@ -50,7 +43,7 @@ def lacks(source: Source) -> str | None:
     return "a config.json with its quantization_config" if has_parts and not is_other else None
 
 
-def read(source: Source) -> Reading:
+def read(source: Source) -> ParsedCheckpoint:
     config = parts.quantization_config(source)
     if (method := config.get("quant_method", METHOD)) not in (METHOD, "sparseml"):
         raise CheckpointError(f"{source.path} has the quant_method {method!r}, not {METHOD!r}", "drop dialect=")
@@ -67,21 +60,21 @@ def read(source: Source) -> Reading:
             entries[f"{module}.input_scale"] = parts.scale_entry(source, name, "divisor" if is_global else "multiplier")
     entries |= _with_exact_tensor_scales(source, entries) | parts.cache_scales(source)
     parts.refuse_surplus(source, entries, _SCALES)
-    return Reading(entries, _zero_points(source), _kv_cache(source, config.get("kv_cache_scheme")))
+    return ParsedCheckpoint(entries, _zero_points(source), _kv_cache(source, config.get("kv_cache_scheme")))
 
 
 def _with_exact_tensor_scales(source: Source, entries: Mapping[str, Entry]) -> dict[str, Entry]:
     """The weights for which the header has the multiplier that their stored divisor was rounded from."""
     text, found = source.metadata.get(EXACT_TENSOR_SCALES, "{}"), {}
     for name, value in jsonfile.parse_object(text.encode(), f"{source.path}: {EXACT_TENSOR_SCALES}").items():
-        entry, exact = entries.get(name), Factor(np.array(value, np.float32))
+        entry, exact = entries.get(name), GlobalScale(np.array(value, np.float32))
         if entry and entry.factor and np.array_equal(exact.to("divisor"), entry.factor().values):
             read = partial(_read_with_tensor_scale, entry.read, exact)
             found[name] = replace(entry, read=read, factor=partial(replace, exact), form="multiplier")
     return found
 
 
-def _read_with_tensor_scale(read: Callable[[], Quantized], factor: Factor) -> Quantized:
+def _read_with_tensor_scale(read: Callable[[], Quantized], factor: GlobalScale) -> Quantized:
     return assemble(read(), tensor_scale=factor.values)
 
 
@@ -173,7 +166,7 @@ def _weight(source: Source, module: str, group: _Group) -> Entry:
     if not scheme.scale.is_narrow and (scale := parts.scale_dtype(source, f"{name}_scale", elements)).bits > 8:
         scheme = _with_scale(scheme, scale)
     divisor = f"{name}_global_scale" if scheme.tensor_scaled else None
-    form: Form = "divisor" if divisor else "multiplier"
+    form: ScaleConvention = "divisor" if divisor else "multiplier"
     return parts.weight_entry(
         source, scheme, elements, f"{name}_scale", divisor, form=form, activations=group.activations
     )

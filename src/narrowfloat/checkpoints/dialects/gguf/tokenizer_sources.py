@@ -9,7 +9,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
-from narrowfloat.checkpoints.dialects.gguf_llama import Unsupported
+from narrowfloat.checkpoints.dialects.gguf.llama import Unsupported
 from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.errors import MissingPackageError, require
 

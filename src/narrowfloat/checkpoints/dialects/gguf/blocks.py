@@ -11,11 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from narrowfloat.checkpoints.containers.gguf import MXFP4, NVFP4, BlockType
-from narrowfloat.formats.schemes import mxfp4, nvfp4
-
-TYPES = {mxfp4: MXFP4, nvfp4: NVFP4}
-LARGEST_SCALE = {mxfp4: 0xFE, nvfp4: 0x7E}
-"""Above these codes ggml has no NaN and no sign, so its numbers are not the standard's."""
 
 Bytes = NDArray[np.uint8]
 Rows = NDArray[np.intp]

@@ -9,15 +9,23 @@ from typing import Any
 import numpy as np
 
 from narrowfloat.checkpoints.containers.gguf import Encoded, Value
-from narrowfloat.checkpoints.dialects import gguf_tokenizer
-from narrowfloat.checkpoints.dialects import gguf_tokenizer_sources as sources
-from narrowfloat.checkpoints.dialects.gguf_llama import Unsupported
-from narrowfloat.checkpoints.dialects.gguf_tokenizer import BYTES, END_TOKENS, ORIGINAL, PREFIX, TEMPLATE
-from narrowfloat.checkpoints.dialects.gguf_tokenizer_sources import Document, TokenType
+from narrowfloat.checkpoints.dialects.gguf import tokenizer_sources as sources
+from narrowfloat.checkpoints.dialects.gguf.llama import Unsupported
+from narrowfloat.checkpoints.dialects.gguf.tokenizer import (
+    BYTES,
+    END_TOKENS,
+    ORIGINAL,
+    PRE_TOKENIZERS,
+    PREFIX,
+    TEMPLATE,
+    digest,
+    end_setting,
+)
+from narrowfloat.checkpoints.dialects.gguf.tokenizer_sources import Document, TokenType
 from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.errors import CheckpointError
 
-_SPLITS = {name: splitting for splitting, name in gguf_tokenizer.PRE_TOKENIZERS.items()}
+_SPLITS = {name: splitting for splitting, name in PRE_TOKENIZERS.items()}
 # Other names that llama.cpp has for the same pre-tokenizers.
 ALIASES = {
     **dict.fromkeys(("llama3", "llama-v3"), "llama-bpe"),
@@ -66,8 +74,8 @@ def _original(fields: Mapping[str, Value], values: Mapping[str, Any]) -> tuple[D
     """The files that we wrote the fields from, unless the fields have been edited since."""
     if ORIGINAL not in fields:
         return None
-    digest, *texts = _python(fields[ORIGINAL])
-    if digest != gguf_tokenizer.digest(fields):
+    original_digest, *texts = _python(fields[ORIGINAL])
+    if original_digest != digest(fields):
         return None
     tokenizer, settings, generation = (jsonfile.parse_object(text.encode(), ORIGINAL) for text in texts)
     tokenizer["model"]["vocab"] = _vocabulary(values)
@@ -132,7 +140,7 @@ def _from_fields(fields: Mapping[str, Value], values: dict[str, Any]) -> tuple[D
     ends += [number for number in sorted(added) if tokens[number] in END_TOKENS]
     if values.get("suppress_tokens"):
         generation["suppress_tokens"] = values["suppress_tokens"]
-    return tokenizer, settings, generation | gguf_tokenizer.end_setting(ends)
+    return tokenizer, settings, generation | end_setting(ends)
 
 
 def _byte_level(ids: Mapping[str, int], merges: list[str], name: str | None) -> Document:
