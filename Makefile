@@ -47,7 +47,7 @@ test-builds: $(VENV)/.test cross-tools
 test-gpu:
 	$(PYTHON) -m pytest -q $(GPU_TESTS)
 	TRITON_OVERRIDE_ARCH=sm80 $(PYTHON) -m pytest -q $(GPU_TESTS)
-	TRITON_OVERRIDE_ARCH=sm75 $(PYTHON) -m pytest -q $(GPU_TESTS) $(CUDA_TESTS) tests/products
+	TRITON_OVERRIDE_ARCH=sm75 $(PYTHON) -m pytest -q $(GPU_TESTS) $(CUDA_TESTS) tests/ops/test_gemm.py
 	$(PYTHON) tests/backends/exhaustive_float32.py --gpu
 
 test-gpu-sanitized:

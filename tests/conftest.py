@@ -21,7 +21,7 @@ from support import Backend  # noqa: E402
 from narrowfloat.backends import cpu  # noqa: E402
 
 FAST_BACKENDS = [f"cpu-{target}" for target in cpu.targets()] + [pytest.param("gpu", marks=pytest.mark.triton)]
-SAMPLED = ("test_backends_agree.py", "test_quantize_both.py", "test_products.py", "test_layouts.py")
+SAMPLED = ("test_backends_agree.py", "test_quantize_both.py", "test_gemm.py", "test_layouts.py")
 
 
 def pytest_addoption(parser):

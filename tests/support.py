@@ -31,7 +31,7 @@ def on_reference():
 
 
 def host(x):
-    return frameworks.as_numpy(frameworks.take("test", x)[0])
+    return frameworks.as_numpy(frameworks.to_buffer("test", x)[0])
 
 
 def codes(array):

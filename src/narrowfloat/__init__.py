@@ -57,8 +57,8 @@ from narrowfloat.formats.spellings import dtype
 from narrowfloat.formats.transforms import Hadamard
 from narrowfloat.ops.cast import cast
 from narrowfloat.ops.dequantize import dequantize
-from narrowfloat.ops.flavours import to_fnuz, to_ocp
-from narrowfloat.ops.products import grouped_linear, linear, matmul, which_kernel
+from narrowfloat.ops.fnuz import to_fnuz, to_ocp
+from narrowfloat.ops.gemm import grouped_linear, linear, matmul, which_kernel
 from narrowfloat.ops.quantize import quantize, quantize_both, tensor_scale
 
 if TYPE_CHECKING:

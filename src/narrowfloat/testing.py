@@ -10,7 +10,7 @@ import numpy as np
 
 from narrowfloat.arrays import frameworks
 from narrowfloat.arrays.array import Array, logical_codes, with_framework
-from narrowfloat.arrays.imports import take_any
+from narrowfloat.arrays.imports import to_buffer_or_array
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.backends.interface import Buffer
 from narrowfloat.backends.reference.hadamard import hadamard
@@ -18,7 +18,7 @@ from narrowfloat.errors import InvalidTypeError, InvalidValueError
 from narrowfloat.formats.dtypes import DType, float32
 from narrowfloat.formats.layouts import LAYOUTS
 from narrowfloat.formats.rules import ROUNDINGS, parse_rule
-from narrowfloat.ops.arguments import take_values
+from narrowfloat.ops.arguments import to_float_buffer
 from narrowfloat.ops.cast import cast
 from narrowfloat.ops.dequantize import dequantize, scales_buffer
 from narrowfloat.ops.quantize import quantize
@@ -66,7 +66,7 @@ def assert_close(
     has_values = isinstance(expected, np.ndarray)
     if isinstance(actual, np.ndarray) or not (has_values or type(actual) is type(expected)):
         raise InvalidTypeError(
-            f"assert_close: cannot judge {type(actual).__name__} against {type(expected).__name__}",
+            f"assert_close: cannot compare {type(actual).__name__} against {type(expected).__name__}",
             "pass a Quantized or a narrow array, then the values or another of the same kind",
         )
     if not has_values and (scale_rule or tensor_scale is not None or rtol):
@@ -85,8 +85,8 @@ def assert_close(
             failure = _cast_failure(actual, expected, rounding, saturate, rtol)
         else:
             target, inner, outer = _expectation(actual, expected, scale_rule, tensor_scale, rounding, rtol)
-            judge = _Judge(target, inner, outer, has_values, rounding, scale_steps, rtol)
-            failure = _quantize_failure(replace(actual, transform=None), judge)
+            checker = _Checker(target, inner, outer, has_values, rounding, scale_steps, rtol)
+            failure = _quantize_failure(replace(actual, transform=None), checker)
     if failure:
         raise AssertionError(failure)
 
@@ -94,7 +94,7 @@ def assert_close(
 def _expectation(
     like: Quantized, expected: Any, scale_rule: str | None, tensor_scale: Any, rounding: str, rtol: float
 ) -> tuple[Quantized, Buffer, Buffer]:
-    """The first three fields of a `_Judge`, all with the transform applied and no longer recorded."""
+    """The first three fields of a `_Checker`, all with the transform applied and no longer recorded."""
     if isinstance(expected, Quantized):
         target = replace(expected, transform=None)
         return target, *_sources(target)
@@ -136,22 +136,22 @@ def _cast_failure(actual: Array, expected: Any, rounding: str, saturate: bool, r
     return _message(wrong, str(first), both, next(causes(), None))
 
 
-def _quantize_failure(actual: Quantized, judge: "_Judge") -> str | None:
-    wrong, moved = judge.wrong(actual), judge.steps(actual) > 0
-    rule = judge.other_rule(actual) if moved.sum() >= (1 if wrong.any() else _SYSTEMATIC) else None
+def _quantize_failure(actual: Quantized, checker: "_Checker") -> str | None:
+    wrong, moved = checker.wrong(actual), checker.steps(actual) > 0
+    rule = checker.other_rule(actual) if moved.sum() >= (1 if wrong.any() else _SYSTEMATIC) else None
     if rule and not wrong.any():
         wrong = _spread(moved, actual)
     if not wrong.any():
         return None
     first = _first(wrong)
     block = tuple(int(index[i]) for index, i in zip(_block_indices(actual), first, strict=True))
-    cause = f"another scale rule: {rule}" if rule else next(_causes(actual, judge), None)
-    both = _scaled_element(actual, first), _scaled_element(judge.target, first)
+    cause = f"another scale rule: {rule}" if rule else next(_causes(actual, checker), None)
+    both = _scaled_element(actual, first), _scaled_element(checker.target, first)
     return _message(wrong, f"{first}, in block {block}", both, cause)
 
 
 @dataclass(frozen=True)
-class _Judge:
+class _Checker:
     """An expected result, and for each element the range that its value was in before rounding."""
 
     target: Quantized
@@ -225,18 +225,18 @@ class _Judge:
         return quantize(x, like.scheme, axis=like.axis, tensor_scale=t, rounding=self.rounding, **options)
 
 
-def _causes(q: Quantized, judge: _Judge) -> Iterator[str]:
+def _causes(q: Quantized, checker: _Checker) -> Iterator[str]:
     """The mistakes whose undoing makes everything right."""
     for cause, mended in _undone(q):
-        if not judge.wrong(mended).any():
+        if not checker.wrong(mended).any():
             yield cause
-    if judge.has_values:
+    if checker.has_values:
         for mode in _DETERMINISTIC:
-            target = replace(judge, rounding=mode)._again(judge.inner, judge.target, scales=judge.target.scales)
-            if not replace(judge, target=target, rounding=mode).wrong(q).any():
+            target = replace(checker, rounding=mode)._again(checker.inner, checker.target, scales=checker.target.scales)
+            if not replace(checker, target=target, rounding=mode).wrong(q).any():
                 yield _mode_cause(mode)
-    elif not judge.steps(q).any():
-        yield from _tie_rules(q.elements, judge.target.elements, judge.wrong(q))
+    elif not checker.steps(q).any():
+        yield from _tie_rules(q.elements, checker.target.elements, checker.wrong(q))
 
 
 def _mode_cause(mode: str) -> str:
@@ -279,9 +279,9 @@ def _on_host(x: Any) -> Any:
     """A `Quantized`, an `Array` or values, held in NumPy."""
     if isinstance(x, Quantized):
         return x.to_numpy()
-    array = take_any("assert_close", x)[0]
+    array = to_buffer_or_array("assert_close", x)[0]
     if not isinstance(array, Array):
-        return frameworks.as_numpy(take_values("assert_close", x)[0])
+        return frameworks.as_numpy(to_float_buffer("assert_close", x)[0])
     return with_framework(array, "numpy")
 
 

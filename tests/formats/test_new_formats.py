@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from products.product_checks import BF16, check_linear, narrow, normal
+from gemm_checks import BF16, check_linear, narrow, normal
 from support import assert_matches_reference
 
 import narrowfloat as nf

@@ -127,7 +127,7 @@ class Draw(random.Random):
         framework = framework or self.framework(x.dtype)
         if framework == "jax":
             self.note(framework=framework)
-            return frameworks.give(np.array(x), "jax")
+            return frameworks.from_buffer(np.array(x), "jax")
         strides, offset, n_items = [0] * x.ndim, 0, 1
         is_dense, order = self.chance(0.5), list(reversed(range(x.ndim)))
         for axis in self.sample(order, x.ndim) if not is_dense and self.chance(0.5) else order:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from products.product_checks import BF16, assert_product, exact
+from gemm_checks import BF16, assert_product, exact
 from random_arguments import ELEMENTS, Draw
 from support import SOURCES, Backend, assert_same_bits, assert_same_values, codes, host, on_reference
 

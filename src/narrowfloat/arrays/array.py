@@ -13,7 +13,7 @@ import numpy as np
 
 from narrowfloat.arrays import dispatch, exports, frameworks
 from narrowfloat.arrays.indexing import basic_index, select, take_ranges
-from narrowfloat.arrays.producer import Offer, Producer, View
+from narrowfloat.arrays.producer import Export, Producer, View
 from narrowfloat.arrays.pytrees import Context, Node, fill
 from narrowfloat.backends import buffers
 from narrowfloat.backends.float_modes import in_default_modes
@@ -26,7 +26,7 @@ from narrowfloat.formats.layouts import Tiling
 from narrowfloat.formats.schemes import SCHEMES, Scheme
 from narrowfloat.formats.spellings import DTypeLike, parse_dtype
 
-_GLIMPSE = 8  # values, a multiple of 4 so that packed ones end on a byte
+_PREVIEW_LENGTH = 8  # values, a multiple of 4 so that packed ones end on a byte
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -81,7 +81,7 @@ class Array(Node, Producer):
     def from_codes(codes: Any, dtype: DTypeLike, *, packed: bool = True) -> Array:
         """The array with these bit patterns: a uint8 array or a list, one per element."""
         dtype, packed = narrow_dtype("from_codes", dtype, packed)
-        buffer, framework = frameworks.take("from_codes", codes)
+        buffer, framework = frameworks.to_buffer("from_codes", codes)
         if "int" not in frameworks.dtype_name(buffer) and not isinstance(codes, int | list | tuple):
             raise InvalidTypeError(f"from_codes: codes are integers, not {buffer.dtype}", "for values, use cast")
         if not frameworks.on_gpu(buffer):
@@ -91,7 +91,7 @@ class Array(Node, Producer):
                     f"from_codes: {dtype} has codes 0 to {(1 << dtype.bits) - 1}, not {wrong[0]:g}",
                     "for packed bytes, use from_bytes",
                 )
-            buffer = frameworks.hold(host.astype(np.uint8), framework)
+            buffer = frameworks.to_storage(host.astype(np.uint8), framework)
         elif frameworks.dtype_name(buffer) != "uint8":
             raise InvalidTypeError(f"from_codes: codes on a GPU must be uint8, not {buffer.dtype}", "convert them")
         return from_logical(buffer, dtype, framework, packed)
@@ -106,7 +106,7 @@ class Array(Node, Producer):
                 buffer = np.frombuffer(buffer, np.uint8)
             except (TypeError, BufferError) as error:
                 raise InvalidTypeError(f"from_bytes: {error}", "pass bytes or a uint8 array") from error
-        data, framework = frameworks.take("from_bytes", buffer)
+        data, framework = frameworks.to_buffer("from_bytes", buffer)
         if frameworks.dtype_name(data) != "uint8":
             raise InvalidTypeError(f"from_bytes: the buffer holds {data.dtype}", "pass bytes, or view it as uint8")
         size, data = math.prod(shape), buffers.contiguous(data).reshape(-1)
@@ -128,7 +128,7 @@ class Array(Node, Producer):
         return f"Array({self.dtype}, shape={self.shape}, {place(self)}{''.join(notes)})"
 
     def __str__(self) -> str:
-        return f"{self!r}\n  {glimpse(self)}"
+        return f"{self!r}\n  {preview(self)}"
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise InvalidTypeError("an Array does not become a NumPy array by itself", "use dequantize, to_numpy or codes")
@@ -223,7 +223,9 @@ class Array(Node, Producer):
     def codes(self) -> Any:
         """A new uint8 array with each element's bit pattern."""
         # The extra axis keeps NumPy from making a scalar.
-        return frameworks.give((logical_codes(self)[None] & ((1 << self.dtype.bits) - 1))[0, ...], self.framework)
+        return frameworks.from_buffer(
+            (logical_codes(self)[None] & ((1 << self.dtype.bits) - 1))[0, ...], self.framework
+        )
 
     def tobytes(self) -> bytes:
         """The elements in row-major order, as one little-endian bit stream if packed. If tiled, the stored bytes."""
@@ -272,14 +274,14 @@ class Array(Node, Producer):
     def _memory(self) -> Buffer:
         return self.data
 
-    def _offer(self, device: str | None, may_pad: bool, copy: bool | None) -> Offer:
+    def _export(self, device: str | None, may_pad: bool, copy: bool | None) -> Export:
         return exports.offer(self.to(device) if device else self, may_pad, copy)
 
     def _to_leaf(self, value: Buffer) -> Any:
-        return frameworks.give(value, self.framework)
+        return frameworks.from_buffer(value, self.framework)
 
     def _from_leaf(self, leaf: Any) -> Buffer:
-        return frameworks.take("Array", leaf)[0]
+        return frameworks.to_buffer("Array", leaf)[0]
 
     @classmethod
     def _unflatten(cls, context: Context, children: Iterable[Any]) -> Self:
@@ -293,7 +295,7 @@ class Array(Node, Producer):
 def _values(array: Array) -> Buffer:
     """As float32, which holds every narrow value exactly."""
     codes = logical_codes(array)[None]  # the extra axis keeps NumPy from making a scalar
-    table = frameworks.beside(values_of(array.dtype), codes)
+    table = frameworks.move_like(values_of(array.dtype), codes)
     return table[codes if buffers.is_numpy(codes) else codes.int()][0, ...]
 
 
@@ -305,7 +307,7 @@ def _compare(operation: str, compare: Callable[[Any, Any], Any], array: Array, o
     elif isinstance(other, Node) or not is_numeric(other):
         return NotImplemented
     elif not isinstance(other, int | float | complex):
-        other, framework = frameworks.take(operation, other)
+        other, framework = frameworks.to_buffer(operation, other)
         narrow = narrow_view(other, framework)
         other = buffers.copy(other) if narrow is None else _values(narrow)
     values = _values(array)
@@ -316,9 +318,9 @@ def _compare(operation: str, compare: Callable[[Any, Any], Any], array: Array, o
             raise InvalidValueError(
                 f"{operation}: the shapes {array.shape} and {tuple(other.shape)} do not broadcast", "reshape one"
             ) from None
-        other = frameworks.beside(other, values)
+        other = frameworks.move_like(other, values)
     result = compare(values, other)
-    return result if isinstance(result, np.generic) else frameworks.give(result, array.framework)
+    return result if isinstance(result, np.generic) else frameworks.from_buffer(result, array.framework)
 
 
 def is_numeric(value: object) -> bool:
@@ -334,11 +336,11 @@ def place(array: Array) -> str:
         return f"leaf={type(array._flatten()[0][0]).__name__}"
 
 
-def glimpse(array: Array) -> str:
+def preview(array: Array) -> str:
     """The start of the first row, if that can be read at once."""
     if array.tiling or place(array) != "device='cpu'":
         return "[...]"
-    index = (slice(1),) * (array.ndim - 2) + (slice(_GLIMPSE),) * min(array.ndim, 2)
+    index = (slice(1),) * (array.ndim - 2) + (slice(_PREVIEW_LENGTH),) * min(array.ndim, 2)
     corner = array.T[index].T if array.transposed else array[index]
     codes = frameworks.as_numpy(logical_codes(corner))
     return first_values(np.vectorize(array.dtype.value, [np.float64])(codes.astype(int)), array.size)
@@ -347,7 +349,9 @@ def glimpse(array: Array) -> str:
 @in_default_modes
 def first_values(values: Any, size: int) -> str:
     """The start of the first row of a NumPy array, which is a corner of one that has `size` values."""
-    row = values[(slice(1),) * (values.ndim - 1) + (..., slice(_GLIMPSE))].reshape(-1) if values.ndim else [values]
+    row = (
+        values[(slice(1),) * (values.ndim - 1) + (..., slice(_PREVIEW_LENGTH))].reshape(-1) if values.ndim else [values]
+    )
     return "[" + ", ".join([f"{float(value):g}" for value in row] + ["..."] * (size > len(row))) + "]"
 
 
@@ -420,7 +424,7 @@ def arrange(array: Array, packed: bool, transposed: bool, tiling: Tiling | None)
 
 
 def with_framework(array: Array, framework: str) -> Array:
-    return replace(array, data=frameworks.hold(array.data, framework), framework=framework)
+    return replace(array, data=frameworks.to_storage(array.data, framework), framework=framework)
 
 
 def _check_shape(shape: Any) -> tuple[int, ...]:

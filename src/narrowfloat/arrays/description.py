@@ -43,7 +43,7 @@ def describe(value: Array | Quantized) -> tuple[Description, dict[str, Buffer]]:
         if isinstance(part, Array):
             description[name], buffers[name] = _describe_array(part), part.data
         elif part is not None:
-            buffers[name] = buffer = frameworks.take(_OPERATION, part)[0]
+            buffers[name] = buffer = frameworks.to_buffer(_OPERATION, part)[0]
             description[name] = {"dtype": frameworks.dtype_name(buffer), "shape": list(buffer.shape)}
     return description, buffers
 
@@ -101,7 +101,7 @@ def _rebuild_part(name: str, part: Mapping[str, Any], buffer: Buffer, framework:
         if frameworks.dtype_name(buffer) == "uint8":
             buffer = frameworks.view(_shaped(name, buffer, (math.prod(shape) * dtype.bits // 8,)), dtype.name)
         _check_dtype(name, buffer, dtype.name)
-        return frameworks.give(_shaped(name, buffer, shape), framework)
+        return frameworks.from_buffer(_shaped(name, buffer, shape), framework)
 
     _check_dtype(name, buffer, "uint8")
     packed = _field(part, "packed", bool, True) or dtype.bits == 8
@@ -110,7 +110,7 @@ def _rebuild_part(name: str, part: Mapping[str, Any], buffer: Buffer, framework:
         raise InvalidValueError(f"{_OPERATION}: the {name}, of shape {shape}, are not matrices that can be so arranged")
     array = Array(buffer, dtype, shape, packed, transposed, tiling, framework)
     stored = stored_bytes_shape(dtype, array.stored_shape, packed, tiling)
-    return replace(array, data=frameworks.hold(_shaped(name, buffer, stored), framework))
+    return replace(array, data=frameworks.to_storage(_shaped(name, buffer, stored), framework))
 
 
 def stored_bytes_shape(

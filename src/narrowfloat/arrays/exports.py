@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from narrowfloat.arrays import capsules, dispatch, frameworks
-from narrowfloat.arrays.frameworks import allow_copy
-from narrowfloat.arrays.producer import Offer, View
+from narrowfloat.arrays.frameworks import check_may_copy
+from narrowfloat.arrays.producer import Export, View
 from narrowfloat.backends import buffers
 from narrowfloat.backends.interface import Buffer
 from narrowfloat.errors import ExchangeError, InvalidTypeError, InvalidValueError, require
@@ -22,23 +22,23 @@ FP4_PAIRS = "float4_e2m1fn_x2"
 _JAX_ALIGNMENT = {False: 64, True: 16}
 
 
-def offer(array: Array, may_pad: bool, copy: bool | None) -> Offer:
+def offer(array: Array, may_pad: bool, copy: bool | None) -> Export:
     """One lane and the logical shape. Strides count elements, which for packed ones are parts of a byte."""
     array = _as_stored("__dlpack__", array)
     type_ = capsules.type_of(array.dtype.name)
     strides = _element_strides(array)
     if strides is None:
-        allow_copy("__dlpack__", copy, "its rows end mid-byte, or its strides are negative or split bytes")
+        check_may_copy("__dlpack__", copy, "its rows end mid-byte, or its strides are negative or split bytes")
     elif not (array.packed or may_pad):
-        allow_copy("__dlpack__", copy, "the array is unpacked, which only a consumer of DLPack 1.1 can be told")
+        check_may_copy("__dlpack__", copy, "the array is unpacked, which only a consumer of DLPack 1.1 can be told")
     elif not copy:
-        return Offer(array.data, type_, array.shape, strides, 0 if array.packed else capsules.PADDED)
+        return Export(array.data, type_, array.shape, strides, 0 if array.packed else capsules.PADDED)
     if array.packed and not array.transposed and array.stored_shape[-1] * array.dtype.bits % 8 == 0:
         stream = buffers.copy(array.data)
     else:
         codes = buffers.copy(_logical(array.unpack())).reshape(-1)
         stream = dispatch.pack(codes, array.dtype)
-    return Offer(stream, type_, array.shape, capsules.row_major(array.shape), capsules.IS_COPIED)
+    return Export(stream, type_, array.shape, capsules.row_major(array.shape), capsules.IS_COPIED)
 
 
 def pairs(operation: str, array: Array, copy: bool | None) -> Buffer:
@@ -52,14 +52,14 @@ def pairs(operation: str, array: Array, copy: bool | None) -> Buffer:
             "pad them, or use codes()",
         )
     if not array.packed:
-        allow_copy(operation, copy, "the array is unpacked")
+        check_may_copy(operation, copy, "the array is unpacked")
     data = array.pack().data
     # Only strides say which axis holds the pairs: the one whose bytes are adjacent.
     if array.ndim > 1 and data.shape[-1] > 1 and (frameworks.strides(data) or (0,))[-1] != 1:
-        allow_copy(operation, copy, "the bytes of a row are not adjacent")
+        check_may_copy(operation, copy, "the bytes of a row are not adjacent")
         copy = True
     if array.transposed and data.shape[-1] == 1:  # without gaps, its two rows would look like one long row
-        allow_copy(operation, copy, "a transposed matrix of two rows needs gaps between its pairs")
+        check_may_copy(operation, copy, "a transposed matrix of two rows needs gaps between its pairs")
         spaced = buffers.full(data, (*data.shape[:-1], 2), 0)
         spaced[..., :1] = data
         return spaced[..., :1].swapaxes(-1, -2)
@@ -67,34 +67,34 @@ def pairs(operation: str, array: Array, copy: bool | None) -> Buffer:
     return data.swapaxes(-1, -2) if array.transposed else data
 
 
-def byte_each(operation: str, array: Array, copy: bool | None) -> Buffer:
+def unpacked_codes(operation: str, array: Array, copy: bool | None) -> Buffer:
     """The codes in the logical shape, with the bits above them clear."""
     array = _as_stored(operation, array)
     bits = array.dtype.bits
     if bits < 8 and array.packed:
-        allow_copy(operation, copy, f"{array.dtype} is packed here, and takes a byte each there")
+        check_may_copy(operation, copy, f"{array.dtype} is packed here, and takes a byte each there")
         return _logical(array.unpack())
     codes = _logical(array)
     if bits < 8 and array.size and int(codes.max()) >> bits:  # ml_dtypes would read those bits as a sign
-        allow_copy(operation, copy, "bits are set above the codes")
+        check_may_copy(operation, copy, "bits are set above the codes")
         return (codes[None] & ((1 << bits) - 1))[0, ...]
     return buffers.copy(codes) if copy else codes
 
 
 def to_numpy(array: Array, copy: bool | None) -> Any:
     if frameworks.on_gpu(array.data):
-        allow_copy("to_numpy", copy, f"the array is on {array.device}")
+        check_may_copy("to_numpy", copy, f"the array is on {array.device}")
         copy = None
-    return frameworks.share_with_numpy(byte_each("to_numpy", array, copy)).view(array.dtype.numpy)
+    return frameworks.share_with_numpy(unpacked_codes("to_numpy", array, copy)).view(array.dtype.numpy)
 
 
 def to_torch(array: Array, copy: bool | None) -> Any:
     name = FOREIGN_CODES[array.dtype].torch
     if name is None:
         raise InvalidTypeError(f"to_torch: torch has no dtype for {array.dtype}", "use codes() or dequantize")
-    data = (pairs if name == FP4_PAIRS else byte_each)("to_torch", array, copy)
+    data = (pairs if name == FP4_PAIRS else unpacked_codes)("to_torch", array, copy)
     if copy is False and frameworks.strides(data) is None:
-        allow_copy("to_torch", copy, frameworks.ODD_STRIDES)
+        check_may_copy("to_torch", copy, frameworks.ODD_STRIDES)
     return frameworks.view(frameworks.as_torch(data), name)
 
 
@@ -103,14 +103,18 @@ def to_jax(array: Array, copy: bool | None) -> Any:
         raise InvalidTypeError(f"to_jax: JAX has no arrays of {array.dtype}", "use codes() or dequantize")
     jax, on_gpu = require("jax", "to_jax"), frameworks.on_gpu(array.data)
     if array.dtype.bits == 4:
-        allow_copy("to_jax", copy, "JAX takes FP4 only by copying it")
+        check_may_copy("to_jax", copy, "JAX takes FP4 only by copying it")
         if on_gpu:
-            return frameworks.give(byte_each("to_jax", array, None), "jax").astype("uint4").view(array.dtype.numpy)
-        return frameworks.give(to_numpy(array, None), "jax")
-    codes, alignment = byte_each("to_jax", array, None), _JAX_ALIGNMENT[on_gpu]
+            return (
+                frameworks.from_buffer(unpacked_codes("to_jax", array, None), "jax")
+                .astype("uint4")
+                .view(array.dtype.numpy)
+            )
+        return frameworks.from_buffer(to_numpy(array, None), "jax")
+    codes, alignment = unpacked_codes("to_jax", array, None), _JAX_ALIGNMENT[on_gpu]
     is_dense = buffers.is_contiguous(codes) or (codes.ndim > 1 and buffers.is_contiguous(codes.swapaxes(-1, -2)))
     if array.size and (not is_dense or frameworks.address(codes) % alignment):
-        allow_copy("to_jax", copy, f"JAX shares only memory without gaps, at a multiple of {alignment} bytes")
+        check_may_copy("to_jax", copy, f"JAX shares only memory without gaps, at a multiple of {alignment} bytes")
         copy = True
     return jax.dlpack.from_dlpack(View(buffers.copy(codes) if copy else codes, array.dtype.name))
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from narrowfloat.arrays import _dlpack, capsules, torch_wrappers
+from narrowfloat import torch_internals
+from narrowfloat.arrays import _dlpack, capsules
 from narrowfloat.backends.buffers import is_numpy
 from narrowfloat.backends.interface import Buffer
 from narrowfloat.errors import ExchangeError, InvalidTypeError, InvalidValueError, UnavailableError, require
@@ -18,10 +19,10 @@ from narrowfloat.formats.dtypes import ALL_DTYPES, DType, bfloat16, from_numpy, 
 ODD_STRIDES = "its strides are negative, or no multiple of an item"
 
 
-def take(operation: str, x: Any) -> tuple[Buffer, str]:
+def to_buffer(operation: str, x: Any) -> tuple[Buffer, str]:
     """A buffer that shares `x`'s memory, and the name of `x`'s framework.
 
-    No buffer can hold what some DLPack producers have, such as packed FP6. `imports.take_any` takes those too.
+    No buffer can hold what some DLPack producers have, such as packed FP6. `to_buffer_or_array` takes those too.
     """
     if isinstance(x, np.ndarray):
         if type(x).__name__ == "MaskedArray":
@@ -36,13 +37,7 @@ def take(operation: str, x: Any) -> tuple[Buffer, str]:
             )
         if type(x).__module__.startswith("torchao."):
             raise InvalidTypeError(f"{operation}: a {type(x).__name__} has scales", "use Quantized.from_torchao")
-        torch_wrappers.refuse_jit_trace(operation)
-        if torch._C._functorch.is_legacy_batchedtensor(x):
-            raise InvalidTypeError(
-                f"{operation}: cannot read the batches of vectorize=True or is_grads_batched=True",
-                "use torch.func.jacrev, torch.func.jacfwd or torch.vmap",
-            )
-        return (x.clone() if x._is_zerotensor() else x).detach().resolve_neg(), "torch"
+        return torch_internals.readable(operation, x), "torch"
     if jax and isinstance(x, jax.Array):
         if isinstance(x, jax.core.Tracer):
             raise InvalidTypeError(f"{operation}: a traced JAX value has no memory", "call this outside jit and grad")
@@ -102,13 +97,13 @@ def _on_jax_cpu(x: Any) -> bool:
     return all(device.platform == "cpu" for device in x.devices())
 
 
-def allow_copy(operation: str, copy: bool | None, reason: str) -> None:
+def check_may_copy(operation: str, copy: bool | None, reason: str) -> None:
     """Raises if the caller has forbidden a copy, which `reason` makes necessary."""
     if copy is False:
         raise ExchangeError(f"{operation}: copy=False, but {reason}", "leave copy out to allow one")
 
 
-def give(buffer: Buffer, framework: str) -> Any:
+def from_buffer(buffer: Buffer, framework: str) -> Any:
     """`buffer` as an array of `framework`."""
     if framework == "jax":
         jax = require("jax", "to_jax")
@@ -122,7 +117,7 @@ def give(buffer: Buffer, framework: str) -> Any:
     return as_torch(buffer) if framework == "torch" else share_with_numpy(buffer)
 
 
-def hold(buffer: Buffer, framework: str) -> Buffer:
+def to_storage(buffer: Buffer, framework: str) -> Buffer:
     """`buffer` in the form in which an array of `framework` is held."""
     if framework == "torch" or (framework != "numpy" and on_gpu(buffer)):
         return as_torch(buffer)
@@ -195,8 +190,8 @@ def share_with_numpy(buffer: Buffer) -> Buffer:
 def _on_host(tensor: Buffer) -> Buffer:
     """A tensor on the CPU whose memory holds the values."""
     operation = "reading a tensor"
-    torch_wrappers.refuse_jit_trace(operation)
-    tensor = torch_wrappers.unwrap(operation, tensor.cpu().resolve_neg())
+    torch_internals.refuse_jit_trace(operation)
+    tensor = torch_internals.unwrap(operation, tensor.cpu().resolve_neg())
     if type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__:
         raise InvalidTypeError(f"{operation}: a {type(tensor).__name__} has no plain memory", "pass an ordinary tensor")
     if not tensor.untyped_storage().nbytes() and tensor.numel():
@@ -235,7 +230,7 @@ def move(buffer: Buffer, device: object) -> Buffer:
     return as_torch(buffer).to(name)
 
 
-def beside(buffer: Buffer, other: Buffer) -> Buffer:
+def move_like(buffer: Buffer, other: Buffer) -> Buffer:
     """`buffer` as the same kind of buffer as `other`, on its device."""
     if is_numpy(other):
         return share_with_numpy(buffer)

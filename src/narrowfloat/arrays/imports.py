@@ -17,7 +17,7 @@ _REMEDY = "use cast for values, or Array.from_codes for bit patterns"
 
 def asarray(obj: Any) -> Array:
     """A framework's array of a narrow dtype, or any DLPack producer of one, as an `Array` that shares its memory."""
-    array = take_any("asarray", obj)[0]
+    array = to_buffer_or_array("asarray", obj)[0]
     if not isinstance(array, Array):
         raise InvalidTypeError(f"asarray: {array.dtype} is not a narrow dtype", f"{_REMEDY}")
     return array
@@ -32,23 +32,23 @@ def from_dlpack(obj: Any, /, *, device: object = None, copy: bool | None = None)
     """
     if not capsules.is_source(obj):
         raise InvalidTypeError(f"from_dlpack: a {type(obj).__name__} has no __dlpack__", "pass an array or a capsule")
-    array = take_any("from_dlpack", obj, copy)[0]
+    array = to_buffer_or_array("from_dlpack", obj, copy)[0]
     if not isinstance(array, Array):
         raise ExchangeError(f"from_dlpack: {array.dtype} is not a narrow dtype", f"{_REMEDY}")
     if device is not None and (moved := array.to(device)) is not array:
-        frameworks.allow_copy("from_dlpack", copy, f"the memory is on {array.device}, not {device}")
+        frameworks.check_may_copy("from_dlpack", copy, f"the memory is on {array.device}, not {device}")
         return moved
     return replace(array, data=buffers.copy(array.data)) if copy else array
 
 
-def take_any(operation: str, x: Any, copy: bool | None = None) -> tuple[Array | Buffer, str]:
-    """Like `frameworks.take`, but anything narrow comes as an `Array`."""
+def to_buffer_or_array(operation: str, x: Any, copy: bool | None = None) -> tuple[Array | Buffer, str]:
+    """Like `frameworks.to_buffer`, but anything narrow comes as an `Array`."""
     if isinstance(x, Array):
         return x, x.framework
     if not frameworks.needs_dlpack(x):
-        buffer, framework = frameworks.take(operation, x)
+        buffer, framework = frameworks.to_buffer(operation, x)
         if copy is False and len(getattr(x, "devices", tuple)()) > 1:
-            frameworks.allow_copy(operation, copy, "the array is spread over several devices")
+            frameworks.check_may_copy(operation, copy, "the array is spread over several devices")
         array = narrow_view(buffer, framework)
         return buffer if array is None else array, framework
     received = capsules.receive(operation, x, copy)
@@ -61,7 +61,7 @@ def take_any(operation: str, x: Any, copy: bool | None = None) -> tuple[Array | 
 def _narrow(operation: str, received: Received, dtype: DType, framework: str, copy: bool | None) -> Array:
     shape, strides, bits = received.shape or (1,), received.strides or (1,), received.item_bits
     if copy is False and received.device != capsules.HOST and min(strides) < 0:
-        frameworks.allow_copy(operation, copy, "torch, which holds GPU memory, has no negative strides")
+        frameworks.check_may_copy(operation, copy, "torch, which holds GPU memory, has no negative strides")
     # Rows are stored along the axis whose items are adjacent. That is all that says where pairs lie, as in torch.
     transposed = len(shape) > 1 and strides[-2] == 1 and strides[-1] != 1 and 0 not in shape
     if bits < 8 and len(shape) > 1 and strides[-2] == 1 and shape[-1] == 1:
@@ -79,7 +79,7 @@ def _narrow(operation: str, received: Received, dtype: DType, framework: str, co
         byte_strides = (*[stride * bits // 8 for stride in strides[:-1]], 1)
         data = received.view("uint8", (*leading, dtype.row_bytes(columns)), byte_strides)
     else:
-        frameworks.allow_copy(operation, copy, f"the rows of this {dtype} are not runs of whole bytes")
+        frameworks.check_may_copy(operation, copy, f"the rows of this {dtype} are not runs of whole bytes")
         return from_logical(_gather(received, dtype), dtype, framework, True)
 
     packed = bits < 8 or dtype.bits == 8 or received.type[2] == 2

@@ -48,4 +48,4 @@ def select(buffer: Buffer, index: Any) -> Buffer:
     if frameworks.on_gpu(buffer):
         return buffer[items]
     items = tuple(np.asarray(item) if hasattr(item, "shape") else item for item in items)
-    return frameworks.beside(np.asarray(frameworks.as_numpy(buffer)[items]), buffer)
+    return frameworks.move_like(np.asarray(frameworks.as_numpy(buffer)[items]), buffer)

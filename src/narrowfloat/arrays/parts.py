@@ -6,7 +6,7 @@ from typing import Any
 from narrowfloat.arrays import frameworks
 from narrowfloat.arrays.array import Array
 from narrowfloat.arrays.description import Description, describe, part_names, rebuild
-from narrowfloat.arrays.imports import take_any
+from narrowfloat.arrays.imports import to_buffer_or_array
 from narrowfloat.arrays.producer import View
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.backends.buffers import is_numpy
@@ -19,7 +19,7 @@ def to_parts(q: Quantized, raw: bool) -> tuple[dict[str, Any], Description]:
     for name, buffer in buffers.items():
         part = getattr(q, name)
         if raw and isinstance(part, Array):
-            part = frameworks.give(buffer, part.framework)
+            part = frameworks.from_buffer(buffer, part.framework)
         # NumPy exports no bfloat16, and gives read-only memory only to some consumers.
         if is_numpy(part) and (part.dtype.name == "bfloat16" or not part.flags.writeable):
             part = View(part, part.dtype.name)
@@ -39,7 +39,7 @@ def from_parts(parts: Mapping[str, Any], description: Mapping[str, Any]) -> Quan
         )
     description, buffers, found = dict(description), {}, {}
     for name in names:
-        part, found[name] = take_any("from_parts", parts[name])
+        part, found[name] = to_buffer_or_array("from_parts", parts[name])
         if isinstance(part, Array) or frameworks.dtype_name(part) != "uint8":
             _check(name, part, description[name])
         if isinstance(part, Array):

@@ -10,7 +10,7 @@ from narrowfloat.backends.interface import Buffer
 from narrowfloat.errors import ExchangeError
 
 
-class Offer(NamedTuple):
+class Export(NamedTuple):
     """What a capsule will say of `buffer`'s memory. Strides count items, and none is negative."""
 
     buffer: Buffer
@@ -21,12 +21,12 @@ class Offer(NamedTuple):
 
 
 class Producer:
-    """Gives a class the DLPack protocol. It supplies `_memory` and `_offer`."""
+    """Gives a class the DLPack protocol. It supplies `_memory` and `_export`."""
 
     def _memory(self) -> Buffer:
         raise NotImplementedError
 
-    def _offer(self, device: str | None, may_pad: bool, copy: bool | None) -> Offer:
+    def _export(self, device: str | None, may_pad: bool, copy: bool | None) -> Export:
         """The memory, moved to `device` if there is one, and copied if `copy` or if DLPack cannot describe it."""
         raise NotImplementedError
 
@@ -51,8 +51,8 @@ class Producer:
         version, target = tuple(max_version or ()), None
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             target = _device_name(dl_device)
-            frameworks.allow_copy("__dlpack__", copy, f"the memory is not on {target}")
-        offer = self._offer(target, version >= capsules.VERSION, None if target else copy)
+            frameworks.check_may_copy("__dlpack__", copy, f"the memory is not on {target}")
+        offer = self._export(target, version >= capsules.VERSION, None if target else copy)
         device = _device(offer.buffer)
         if device != capsules.HOST:
             _make_wait(stream, device)
@@ -78,16 +78,16 @@ class View(Producer):
     def _memory(self) -> Buffer:
         return self._buffer
 
-    def _offer(self, device: str | None, may_pad: bool, copy: bool | None) -> Offer:
+    def _export(self, device: str | None, may_pad: bool, copy: bool | None) -> Export:
         buffer, copied = self._buffer, bool(copy)
         if device:
             buffer = frameworks.move(buffer, device)
         if frameworks.strides(buffer) is None:
-            frameworks.allow_copy("__dlpack__", copy, frameworks.ODD_STRIDES)
+            frameworks.check_may_copy("__dlpack__", copy, frameworks.ODD_STRIDES)
             copied = True
         buffer = buffers.copy(buffer) if copied else buffer
         strides = frameworks.strides(buffer) or ()
-        return Offer(buffer, capsules.type_of(self._name), tuple(buffer.shape), strides, capsules.IS_COPIED * copied)
+        return Export(buffer, capsules.type_of(self._name), tuple(buffer.shape), strides, capsules.IS_COPIED * copied)
 
 
 def _device(buffer: Buffer) -> Device:

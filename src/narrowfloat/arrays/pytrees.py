@@ -12,15 +12,16 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from narrowfloat.arrays import frameworks, imported
+from narrowfloat import torch_internals
+from narrowfloat.arrays import frameworks
 from narrowfloat.errors import InvalidValueError
 from narrowfloat.formats.dtypes import ALL_DTYPES, DType
 from narrowfloat.formats.layouts import Tiling
 from narrowfloat.formats.schemes import Scheme
 from narrowfloat.formats.transforms import Hadamard
 
-Form = tuple[tuple[int, ...], str] | None  # a leaf's shape and dtype; None for a child that is no array
-Context = tuple[tuple[Any, ...], tuple[tuple[str, Form], ...]]  # the static values, and each child's name and form
+LeafSpec = tuple[tuple[int, ...], str] | None  # a leaf's shape and dtype; None for a child that is no array
+Context = tuple[tuple[Any, ...], tuple[tuple[str, LeafSpec], ...]]  # the static values, and each child's name and form
 
 
 class Node:
@@ -44,7 +45,7 @@ class Node:
                 continue
             else:
                 child = self._to_leaf(getattr(self, name))
-                form = _form(child)
+                form = _leaf_spec(child)
             children.append(child)
             forms.append((name, form))
         return children, (tuple(getattr(self, name) for name in self._STATIC), tuple(forms))
@@ -62,10 +63,10 @@ class Node:
         if name not in leaves:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}", name=name, obj=self)
         leaf, form = leaves[name]
-        if _form(leaf) != form:
+        if _leaf_spec(leaf) != form:
             raise InvalidValueError(
                 f"{type(self).__name__}: a tree function turned the leaf {name!r} from {form} into "
-                f"{_form(leaf) or type(leaf).__name__}",
+                f"{_leaf_spec(leaf) or type(leaf).__name__}",
                 "keep its shape and dtype, or read it with tree_leaves",
             )
         return self.__dict__.setdefault(name, self._from_leaf(leaf))
@@ -77,7 +78,7 @@ class Node:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        children = {name: _alone(getattr(self, name)) for name in self._CHILDREN}
+        children = {name: _without_base(getattr(self, name)) for name in self._CHILDREN}
         return {name: value for name, value in self.__dict__.items() if name != "_leaves"} | children
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -87,7 +88,7 @@ class Node:
 
 def fill(record: Any, fields: dict[str, Any]) -> None:
     """Sets the fields of a new frozen record: all at once, or one by one, which is what `torch.compile` can trace."""
-    if imported.has_torch() and imported.torch.compiler.is_dynamo_compiling():
+    if torch_internals.has_torch() and torch_internals.torch.compiler.is_dynamo_compiling():
         for name, value in fields.items():
             object.__setattr__(record, name, value)
     else:
@@ -149,13 +150,13 @@ def _with_keys(key: Callable[[str], Any], node: Node) -> tuple[list[tuple[Any, A
     return [(key(name), child) for (name, _), child in zip(context[1], children, strict=True)], context
 
 
-def _form(child: Any) -> Form:
+def _leaf_spec(child: Any) -> LeafSpec:
     if isinstance(child, Node) or not (hasattr(child, "shape") and hasattr(child, "dtype")):
         return None
     return tuple(child.shape), frameworks.dtype_name(child)
 
 
-def _alone(child: Any) -> Any:
+def _without_base(child: Any) -> Any:
     """A torch view is pickled with all the memory that it is a view of, so it is replaced by a copy."""
     if hasattr(type(child), "untyped_storage") and child.untyped_storage().nbytes() > child.nbytes:
         return child.clone()

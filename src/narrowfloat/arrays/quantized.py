@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from narrowfloat.arrays import frameworks
-from narrowfloat.arrays.array import Array, arrange, first_values, glimpse, is_numeric, place, swap_last, with_framework
-from narrowfloat.arrays.imports import take_any
+from narrowfloat.arrays.array import Array, arrange, first_values, is_numeric, place, preview, swap_last, with_framework
+from narrowfloat.arrays.imports import to_buffer_or_array
 from narrowfloat.arrays.indexing import basic_index, take_ranges
 from narrowfloat.arrays.pytrees import Node, fill, register_pytrees
 from narrowfloat.backends import buffers
@@ -80,7 +80,7 @@ class Quantized(Node):
             raise InvalidValueError(f"Quantized: {scheme} needs a tensor_scale", "pass 1.0 if the tensor has none")
         if tensor_scale is not None:
             tensor_scale = check_tensor_scale("Quantized", tensor_scale, scheme, elements.shape, axis, elements.data)
-            tensor_scale = frameworks.give(tensor_scale, elements.framework)
+            tensor_scale = frameworks.from_buffer(tensor_scale, elements.framework)
         self.__dict__.update(
             elements=elements,
             scales=scales,
@@ -100,9 +100,9 @@ class Quantized(Node):
         lines = [repr(self)]
         for name in self._CHILDREN if place(self.elements) == "device='cpu'" else ():
             if isinstance(part := getattr(self, name), Array):
-                lines.append(f"  {name}: {glimpse(part)}")
+                lines.append(f"  {name}: {preview(part)}")
             elif part is not None:
-                values = frameworks.as_numpy(frameworks.take("str", part)[0])
+                values = frameworks.as_numpy(frameworks.to_buffer("str", part)[0])
                 lines.append(f"  {name}: {first_values(values, values.size)}")
         return "\n".join(lines)
 
@@ -243,20 +243,20 @@ class Quantized(Node):
 
     def to(self, device: object) -> Quantized:
         """The tensor on "cpu", "cuda" or "cuda:N". One that moves to a GPU becomes torch's."""
-        return self._beside(self.elements.to(device))
+        return self._with_elements(self.elements.to(device))
 
     def to_numpy(self, *, copy: bool | None = None) -> Quantized:
         """The same tensor held in NumPy arrays. `copy` is as in `Array.to_numpy`, for every part."""
-        return self._held_by("numpy", copy)
+        return self._to_framework("numpy", copy)
 
     def to_torch(self, *, copy: bool | None = None) -> Quantized:
         """The same tensor held in torch tensors."""
-        return self._held_by("torch", copy)
+        return self._to_framework("torch", copy)
 
     def to_jax(self, *, copy: bool | None = None) -> Quantized:
         """The same tensor, giving JAX arrays."""
         require("jax", "to_jax")
-        return self._held_by("jax", copy)
+        return self._to_framework("jax", copy)
 
     def to_parts(self, *, raw: bool = False) -> tuple[dict[str, Any], dict[str, Any]]:
         """DLPack producers of "elements", "scales" and any "tensor_scale", and a description that JSON can hold.
@@ -288,8 +288,8 @@ class Quantized(Node):
 
         return from_torchao(tensor)
 
-    def _held_by(self, framework: str, copy: bool | None) -> Quantized:
-        result = self._beside(with_framework(self.elements, framework))
+    def _to_framework(self, framework: str, copy: bool | None) -> Quantized:
+        result = self._with_elements(with_framework(self.elements, framework))
         if copy is None:
             return result
         parts = {name: part for name in self._CHILDREN if (part := getattr(result, name)) is not None}
@@ -297,12 +297,14 @@ class Quantized(Node):
             return assemble(result, **{name: self._map(part, buffers.copy, framework) for name, part in parts.items()})
         for name, part in parts.items():
             if 0 not in part.shape and _address(part) != _address(getattr(self, name)):
-                frameworks.allow_copy(f"to_{framework}", copy, f"{framework} cannot share the {name} where they lie")
+                frameworks.check_may_copy(
+                    f"to_{framework}", copy, f"{framework} cannot share the {name} where they lie"
+                )
         return result
 
-    def _beside(self, elements: Array) -> Quantized:
+    def _with_elements(self, elements: Array) -> Quantized:
         def bring(part: Any) -> Any:
-            return self._map(part, lambda buffer: frameworks.beside(buffer, elements.data), elements.framework)
+            return self._map(part, lambda buffer: frameworks.move_like(buffer, elements.data), elements.framework)
 
         return assemble(self, elements=elements, scales=bring(self.scales), tensor_scale=bring(self.tensor_scale))
 
@@ -310,7 +312,11 @@ class Quantized(Node):
     def _map(part: Any, function: Callable[[Buffer], Buffer], framework: str) -> Any:
         if isinstance(part, Array):
             return replace(part, data=function(part.data), framework=framework)
-        return part if part is None else frameworks.give(function(frameworks.take("Quantized", part)[0]), framework)
+        return (
+            part
+            if part is None
+            else frameworks.from_buffer(function(frameworks.to_buffer("Quantized", part)[0]), framework)
+        )
 
 
 def assemble(like: Quantized | None = None, **fields: Any) -> Quantized:
@@ -350,7 +356,7 @@ def check_tensor_scale(
     """`value` as a float32 buffer beside `like`."""
     if not scheme.tensor_scaled:
         raise InvalidValueError(f"{operation}: {scheme} has no tensor scale", "leave tensor_scale out")
-    buffer = frameworks.take(operation, value)[0]
+    buffer = frameworks.to_buffer(operation, value)[0]
     if isinstance(value, int | float | list | tuple):
         buffer = _from_numbers(buffer, float32, like)
     if frameworks.dtype_of(buffer) != float32:
@@ -363,19 +369,19 @@ def check_tensor_scale(
             f"{operation}: tensor_scale has shape {tuple(buffer.shape)}",
             "pass one value" + (f", or one per leading index, of shape {leading}" if leading else ""),
         )
-    return frameworks.beside(buffer, like)
+    return frameworks.move_like(buffer, like)
 
 
 @in_default_modes
 @np.errstate(over="ignore")
 def _from_numbers(numbers: Buffer, dtype: DType, like: Buffer) -> Buffer:
     """Python's floats have no dtype of their own, so they are rounded to the one that is needed."""
-    return frameworks.beside(numbers.astype(dtype.numpy), like)
+    return frameworks.move_like(numbers.astype(dtype.numpy), like)
 
 
 def _part(name: str, value: Any, dtype: DType, scheme: Scheme, elements: Array | None) -> Any:
     """`value` checked to have `dtype`, in the framework of the elements."""
-    taken = take_any("Quantized", value)[0]
+    taken = to_buffer_or_array("Quantized", value)[0]
     array, buffer = (taken, taken.data) if isinstance(taken, Array) else (None, taken)
     if elements is not None and isinstance(value, int | float | list | tuple) and not dtype.is_narrow:
         buffer = _from_numbers(buffer, dtype, elements.data)
@@ -393,7 +399,11 @@ def _part(name: str, value: Any, dtype: DType, scheme: Scheme, elements: Array |
         raise InvalidValueError(
             f"Quantized: the elements are on {elements.device} but the {name} on {device}", "move one"
         )
-    return frameworks.give(buffer, elements.framework) if array is None else with_framework(array, elements.framework)
+    return (
+        frameworks.from_buffer(buffer, elements.framework)
+        if array is None
+        else with_framework(array, elements.framework)
+    )
 
 
 def _in_tiling(name: str, part: Array, shape: tuple[int, ...], axis: int, tiling: Tiling | None, layout: str) -> Array:
@@ -421,7 +431,7 @@ def _in_tiling(name: str, part: Array, shape: tuple[int, ...], axis: int, tiling
 
 
 def _address(part: Any) -> int:
-    return frameworks.address(part.data if isinstance(part, Array) else frameworks.take("Quantized", part)[0])
+    return frameworks.address(part.data if isinstance(part, Array) else frameworks.to_buffer("Quantized", part)[0])
 
 
 def _as_slice(entry: range) -> slice:

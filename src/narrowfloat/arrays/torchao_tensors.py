@@ -47,7 +47,7 @@ def to_torchao(q: Quantized, dtype: DTypeLike) -> Any:
     swizzled = q.layout == "cublas" and _swizzles_alike(rows.shape)
     rows = rows if swizzled else rows.with_layout("plain")
     elements = arrange(rows.elements, scheme.element.bits != 6, False, None)
-    data = exports.byte_each("to_torchao", elements, None) if scheme.element.bits == 6 else elements.data
+    data = exports.unpacked_codes("to_torchao", elements, None) if scheme.element.bits == 6 else elements.data
     data = frameworks.view(data.contiguous(), scheme.element.name if scheme.element.bits == 8 else "uint8")
     scales = rows.scales.to_torch().contiguous()
     if swizzled:  # they count a tile of 128 x 4 as 32 x 16
@@ -83,7 +83,7 @@ def from_torchao(tensor: Any) -> Quantized:
             f"from_torchao: the input is a {type(tensor).__name__}", "pass an MXTensor or NVFP4Tensor"
         )
 
-    data, scales = (frameworks.take("from_torchao", part)[0] for part in (tensor.qdata, tensor.scale))
+    data, scales = (frameworks.to_buffer("from_torchao", part)[0] for part in (tensor.qdata, tensor.scale))
     data, scales = frameworks.view(data, "uint8"), frameworks.view(scales, "uint8")
     if transposed := data.ndim > 1 and data.stride(-2) < data.stride(-1):
         data, scales = data.mT, scales.mT

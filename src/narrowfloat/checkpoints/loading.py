@@ -81,7 +81,7 @@ class Checkpoint(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         value, framework = self.entries[name].read(), self.framework
         if not isinstance(value, Array | Quantized):
-            return frameworks.give(frameworks.move(value, self.device or "cpu"), framework)
+            return frameworks.from_buffer(frameworks.move(value, self.device or "cpu"), framework)
         if self.device:
             value = value.to(self.device)
         return with_framework(value, framework) if isinstance(value, Array) else getattr(value, f"to_{framework}")()

@@ -8,7 +8,7 @@ from typing import Any
 
 from narrowfloat.arrays import frameworks
 from narrowfloat.arrays.array import Array
-from narrowfloat.arrays.imports import take_any
+from narrowfloat.arrays.imports import to_buffer_or_array
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints import containers
 from narrowfloat.checkpoints.containers.interface import DTYPE_NAMES, TensorSpec
@@ -64,7 +64,7 @@ def _store(name: object, tensors: Mapping[str, Any], dtypes: Container[str]) -> 
     if not isinstance(value, Array | Quantized):
         if isinstance(value, int | float | list | tuple) and not hasattr(value, "dtype"):
             raise InvalidTypeError(f"{operation} is a {type(value).__name__}, which has no dtype", "make it an array")
-        value = take_any(operation, getattr(value, "resolve_conj", lambda: value)())[0]
+        value = to_buffer_or_array(operation, getattr(value, "resolve_conj", lambda: value)())[0]
         if not isinstance(value, Array):
             if (dtype := DTYPE_NAMES.get(frameworks.dtype_name(value))) not in dtypes:
                 raise InvalidTypeError(f"{operation} is {value.dtype}, which the file has no name for", "convert it")

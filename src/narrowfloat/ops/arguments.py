@@ -6,18 +6,18 @@ from typing import Any
 
 from narrowfloat.arrays import frameworks
 from narrowfloat.arrays.array import Array
-from narrowfloat.arrays.dispatch import Route
+from narrowfloat.arrays.dispatch import BackendAdapter
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.backends.interface import Buffer, Rounding
 from narrowfloat.errors import InvalidTypeError, InvalidValueError
 from narrowfloat.formats.rules import parse_rounding
 
 
-def take_values(operation: str, x: Any) -> tuple[Buffer, str]:
+def to_float_buffer(operation: str, x: Any) -> tuple[Buffer, str]:
     """A buffer of ordinary floats, and its framework."""
     if isinstance(x, Array | Quantized):
         raise InvalidTypeError(f"{operation}: the input is already narrow ({x!r})", "dequantize it first")
-    buffer, framework = frameworks.take(operation, x)
+    buffer, framework = frameworks.to_buffer(operation, x)
     dtype = frameworks.dtype_of(buffer)
     if dtype is None or dtype.is_narrow:
         raise InvalidTypeError(
@@ -47,9 +47,9 @@ def check_rounding(operation: str, mode: object, seed: Any, stream: int) -> Roun
     raise InvalidValueError(f"{operation}: seed is {seed!r}", "pass an int of up to 64 bits, or an int64 tensor of one")
 
 
-def send_rounding(way: Route, rounding: Rounding) -> Rounding:
+def send_rounding(adapter: BackendAdapter, rounding: Rounding) -> Rounding:
     """`rounding` with a seed that the back end can read."""
     if isinstance(rounding.seed, int):
         return rounding
-    seed = way.send(rounding.seed)
-    return rounding._replace(seed=seed if way.uses_torch else seed.item() % (1 << 64))
+    seed = adapter.send(rounding.seed)
+    return rounding._replace(seed=seed if adapter.uses_torch else seed.item() % (1 << 64))

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowfloat.arrays import frameworks, torch_wrappers
+from narrowfloat import torch_internals
+from narrowfloat.arrays import frameworks
 from narrowfloat.backends import buffers
 from narrowfloat.errors import InvalidTypeError, InvalidValueError
 from narrowfloat.formats.spellings import DTypeLike, parse_dtype
-from narrowfloat.ops import gradients, products
+from narrowfloat.ops import gemm, gradients
 from narrowfloat.ops.cast import cast
-from narrowfloat.ops.tracing import tensors_of, with_tensors
+from narrowfloat.ops.torch_tensors import tensors_of, with_tensors
 
 _X, _W, _BIAS, _OFFSETS = range(4)
 
@@ -27,7 +28,7 @@ def product(
     if out_dtype is not None and parse_dtype(operation, out_dtype)[0].is_narrow:
         return cast(product(operation, x, w, bias, offsets, activations, accumulate, "float32"), out_dtype)
     if operation == "grouped_linear":  # a copy, since the caller may reuse its offsets before the backward pass
-        offsets = frameworks.as_torch(buffers.copy(products.take_offsets(offsets)))
+        offsets = frameworks.as_torch(buffers.copy(gemm.take_offsets(offsets)))
     operands = x, w, bias, offsets
     options = {"activations": activations, "accumulate": accumulate, "out_dtype": out_dtype}
     call = _Call(operation, operands, options, torch.is_grad_enabled())
@@ -35,9 +36,7 @@ def product(
     parts = [part for each in operands if not isinstance(each, Tensor) for part in tensors_of(each)]
     if not torch._C._are_functorch_transforms_active():
         return _Product.apply(*inputs, call, *parts)
-    functorch = torch._C._functorch
-    if any(each.key() == functorch.TransformType.Functionalize for each in functorch.get_interpreter_stack()):
-        raise torch_wrappers.functionalize_error(operation)
+    torch_internals.refuse_functionalize(operation)
     return _TransformedProduct.apply(*inputs, call, *parts)
 
 
@@ -55,7 +54,7 @@ class _Call:
     is_grad_enabled: bool  # under `no_grad`, a `Function` is still told that its parameters need gradients
 
     def run(self, operands: Sequence[Any]) -> Any:
-        return products.run_product(self.operation, *operands, **self.options)
+        return gemm.run_product(self.operation, *operands, **self.options)
 
 
 def _operands(inputs: Sequence[Any]) -> list[Any]:
@@ -106,7 +105,7 @@ class _Derivatives(torch.autograd.Function):  # type: ignore[misc]
                     "change it after the backward pass, or pass a copy",
                 )
             prepared = gradients.prepare(operation, weight, gradient, context.dtype)
-            found = products.backward(operation, learner == _W, len(context.shape), weight, context.offsets, prepared)
+            found = gemm.backward(operation, learner == _W, len(context.shape), weight, context.offsets, prepared)
             results[learner] = found.sum_to_size(context.shape)
         if gradient is not None and context.needs_input_grad[_BIAS]:
             results[_BIAS] = gradients.of_bias(gradient, context.offsets, context.bias_shape)

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from narrowfloat.ops.tracing import tensors_of
+from narrowfloat.ops.torch_tensors import tensors_of
 
 _Value = TypeVar("_Value")
 _Addresses = list[tuple[Callable[[], int], int]]  # how to read each tensor's address, and what it was

@@ -10,8 +10,9 @@ from narrowfloat.backends.cpu import settings
 from narrowfloat.backends.interface import Buffer
 from narrowfloat.formats.spellings import DTypeLike
 from narrowfloat.ops import shortcuts
-from narrowfloat.ops.arguments import check_rounding, send_rounding, take_values
-from narrowfloat.ops.tracing import torch_mode, without_transforms
+from narrowfloat.ops.arguments import check_rounding, send_rounding, to_float_buffer
+from narrowfloat.ops.torch_tensors import without_transforms
+from narrowfloat.torch_internals import torch_mode
 
 
 def cast(
@@ -48,12 +49,12 @@ def cast(
             return shortcut(x)
     dtype, packed = narrow_dtype("cast", dtype, packed)
     how = check_rounding("cast", rounding, seed, stream=0)
-    values, framework = take_values("cast", x)
+    values, framework = to_float_buffer("cast", x)
     shape = tuple(values.shape)
     columns = shape[-1] if shape else 1
 
-    def encode(way: dispatch.Route, rows: Buffer) -> Buffer:
-        return way.backend.encode(rows, dtype, send_rounding(way, how), bool(saturate), packed)
+    def encode(adapter: dispatch.BackendAdapter, rows: Buffer) -> Buffer:
+        return adapter.backend.encode(rows, dtype, send_rounding(adapter, how), bool(saturate), packed)
 
     flat = not packed or columns * dtype.bits % 8 == 0
     data = dispatch.map_rows(values if shape else values[None], dtype.row_bytes(columns, packed), None, encode, flat)

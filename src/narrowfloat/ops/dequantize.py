@@ -6,7 +6,7 @@ import numpy as np
 
 from narrowfloat.arrays import dispatch, frameworks
 from narrowfloat.arrays.array import Array, logical_codes, plain_rows
-from narrowfloat.arrays.imports import take_any
+from narrowfloat.arrays.imports import to_buffer_or_array
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.backends import buffers
 from narrowfloat.backends.cpu import settings
@@ -15,7 +15,8 @@ from narrowfloat.errors import InvalidTypeError, InvalidValueError
 from narrowfloat.formats.dtypes import DType
 from narrowfloat.formats.spellings import DTypeLike, parse_dtype
 from narrowfloat.ops import geometry, shortcuts
-from narrowfloat.ops.tracing import torch_mode, without_transforms
+from narrowfloat.ops.torch_tensors import without_transforms
+from narrowfloat.torch_internals import torch_mode
 
 
 def dequantize(x: Any, dtype: DTypeLike = "float32") -> Any:
@@ -41,22 +42,22 @@ def dequantize(x: Any, dtype: DTypeLike = "float32") -> Any:
     if out.is_narrow:
         raise InvalidValueError(f"dequantize: dtype is {out}", "choose float64, float32, float16 or bfloat16")
     if isinstance(x, Quantized):
-        return frameworks.give(_scaled_values(x, out), x.elements.framework)
-    array = take_any("dequantize", x)[0]
+        return frameworks.from_buffer(_scaled_values(x, out), x.elements.framework)
+    array = to_buffer_or_array("dequantize", x)[0]
     if not isinstance(array, Array):
         raise InvalidTypeError(
             f"dequantize: the input is {getattr(x, 'dtype', type(x).__name__)}",
             "pass a Quantized or a narrow array (Array.from_codes makes one from bit patterns)",
         )
-    return frameworks.give(_values(array, out), array.framework)
+    return frameworks.from_buffer(_values(array, out), array.framework)
 
 
 def _values(array: Array, out: DType) -> Buffer:
     dtype, packed, columns = array.dtype, array.packed, array.stored_shape[-1]
     flat = not packed or columns * dtype.bits % 8 == 0
 
-    def decode(way: dispatch.Route, rows: Buffer) -> Buffer:
-        return way.backend.decode(rows, dtype, array.size if flat else columns, packed, out)
+    def decode(adapter: dispatch.BackendAdapter, rows: Buffer) -> Buffer:
+        return adapter.backend.decode(rows, dtype, array.size if flat else columns, packed, out)
 
     values = dispatch.map_rows(plain_rows(array), columns, out, decode, flat)
     return values.swapaxes(-1, -2) if array.transposed else values.reshape(array.shape)
@@ -77,15 +78,17 @@ def _scaled_values(q: Quantized, out: DType) -> Buffer:
     if split:
         scales = geometry.spread_split_scales(scales, q.scheme, q.shape)
 
-    way = dispatch.route(data)
+    adapter = dispatch.adapter_for(data)
     parts = Parts(
-        way.send(data).reshape(plan.stored_elements_shape),
-        way.send(scales).reshape(plan.scales_shape),
-        None if q.tensor_scale is None else way.send(frameworks.take("dequantize", q.tensor_scale)[0]).reshape(-1),
+        adapter.send(data).reshape(plan.stored_elements_shape),
+        adapter.send(scales).reshape(plan.scales_shape),
+        None
+        if q.tensor_scale is None
+        else adapter.send(frameworks.to_buffer("dequantize", q.tensor_scale)[0]).reshape(-1),
     )
-    return way.receive(way.backend.dequantize(parts, plan, out)).reshape(q.shape)
+    return adapter.receive(adapter.backend.dequantize(parts, plan, out)).reshape(q.shape)
 
 
 def scales_buffer(q: Quantized) -> Buffer:
     """The scales in their logical shape: codes if narrow, else values."""
-    return logical_codes(q.scales) if isinstance(q.scales, Array) else frameworks.take("dequantize", q.scales)[0]
+    return logical_codes(q.scales) if isinstance(q.scales, Array) else frameworks.to_buffer("dequantize", q.scales)[0]

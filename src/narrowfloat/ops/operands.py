@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from narrowfloat.arrays import frameworks
 from narrowfloat.arrays.array import Array
-from narrowfloat.arrays.dispatch import Route
-from narrowfloat.arrays.imports import take_any
+from narrowfloat.arrays.dispatch import BackendAdapter
+from narrowfloat.arrays.imports import to_buffer_or_array
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.backends import buffers
 from narrowfloat.backends.interface import Buffer, Operand, Parts
@@ -44,7 +44,7 @@ class Side(NamedTuple):
 
 def take_side(operation: str, name: str, value: Any) -> Side:
     if not isinstance(value, Quantized):
-        value, framework = take_any(operation, value)
+        value, framework = to_buffer_or_array(operation, value)
         if not isinstance(value, Array):
             dtype = frameworks.dtype_of(value)
             if dtype and 16 <= dtype.bits <= 32:
@@ -84,17 +84,17 @@ def _transform(side: Side, summed_axis: int) -> Any:
     return transform if transform is None or side.value.axis == summed_axis else NotImplemented
 
 
-def to_operand(side: Side, way: Route, summed_axis: int = -1) -> Operand:
+def to_operand(side: Side, adapter: BackendAdapter, summed_axis: int = -1) -> Operand:
     """`side` as a stack of matrices."""
     value = side.value
     if not side.dtype.is_narrow:
         rows, columns = (1, *value.shape)[-2:]
-        return Operand(Parts(way.send(value).reshape(-1, rows, columns), None, None), None, summed_axis == -2)
-    operand = (_DESCRIBED.find(value) or {}).get(way.uses_torch)
+        return Operand(Parts(adapter.send(value).reshape(-1, rows, columns), None, None), None, summed_axis == -2)
+    operand = (_DESCRIBED.find(value) or {}).get(adapter.uses_torch)
     if operand is None:
-        operand, copied = _describe(value, way)
+        operand, copied = _describe(value, adapter)
         if not copied:
-            _DESCRIBED.find_or_add(value)[way.uses_torch] = operand
+            _DESCRIBED.find_or_add(value)[adapter.uses_torch] = operand
     return operand if summed_axis == -1 else operand._replace(transposed=not operand.transposed)
 
 
@@ -103,7 +103,7 @@ def is_kept(side: Side) -> bool:
     return side.dtype.is_narrow and _DESCRIBED.find(side.value) is not None
 
 
-def _describe(value: Quantized | Array, way: Route) -> tuple[Operand, bool]:
+def _describe(value: Quantized | Array, adapter: BackendAdapter) -> tuple[Operand, bool]:
     """The operand that sums the last axis, and whether making it took new memory."""
     transposed = (value.elements if isinstance(value, Quantized) else value).transposed
     q = value.T if transposed else value
@@ -113,13 +113,16 @@ def _describe(value: Quantized | Array, way: Route) -> tuple[Operand, bool]:
     layout = parse_layout("matmul", q.layout, q.scheme, q.ndim, q.axis)
     per_matrix = geometry.scales_are_per_matrix(q.scales.shape, q.axis)
     plan = geometry.make_plan(q.scheme, q.shape, q.axis, packed=q.elements.packed, layout=layout, per_matrix=per_matrix)
-    t = None if q.tensor_scale is None else frameworks.take("matmul", q.tensor_scale)[0]
+    t = None if q.tensor_scale is None else frameworks.to_buffer("matmul", q.tensor_scale)[0]
     stored = q.elements.data, q.scales.data if layout.scales else scales_buffer(q), t
     shapes = plan.stored_elements_shape, plan.stored_scales_shape, (-1,)
     parts = Parts(
-        *(part if part is None else way.send(part).reshape(shape) for part, shape in zip(stored, shapes, strict=True))
+        *(
+            part if part is None else adapter.send(part).reshape(shape)
+            for part, shape in zip(stored, shapes, strict=True)
+        )
     )
     # An Array's scale of 1 is not kept either: under graph capture it would never have been written.
     copied = isinstance(value, Array) or not all(part is None or buffers.is_contiguous(part) for part in stored)
-    moved = frameworks.on_gpu(q.elements.data) and not way.uses_torch
+    moved = frameworks.on_gpu(q.elements.data) and not adapter.uses_torch
     return Operand(parts, plan, transposed), copied or moved

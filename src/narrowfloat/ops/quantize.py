@@ -9,7 +9,7 @@ import numpy as np
 
 from narrowfloat.arrays import dispatch, frameworks
 from narrowfloat.arrays.array import Array, arrange, logical_codes
-from narrowfloat.arrays.imports import take_any
+from narrowfloat.arrays.imports import to_buffer_or_array
 from narrowfloat.arrays.quantized import Quantized, assemble, check_axis, check_scales_shape, check_tensor_scale
 from narrowfloat.backends import buffers
 from narrowfloat.backends.float_modes import in_default_modes
@@ -22,9 +22,10 @@ from narrowfloat.formats.rules import parse_rule
 from narrowfloat.formats.schemes import Scheme, parse_scheme
 from narrowfloat.formats.transforms import Hadamard, parse_transform
 from narrowfloat.ops import geometry
-from narrowfloat.ops.arguments import check_rounding, send_rounding, take_values
+from narrowfloat.ops.arguments import check_rounding, send_rounding, to_float_buffer
 from narrowfloat.ops.dequantize import scales_buffer
-from narrowfloat.ops.tracing import is_watched, torch_mode, without_transforms
+from narrowfloat.ops.torch_tensors import without_transforms
+from narrowfloat.torch_internals import may_intercept, torch_mode
 
 
 class _Request(NamedTuple):
@@ -71,7 +72,7 @@ def quantize(
         from narrowfloat.ops import traced
 
         return traced.quantize(x, scheme, axis, scale_rule, scales, tensor_scale, rounding, seed, layout, transform)
-    values, framework = take_values("quantize", x)
+    values, framework = to_float_buffer("quantize", x)
     axis = check_axis("quantize", axis, tuple(values.shape))
     request = _check(
         "quantize", values, scheme, axis, scale_rule, scales, tensor_scale, rounding, seed, layout, transform
@@ -111,7 +112,7 @@ def quantize_both(
         return traced.quantize_both(
             x, scheme, store_transposed, scale_rule, tensor_scale, rounding, seed, layout, transform
         )
-    values, framework = take_values("quantize_both", x)
+    values, framework = to_float_buffer("quantize_both", x)
     if values.ndim < 2:
         raise InvalidValueError(f"quantize_both: shape {tuple(values.shape)} has no columns", "use quantize")
     shared = not (isinstance(tensor_scale, tuple) and len(tensor_scale) == 2)
@@ -132,7 +133,7 @@ def tensor_scale(arrays: Iterable[Any], scheme: str | Scheme, *, scale_rule: str
     It is a float32 of shape (), in the framework and on the device of the first array.
     """
     arrays = [arrays] if hasattr(arrays, "shape") or not isinstance(arrays, Iterable) else arrays
-    if is_watched() and (arrays := list(arrays)) and (mode := torch_mode("tensor_scale", arrays[0])):
+    if may_intercept() and (arrays := list(arrays)) and (mode := torch_mode("tensor_scale", arrays[0])):
         if mode == "transformed":
             return without_transforms(tensor_scale, arrays, scheme, scale_rule=scale_rule)
         from narrowfloat.ops import traced
@@ -144,16 +145,16 @@ def tensor_scale(arrays: Iterable[Any], scheme: str | Scheme, *, scale_rule: str
     rule = parse_rule("tensor_scale", scheme, scale_rule)
     largest, framework = None, "numpy"
     for x in arrays:
-        values, name = take_values("tensor_scale", x)
+        values, name = to_float_buffer("tensor_scale", x)
         if largest is None:
             largest, framework = buffers.full(values, (1,), rule.lowest_tensor_scale, float32), name
         if 0 not in values.shape:
-            plan, way = geometry.make_plan(scheme, tuple(values.shape), -1, rule.name), dispatch.route(values)
-            own = way.backend.tensor_scale(way.send(values).reshape(plan.shape), plan)
-            largest = largest.clip(min=frameworks.beside(own, largest))
+            plan, adapter = geometry.make_plan(scheme, tuple(values.shape), -1, rule.name), dispatch.adapter_for(values)
+            own = adapter.backend.tensor_scale(adapter.send(values).reshape(plan.shape), plan)
+            largest = largest.clip(min=frameworks.move_like(own, largest))
     if largest is None:
         raise InvalidValueError("tensor_scale: there are no arrays", "pass at least one")
-    return frameworks.give(largest.reshape(()), framework)
+    return frameworks.from_buffer(largest.reshape(()), framework)
 
 
 @in_default_modes
@@ -182,7 +183,7 @@ def _check(
             raise InvalidValueError(f"{operation}: given {scheme} scales mean nothing alone", "pass tensor_scale too")
         scales = _given_scales(scales, scheme, shape, axis)
     if tensor_scale is not None:
-        given = frameworks.take(operation, tensor_scale)[0]
+        given = frameworks.to_buffer(operation, tensor_scale)[0]
         on_host = not frameworks.on_gpu(given)
         if on_host and not buffers.is_numpy(given):
             tensor_scale = frameworks.as_numpy(given)
@@ -191,7 +192,7 @@ def _check(
         if on_host and not (np.isfinite(tensor_scale) & (tensor_scale > 0)).all():
             raise InvalidValueError(f"{operation}: tensor_scale is {tensor_scale}", "pass a positive, finite float32")
         # A copy, because delayed scaling updates the caller's in place while the result is still in use.
-        tensor_scale = frameworks.beside(buffers.copy(tensor_scale), values)
+        tensor_scale = frameworks.move_like(buffers.copy(tensor_scale), values)
     plan = geometry.make_plan(
         scheme,
         shape,
@@ -209,7 +210,7 @@ def _check(
 def _given_scales(scales: Any, scheme: Scheme, shape: tuple[int, ...], axis: int) -> Buffer:
     """Codes if the scale dtype is narrow, else values. Python numbers round to an ordinary float; nothing else does."""
     dtype = scheme.scale
-    buffer: Buffer = take_any("quantize", scales)[0]
+    buffer: Buffer = to_buffer_or_array("quantize", scales)[0]
     array = buffer if isinstance(buffer, Array) else None
     found = frameworks.dtype_of(buffer) if array is None else array.dtype
     if found == dtype:
@@ -256,18 +257,18 @@ def _run(values: Buffer, framework: str, requests: list[_Request]) -> list[Quant
 
 
 def _call_backend(values: Buffer, requests: list[_Request]) -> list[Parts]:
-    way = dispatch.route(values)
+    adapter = dispatch.adapter_for(values)
     jobs = [
         QuantTask(
             plan,
-            send_rounding(way, rounding),
-            None if scales is None else way.send(scales).reshape(plan.scales_shape),
-            None if t is None else way.send(t).reshape(-1),
+            send_rounding(adapter, rounding),
+            None if scales is None else adapter.send(scales).reshape(plan.scales_shape),
+            None if t is None else adapter.send(t).reshape(-1),
         )
         for _, plan, rounding, scales, t in requests
     ]
-    results = way.backend.quantize(way.send(values).reshape(jobs[0].desc.shape), jobs)
-    return [Parts(*(part if part is None else way.receive(part) for part in parts)) for parts in results]
+    results = adapter.backend.quantize(adapter.send(values).reshape(jobs[0].desc.shape), jobs)
+    return [Parts(*(part if part is None else adapter.receive(part) for part in parts)) for parts in results]
 
 
 def _result(parts: Parts, shape: tuple[int, ...], framework: str, request: _Request) -> Quantized:
@@ -288,13 +289,15 @@ def _result(parts: Parts, shape: tuple[int, ...], framework: str, request: _Requ
     if scheme.scale.is_narrow:
         scales = Array(scales, scheme.scale, scales_shape, True, plan.scales_transposed, layout.scales, framework)
     else:
-        scales = frameworks.give(
+        scales = frameworks.from_buffer(
             scales.swapaxes(-1, -2) if plan.transposed else scales.reshape(scales_shape), framework
         )
 
     t = parts.tensor_scale
     if t is not None:
-        t = frameworks.give(t.reshape(() if request.tensor_scale is None else request.tensor_scale.shape), framework)
+        t = frameworks.from_buffer(
+            t.reshape(() if request.tensor_scale is None else request.tensor_scale.shape), framework
+        )
     return assemble(
         elements=elements,
         scales=scales,
@@ -314,9 +317,9 @@ def _empty(values: Buffer, framework: str, request: _Request) -> Quantized:
         scales = np.full(scheme.scales_shape(shape, request.axis), _as_scales(np.array(rule.lowest), scheme.scale))
     if t is None and scheme.tensor_scaled:
         t = rule.lowest_tensor_scale
-    elements = Array.from_codes(frameworks.give(buffers.full(values, shape, 0), framework), scheme.element)
+    elements = Array.from_codes(frameworks.from_buffer(buffers.full(values, shape, 0), framework), scheme.element)
     elements = arrange(elements, True, plan.transposed, None)
-    scales = _wrap_scales(frameworks.beside(buffers.copy(scales), values), scheme, framework)
+    scales = _wrap_scales(frameworks.move_like(buffers.copy(scales), values), scheme, framework)
     result = Quantized(elements, scales, scheme, axis=request.axis, tensor_scale=t, transform=plan.transform)
     return result.with_layout(plan.layout.name)
 
@@ -331,10 +334,10 @@ def _split_blocks(values: Buffer, framework: str, request: _Request) -> Quantize
         scales, t = scales_buffer(whole).swapaxes(axis, -2), whole.tensor_scale
     request = request._replace(scales=geometry.spread_split_scales(scales, scheme, shape), tensor_scale=t)
     result = _result(_call_backend(values, [request])[0], shape, framework, request)
-    return replace(result, scales=_wrap_scales(frameworks.beside(buffers.copy(scales), values), scheme, framework))
+    return replace(result, scales=_wrap_scales(frameworks.move_like(buffers.copy(scales), values), scheme, framework))
 
 
 def _wrap_scales(scales: Buffer, scheme: Scheme, framework: str) -> Any:
     if scheme.scale.is_narrow:
         return Array(scales, scheme.scale, tuple(scales.shape), framework=framework)
-    return frameworks.give(scales, framework)
+    return frameworks.from_buffer(scales, framework)

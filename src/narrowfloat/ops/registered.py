@@ -18,7 +18,7 @@ from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.errors import InvalidTypeError, InvalidValueError
 from narrowfloat.formats.dtypes import ALL_DTYPES, DType
 from narrowfloat.formats.layouts import Tiling
-from narrowfloat.ops import gradients, products
+from narrowfloat.ops import gemm, gradients
 from narrowfloat.ops.cast import cast
 from narrowfloat.ops.dequantize import dequantize
 from narrowfloat.ops.flattening import WIDTH, Format, read_format, schema, unflatten, unflatten_weight
@@ -172,7 +172,7 @@ def _product(operation: str, *arguments: Any) -> Tensor:
     # By narrow activations, as in training, the weight is usually new as well.
     w = (unflatten_weight if x is arguments[_X] else unflatten)(*arguments[_W:_BIAS])
     options = {"activations": activations, "accumulate": accumulate, "out_dtype": out_dtype}
-    y = products.run_product(operation, x, w, bias, offsets, **options)
+    y = gemm.run_product(operation, x, w, bias, offsets, **options)
     is_transposed = operation == "matmul" and _is_turned(_seen(*arguments[:_W]), _seen(*arguments[_W:_BIAS]))
     return _fresh(y.mT).mT if is_transposed else _fresh(y)
 
@@ -212,7 +212,7 @@ def _backward(operation: str, ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     if ctx.needs_input_grad[ctx.learner]:
         w = unflatten(*parts, *ctx.other)
         prepared = gradients.prepare(operation, w, gradient, ctx.dtype)
-        of_x = products.backward(operation, ctx.learner == _W, len(ctx.shape), w, offsets, prepared)
+        of_x = gemm.backward(operation, ctx.learner == _W, len(ctx.shape), w, offsets, prepared)
         results[ctx.learner] = of_x.sum_to_size(ctx.shape)
     if ctx.needs_input_grad[_BIAS]:
         results[_BIAS] = gradients.of_bias(gradient, offsets, ctx.bias_shape)

@@ -13,12 +13,12 @@ from narrowfloat.errors import InvalidTypeError, InvalidValueError, check_choice
 from narrowfloat.formats import schemes
 from narrowfloat.formats.schemes import Scheme, parse_scheme
 from narrowfloat.formats.transforms import Hadamard
-from narrowfloat.ops.products import linear
+from narrowfloat.ops.gemm import linear
 from narrowfloat.ops.quantize import quantize, quantize_both
-from narrowfloat.ops.tracing import run_eagerly, torch_mode
 from narrowfloat.recipes.plan import select
 from narrowfloat.torch.nn.packed_weight import autocast_dtype, view_bits
 from narrowfloat.torch.selection import PACKED_BY_DEFAULT, ModelReport, candidates, skipped_modules, summarize
+from narrowfloat.torch_internals import run_eagerly, torch_mode
 
 
 class _Recipe(NamedTuple):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from products.product_checks import (
+from gemm_checks import (
     BF16,
     assert_product,
     check_grouped,

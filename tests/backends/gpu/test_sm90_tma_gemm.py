@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from products.product_checks import BF16, assert_product, check_linear, exact, narrow, normal, weight
+from gemm_checks import BF16, assert_product, check_linear, exact, narrow, normal, weight
 from support import Backend, host
 
 import narrowfloat as nf

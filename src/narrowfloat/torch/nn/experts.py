@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.errors import InvalidValueError
-from narrowfloat.ops.products import grouped_linear
+from narrowfloat.ops.gemm import grouped_linear
 from narrowfloat.torch.nn.modules import as_bias
 from narrowfloat.torch.nn.packed_weight import PackedWeight, as_weight, under_autocast
 

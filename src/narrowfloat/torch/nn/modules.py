@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.errors import InvalidTypeError, InvalidValueError
 from narrowfloat.formats.schemes import Scheme, parse_scheme
-from narrowfloat.ops.products import linear
+from narrowfloat.ops.gemm import linear
 from narrowfloat.ops.quantize import quantize
 from narrowfloat.torch.nn.packed_weight import PackedWeight, as_weight, under_autocast
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from narrowfloat.arrays import torch_wrappers
+from narrowfloat import torch_internals
 from narrowfloat.arrays.array import Array, arrange
 from narrowfloat.arrays.quantized import Quantized, assemble
 from narrowfloat.errors import InvalidTypeError, InvalidValueError
@@ -16,10 +16,11 @@ from narrowfloat.formats.schemes import Scheme
 from narrowfloat.formats.transforms import Hadamard
 from narrowfloat.ops.cast import cast
 from narrowfloat.ops.dequantize import dequantize
-from narrowfloat.ops.products import linear
-from narrowfloat.ops.tracing import torch_mode, without_transforms
+from narrowfloat.ops.gemm import linear
+from narrowfloat.ops.torch_tensors import without_transforms
 from narrowfloat.torch.nn import foreign_saves
 from narrowfloat.torch.nn.tensor_protocol import TensorLike, call_read_only, refuse_write
+from narrowfloat.torch_internals import torch_mode
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
@@ -113,7 +114,7 @@ class PackedWeight(TensorLike):
 
     def rows(self, index: Tensor) -> Tensor:
         """`dequantize()[index]`. Of a matrix that is blocked along its rows, it expands only those."""
-        is_batched = torch_mode("Embedding", index) == "transformed" and torch_wrappers.is_batched(index)
+        is_batched = torch_mode("Embedding", index) == "transformed" and torch_internals.is_batched(index)
         if is_batched or (self.ndim, self.axis) != (2, -1):
             return self.dequantize()[index]
         flat, height = index.reshape(-1), self.scheme.block[0]

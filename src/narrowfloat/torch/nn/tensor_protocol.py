@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from narrowfloat.arrays import torch_wrappers
+from narrowfloat import torch_internals
 from narrowfloat.errors import InvalidTypeError
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
@@ -59,8 +59,8 @@ def call_read_only(function: Callable[..., Any], arguments: Sequence[Any], keywo
         return guarded[-1]
 
     def protect(result: Tensor) -> Tensor:
-        memory = torch_wrappers.layers(result)[-1]
-        is_view = any(torch._C._is_alias_of(memory, torch_wrappers.layers(each)[-1]) for each in guarded)
+        memory = torch_internals.wrapper_chain(result)[-1]
+        is_view = any(torch._C._is_alias_of(memory, torch_internals.wrapper_chain(each)[-1]) for each in guarded)
         return result.as_subclass(ReadOnlyTensor) if is_view and type(result) is Tensor else result
 
     arguments, keywords = tree_map_only(TensorLike, expand, (arguments, keywords))

@@ -71,13 +71,15 @@ def _recode(operation: str, elements: Array, new: DType, factor: float) -> Array
 def _times(operation: str, scales: Any, factor: float) -> Any:
     """Exactly `factor` times as much, stored the same way."""
     if isinstance(scales, Array):
-        before = frameworks.take(operation, dequantize(scales))[0]
+        before = frameworks.to_buffer(operation, dequantize(scales))[0]
         narrow = arrange(cast(before * factor, scales.dtype), True, scales.transposed, scales.tiling)
         result, after = replace(narrow, framework=scales.framework), dequantize(narrow)
     else:
-        before, framework = frameworks.take(operation, scales)
-        after = frameworks.take(operation, before * buffers.full(before, (), factor, frameworks.dtype_of(before)))[0]
-        result = frameworks.give(after, framework)
+        before, framework = frameworks.to_buffer(operation, scales)
+        after = frameworks.to_buffer(operation, before * buffers.full(before, (), factor, frameworks.dtype_of(before)))[
+            0
+        ]
+        result = frameworks.from_buffer(after, framework)
     wrong = before[(after / factor != before) & (before == before)]
     if len(wrong):
         raise InvalidValueError(

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from product_checks import (
+from gemm_checks import (
     BF16,
     assert_product,
     check_grouped,

@@ -24,7 +24,7 @@ from narrowfloat.ops.dequantize import dequantize
 from narrowfloat.ops.gradients import needs_gradient
 from narrowfloat.ops.operands import Side, check_pair, is_kept, take_side, to_operand
 from narrowfloat.ops.quantize import quantize
-from narrowfloat.ops.tracing import run_eagerly, torch_mode
+from narrowfloat.torch_internals import run_eagerly, torch_mode
 
 _ASKED: ContextVar[list[str] | None] = ContextVar("asked", default=None)  # collects names instead of running
 
@@ -100,7 +100,7 @@ def matmul(
     if right.value.ndim == 1:
         if right.dtype.is_narrow:
             raise InvalidValueError(f"matmul: b is {right}", "quantize it as a row, x[None], and use linear")
-        return matmul(a, frameworks.give(right.value[:, None], right.framework), **keywords)[..., 0]
+        return matmul(a, frameworks.from_buffer(right.value[:, None], right.framework), **keywords)[..., 0]
     if left.dtype.is_narrow and left.value.ndim > 1 and not right.dtype.is_narrow:  # the weight is on the left
         if activations is None or left.shape[-1] != right.shape[-2]:  # quantizing b may yet give it a's transform
             check_pair("matmul", ("a", "b"), left, right, -2)
@@ -192,7 +192,7 @@ def _gradient_of_b(a: Any, b_ndim: int, gradient: Any) -> Any:
     if a.ndim == 1:
         if take_side("matmul", "a", a).dtype.is_narrow:  # it has no view as a matrix
             a, gradient = dequantize(a), gradient.float()
-        a, gradient = frameworks.beside(frameworks.take("matmul", a)[0], gradient)[None], gradient[..., None, :]
+        a, gradient = frameworks.move_like(frameworks.to_buffer("matmul", a)[0], gradient)[None], gradient[..., None, :]
     result = matmul(_turned(a), gradient)
     return result[..., 0] if b_ndim == 1 else result
 
@@ -222,7 +222,7 @@ def _multiply(
     values = _run(options, x, w, w_axis, float32 if out.is_narrow else out, bias, offsets)
     if leading is not None:
         values = values.reshape(*leading, values.shape[-1])
-    result = frameworks.give(frameworks.beside(values, ordinary.buffer), ordinary.framework)
+    result = frameworks.from_buffer(frameworks.move_like(values, ordinary.buffer), ordinary.framework)
     return cast(result, out_dtype) if out.is_narrow else result
 
 
@@ -236,27 +236,27 @@ def _run(options: _Options, x: Side, w: Side, w_axis: int, out: DType, bias: Buf
     if 0 in x_shape or 0 in w_shape:
         return _without_terms(x, shape, out, bias, offsets)
 
-    way = dispatch.route(x.buffer)
-    if not (w.dtype.is_narrow or way.uses_torch):  # NumPy's BLAS does that well
-        way = way._replace(backend=backends.load("reference"))
+    adapter = dispatch.adapter_for(x.buffer)
+    if not (w.dtype.is_narrow or adapter.uses_torch):  # NumPy's BLAS does that well
+        adapter = adapter._replace(backend=backends.load("reference"))
     if not x.dtype.is_narrow and len(x_shape) > 2:
         x = x._replace(value=x.value.reshape(-1, x_shape[-1]))
     product = Gemm(
-        to_operand(x, way),
-        to_operand(w, way, w_axis),
+        to_operand(x, adapter),
+        to_operand(w, adapter, w_axis),
         out,
-        None if bias is None else way.send(bias).reshape(-1, shape[-1]),
-        None if offsets is None else way.send(offsets),
+        None if bias is None else adapter.send(bias).reshape(-1, shape[-1]),
+        None if offsets is None else adapter.send(offsets),
         options.activations == "int8",
         options.activations not in (None, "int8"),
         options.accumulate is not None,
     )
     if (asked := _ASKED.get()) is not None:
-        asked.append(way.backend.kernel_name(product))
+        asked.append(adapter.backend.kernel_name(product))
         return buffers.full(x.buffer, shape, 0, out)
     if options.remember and is_kept(w):
-        options.remember(partial(way.backend.bind_matmul, product, shape))
-    values = way.receive(way.backend.matmul(product))
+        options.remember(partial(adapter.backend.bind_matmul, product, shape))
+    values = adapter.receive(adapter.backend.matmul(product))
     return values if len(shape) == 2 else values.reshape(shape)
 
 
@@ -289,7 +289,7 @@ def _without_terms(x: Side, shape: tuple[int, ...], out: DType, bias: Buffer, of
     """An empty result, or with K = 0 one that is all bias."""
     result = buffers.full(x.buffer, shape, 0, out)
     if bias is not None and 0 not in shape:
-        bias = frameworks.beside(buffers.copy(bias), x.buffer).reshape(-1, shape[-1])
+        bias = frameworks.move_like(buffers.copy(bias), x.buffer).reshape(-1, shape[-1])
         for g, (start, stop) in enumerate([(0, None)] if offsets is None else itertools.pairwise(offsets.tolist())):
             result[start:stop] = bias[g % len(bias)]
     return result
@@ -326,7 +326,7 @@ def take_offsets(offsets: Any) -> Buffer:
             offsets = np.asarray(offsets)
         except (TypeError, ValueError, RuntimeError) as error:
             raise InvalidTypeError(f"grouped_linear: offsets are not integers ({error})", "pass one array") from error
-    return frameworks.take("grouped_linear", offsets)[0]
+    return frameworks.to_buffer("grouped_linear", offsets)[0]
 
 
 def _check_offsets(offsets: Any, x: Side, w: Side) -> Buffer:

@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 import torch
-from product_checks import normal
+from gemm_checks import normal
 from support import assert_same_bits
 
 import narrowfloat as nf

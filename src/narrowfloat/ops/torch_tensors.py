@@ -1,0 +1,46 @@
+"""Finds and replaces the torch tensors inside an operand. This module does not import torch."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from narrowfloat import torch_internals
+from narrowfloat.arrays.array import Array
+from narrowfloat.arrays.quantized import Quantized, assemble
+
+_Result = TypeVar("_Result")
+
+
+def tensors_of(value: Any) -> list[Any]:
+    """Returns the torch tensors that an operand is made of."""
+    if isinstance(value, Quantized):
+        return tensors_of(value.elements) + tensors_of(value.scales) + tensors_of(value.tensor_scale)
+    data = value.data if isinstance(value, Array) else value
+    return [data] if torch_internals.has_torch() and isinstance(data, torch_internals.torch.Tensor) else []
+
+
+def with_tensors(value: Any, tensors: Iterator[Any]) -> Any:
+    """Returns `value` with the next of `tensors` in place of each of its own, or `value` itself if none differs."""
+    if isinstance(value, Quantized):
+        parts = {name: with_tensors(getattr(value, name), tensors) for name in value._CHILDREN}
+        return value if all(part is getattr(value, name) for name, part in parts.items()) else assemble(value, **parts)
+    if isinstance(value, Array):
+        data = with_tensors(value.data, tensors)
+        return value if data is value.data else replace(value, data=data)
+    return next(tensors) if isinstance(value, torch_internals.torch.Tensor) else value
+
+
+def without_transforms(function: Callable[..., _Result], *arguments: Any, **keywords: Any) -> _Result:
+    """Calls a function that has no derivative outside `torch.func` and forward-mode AD, on unwrapped tensors."""
+
+    def unwrap(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(unwrap, value))
+        return with_tensors(value, (torch_internals.unwrap(function.__name__, each) for each in tensors_of(value)))
+
+    def call() -> _Result:
+        plain, plain_keywords = unwrap(arguments), {name: unwrap(value) for name, value in keywords.items()}
+        with torch_internals.transforms_suspended():
+            return function(*plain, **plain_keywords)
+
+    return torch_internals.run_eagerly(call)

@@ -1,0 +1,188 @@
+"""The private names of torch that narrowfloat uses. tests/test_torch_internals.py checks them against a new torch.
+
+This module never imports torch. Apart from `has_torch`, `is_compiling`, `torch_mode` and `may_intercept`, call its
+functions only after the caller has imported torch.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, TypeVar
+
+from narrowfloat.errors import InvalidTypeError
+
+_T = TypeVar("_T")
+
+# Code that Dynamo traces reads this after `has_torch`, and not `sys.modules`. Dynamo would iterate over that
+# dictionary, and fail if another thread imported something meanwhile.
+torch: Any = None
+
+
+def dynamo_constant(function: _T) -> _T:
+    """Makes Dynamo call `function` and not trace it: `torch.compiler.assume_constant_result`, without its import."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+@dynamo_constant
+def has_torch() -> bool:
+    """Returns whether torch has been imported, and sets this module's `torch`."""
+    global torch
+    torch = sys.modules.get("torch")
+    return torch is not None
+
+
+def is_compiling() -> bool:
+    """Returns whether Dynamo is tracing this call.
+
+    `torch.compiler.is_compiling` would not do: it is true in every thread, and inside an operator that a tracer runs.
+    """
+    return has_torch() and torch.compiler.is_dynamo_compiling()
+
+
+def torch_mode(operation: str, x: Any, w: Any = None) -> Literal["traced", "transformed"] | None:
+    """Returns how torch intercepts a call on these operands, or None if it can go straight to a kernel.
+
+    A call is "traced" under `torch.compile`, and under a dispatch mode such as `torch.export`'s if its operands are
+    torch's. It is "transformed" under `torch.func`, `torch.vmap` and forward-mode AD. `torch.jit.trace` is refused.
+    """
+    if not has_torch():
+        return None
+    state = torch._C
+    if state._are_functorch_transforms_active():
+        return "transformed"
+    if torch.compiler.is_dynamo_compiling():
+        return "transformed" if torch.autograd.forward_ad._current_level >= 0 else "traced"
+    if state._is_tracing() and (_is_torch(x) or _is_torch(w)):
+        refuse_jit_trace(operation)
+    if torch.autograd.forward_ad._current_level >= 0 and state._is_fwd_grad_enabled():
+        return "transformed"
+    if state._len_torch_dispatch_stack() and _is_torch(x) and (w is None or _is_torch(w)):
+        return "traced"
+    return None
+
+
+def may_intercept() -> bool:
+    """Returns whether `torch_mode` could return a mode, for a caller that cannot look at its operands yet."""
+    return bool(torch_mode("", None) or (has_torch() and torch._C._len_torch_dispatch_stack()))
+
+
+def _is_torch(x: Any) -> bool:
+    """Returns whether `x` is a tensor, or an `Array` or a `Quantized` that belongs to torch."""
+    return isinstance(x, torch.Tensor) or getattr(getattr(x, "elements", x), "framework", None) == "torch"
+
+
+def run_eagerly(function: Callable[..., _T], *arguments: Any, **keywords: Any) -> _T:
+    """Calls `function` outside any compiled graph, in which an operator would lose its tangent."""
+    # After a graph break Dynamo is not compiling, but it would start again in the next function.
+    if is_compiling() or "torch._dynamo" in sys.modules:
+        result: _T = torch.compiler.disable(function)(*arguments, **keywords)
+        return result
+    return function(*arguments, **keywords)
+
+
+def are_transforms_active() -> bool:
+    """Returns whether the call is under `torch.func` or `torch.vmap`."""
+    return has_torch() and torch._C._are_functorch_transforms_active()
+
+
+def has_dual_level() -> bool:
+    """Returns whether forward-mode AD has been entered, even if it is disabled at the moment."""
+    return has_torch() and torch.autograd.forward_ad._current_level >= 0
+
+
+def is_forward_ad_enabled() -> bool:
+    return has_dual_level() and torch._C._is_fwd_grad_enabled()
+
+
+@contextmanager
+def transforms_suspended() -> Iterator[None]:
+    """Turns off `torch.func`, `torch.vmap` and forward-mode AD."""
+    torch = sys.modules["torch"]
+    with (
+        torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack(),
+        torch.autograd.forward_ad._set_fwd_grad_enabled(False),
+    ):
+        yield
+
+
+def wrapper_chain(tensor: Any) -> list[Any]:
+    """Returns `tensor` and then the tensor inside each of `torch.func`'s wrappers. The last one has the memory."""
+    functorch, chain = sys.modules["torch"]._C._functorch, [tensor]
+    while functorch.is_functorch_wrapped_tensor(chain[-1]):
+        chain.append(functorch.get_unwrapped(chain[-1]))
+    return chain
+
+
+def is_batched(tensor: Any) -> bool:
+    """Returns whether `torch.vmap` has batched `tensor`, at any level."""
+    return any(map(sys.modules["torch"]._C._functorch.is_batchedtensor, wrapper_chain(tensor)))
+
+
+def unwrap(operation: str, tensor: Any) -> Any:
+    """Returns the tensor that holds the values of `tensor`, without the wrappers that track derivatives."""
+    functorch = sys.modules["torch"]._C._functorch
+    while functorch.is_functorch_wrapped_tensor(tensor):
+        if functorch.is_batchedtensor(tensor):
+            raise InvalidTypeError(
+                f"{operation}: torch.vmap cannot batch this call, whose input has the shape {tuple(tensor.shape)}",
+                "call it outside vmap, on the whole batch or on each sample",
+            )
+        if functorch.is_functionaltensor(tensor):
+            raise _functionalize_error(operation)
+        tensor = functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def readable(operation: str, tensor: Any) -> Any:
+    """Returns `tensor` detached, with any lazy zeros or lazy negation written to memory."""
+    state = sys.modules["torch"]._C
+    if state._is_tracing():
+        refuse_jit_trace(operation)
+    if state._functorch.is_legacy_batchedtensor(tensor):
+        raise InvalidTypeError(
+            f"{operation}: cannot read the batches of vectorize=True or is_grads_batched=True",
+            "use torch.func.jacrev, torch.func.jacfwd or torch.vmap",
+        )
+    return (tensor.clone() if tensor._is_zerotensor() else tensor).detach().resolve_neg()
+
+
+def refuse_functionalize(operation: str) -> None:
+    """Raises under `torch.func.functionalize`. Call it only while transforms are active."""
+    functorch = sys.modules["torch"]._C._functorch
+    if any(each.key() == functorch.TransformType.Functionalize for each in functorch.get_interpreter_stack()):
+        raise _functionalize_error(operation)
+
+
+def _functionalize_error(operation: str) -> InvalidTypeError:
+    return InvalidTypeError(f"{operation}: torch.func.functionalize cannot follow this call", "use torch.export")
+
+
+def refuse_jit_trace(operation: str) -> None:
+    if sys.modules["torch"]._C._is_tracing():
+        raise InvalidTypeError(
+            f"{operation}: torch.jit.trace would record the result as a constant", "use torch.export or torch.compile"
+        )
+
+
+def is_view(tensor: Any) -> bool:
+    """Returns whether autograd counts `tensor` as a view of another."""
+    return bool(tensor._is_view())
+
+
+def versions(tensors: Sequence[Any]) -> list[int]:
+    """Returns how often each tensor has been written to. Tensors made in inference mode have no count."""
+    return [tensor._version for tensor in tensors if not tensor.is_inference()]
+
+
+def current_cuda_device() -> Any:
+    """Returns `torch.cuda.current_device()`, without its check that CUDA is initialized."""
+    return sys.modules["torch"]._C._cuda_getDevice()
+
+
+def tensor_at(address: int, device: Any, dtype: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
+    """Returns a tensor that views the memory at `address` and does not own it."""
+    torch = sys.modules["torch"]
+    n_items = 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+    storage = torch._C._construct_storage_from_data_pointer(address, device, n_items * dtype.itemsize)
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)

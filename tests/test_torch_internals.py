@@ -1,0 +1,62 @@
+"""Each private name of torch that we use still exists, and still means what we take it to mean."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
+
+import narrowfloat as nf
+from narrowfloat import torch_internals as internals
+
+X = torch.arange(6.0).reshape(2, 3)
+
+
+def test_modes_are_told_apart():
+    assert internals.torch_mode("f", X) is None and not internals.may_intercept()
+    with FlopCounterMode(display=False):
+        assert internals.torch_mode("f", X) == "traced" and internals.may_intercept()
+        assert internals.torch_mode("f", X, nf.cast([1.0], "e4m3fn")) is None
+    with forward_ad.dual_level():
+        assert internals.torch_mode("f", X) == "transformed" and internals.is_forward_ad_enabled()
+        with internals.transforms_suspended():
+            assert internals.has_dual_level() and not internals.is_forward_ad_enabled()
+
+
+def test_dynamo_runs_constant_functions_and_leaves_eager_ones_alone():
+    constant = internals.dynamo_constant(lambda: internals.is_compiling())
+
+    def function(x):
+        return x + 1, internals.torch_mode("f", x), constant(), internals.run_eagerly(internals.is_compiling)
+
+    assert torch.compile(function, backend="eager")(X)[1:] == ("traced", False, False)
+
+
+def test_wrappers_are_seen_through():
+    def loss(x):
+        assert internals.are_transforms_active() and not internals.is_batched(x)
+        assert internals.unwrap("f", x).data_ptr() == internals.wrapper_chain(x)[-1].data_ptr() == X.data_ptr()
+        return x.sum()
+
+    torch.func.grad(loss)(X)
+    assert torch.vmap(lambda x: x * internals.is_batched(x))(X).equal(X)
+    with pytest.raises(nf.InvalidTypeError, match="cannot batch"):
+        torch.vmap(lambda x: internals.unwrap("f", x))(X)
+    with pytest.raises(nf.InvalidTypeError, match="functionalize"):
+        torch.func.functionalize(lambda x: internals.refuse_functionalize("f"))(X)
+
+
+def test_lazy_zeros_get_memory():
+    assert internals.readable("f", torch._efficientzerotensor(3)).data_ptr()
+
+
+def test_views_and_writes_are_noticed():
+    x = X.clone()
+    view = internals.tensor_at(x.data_ptr(), x.device, x.dtype, (3, 2), (1, 3))
+    before = internals.versions([x])
+    assert view.equal(x.add_(1).T) and internals.versions([x]) != before
+    assert internals.is_view(x.T) and not internals.is_view(x)
+
+
+@pytest.mark.gpu
+def test_the_current_device_is_torch_s():
+    assert torch.cuda.current_device() == internals.current_cuda_device()
