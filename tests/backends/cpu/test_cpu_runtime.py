@@ -166,7 +166,7 @@ def test_the_callers_floating_point_modes_are_ignored_and_kept(mxcsr, monkeypatc
 
 
 def test_workers_do_not_inherit_flush_to_zero():
-    pytest.importorskip("torch")
+    pytest.importorskip("torch.version")  # without torch, tests/torch would import as a namespace package
     run_python("""
         import torch
 
