@@ -14,9 +14,10 @@ from narrowfloat.torch.integrations.transformers.save import save_pretrained  # 
 from narrowfloat.torch.nn.experts import Experts, GroupedLinear  # noqa: E402
 from narrowfloat.torch.nn.modules import Embedding, Linear  # noqa: E402
 from narrowfloat.torch.nn.packed_weight import PackedWeight  # noqa: E402
+from narrowfloat.torch.nn.training_linear import TrainingLinear  # noqa: E402
 from narrowfloat.torch.quantizing import quantize_model  # noqa: E402
 from narrowfloat.torch.selection import ModelReport  # noqa: E402
-from narrowfloat.torch.training import TrainingLinear, convert_for_training  # noqa: E402
+from narrowfloat.torch.training import convert_for_training  # noqa: E402
 
 __all__ = [
     "Embedding",

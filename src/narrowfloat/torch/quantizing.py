@@ -3,20 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from narrowfloat.arrays.array import Array
-from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.errors import InvalidValueError
 from narrowfloat.formats.schemes import Scheme
-from narrowfloat.ops.quantize import quantize, tensor_scale
-from narrowfloat.recipes import LayerPlan, Recipe
+from narrowfloat.recipes import Plan, Recipe
+from narrowfloat.torch import packing
 from narrowfloat.torch.integrations.transformers.save import adopt
-from narrowfloat.torch.nn.experts import replace_experts, stacked_names
-from narrowfloat.torch.nn.modules import Embedding, Linear, is_conv1d
+from narrowfloat.torch.nn.modules import is_conv1d
 from narrowfloat.torch.nn.packed_weight import PackedWeight
-from narrowfloat.torch.selection import ModelReport, plan_for, skipped_modules, summarize
+from narrowfloat.torch.selection import ModelReport, plan_for, skipped_modules, summarize_reasons
+from narrowfloat.torch.transformers_internals import expert_weight_names
 
 
 def quantize_model(
@@ -30,89 +27,71 @@ def quantize_model(
 ) -> ModelReport:
     """Replaces linear layers, Conv1D layers and transformers' experts with packed ones, in place and on their device.
 
-    Output heads, routers and embeddings are kept. Modules that share a weight are packed together, or not at all.
-    If an argument or a weight is refused, the model is unchanged.
+    Output heads, routers and embeddings are kept unless they are included. Modules that share a weight are packed
+    together, or not at all. If an argument or a weight is refused, the model is unchanged.
 
     Args:
-        scale_rule, include, exclude: as in `quantize_checkpoint`, with globs over the modules' names.
-        activations: for each `Linear`, as in `nf.linear`.
+        model: any torch module that has no PEFT adapter. Add an adapter afterwards, with `add_lora`.
+        scheme: the weights' scheme, such as "nvfp4".
+        scale_rule: how block scales are chosen. The default is "search" for NVFP4, and otherwise the scheme's own.
+        include: globs over module names, for modules to quantize besides the default ones.
+        exclude: globs for modules to keep as they are. They win over `include`.
+        activations: the scheme, or "int8", to which each `Linear` may round its input.
+
+    Returns:
+        The modules that were packed, and why the others were not.
     """
-    plan = plan_for(model, Recipe.parse("quantize_model", scheme, scale_rule, include, exclude, activations))
+    recipe = Recipe.parse("quantize_model", scheme, scale_rule, include, exclude, activations)
+    _check_no_adapter(model)
+    plan = plan_for(model, recipe)
+    skipped = skipped_modules(plan.kept)
     if not plan.layers:
-        raise InvalidValueError(f"quantize_model: nothing to quantize ({summarize(skipped_modules(plan.kept))})")
+        raise InvalidValueError(f"quantize_model: there is nothing to quantize ({summarize_reasons(skipped)})")
     for layer in plan.layers.values():
-        for weight in _matrices(model.get_submodule(layer.module)).values():
-            if weight.is_meta or not is_finite(weight):
+        for weight in _weights(model.get_submodule(layer.module)).values():
+            if weight.is_meta or not packing.is_finite(weight):
                 raise InvalidValueError(
                     f"quantize_model: {layer.module} has {'no values' if weight.is_meta else 'NaN or infinity'}",
                     "load or repair it, or exclude it",
                 )
 
     for group in plan.groups():
-        t = None
-        if len(group) > 1:
-            weights = [model.get_submodule(layer.module).weight for layer in group]
-            t = tensor_scale(weights, group[0].scheme, scale_rule=group[0].scale_rule)
+        weights = (model.get_submodule(layer.module).weight for layer in group)
+        shared_scale = packing.shared_tensor_scale(weights, group[0]) if len(group) > 1 else None
         for layer in group:
-            _replace(model, layer, t)
+            _replace(model, plan, layer.tied, shared_scale)
     adopt(model)
-    return ModelReport(tuple(layer.module for layer in plan.layers.values()), skipped_modules(plan.kept))
+    return ModelReport(tuple(layer.module for layer in plan.layers.values()), skipped)
 
 
-def _replace(model: nn.Module, layer: LayerPlan, t: Any) -> None:
-    """Packs a layer, and those that are tied to it."""
-    names, first = [name.removesuffix(".weight") for name in layer.tied], model.get_submodule(layer.module)
-    weights = {key: _quantize(each, layer.scheme, layer.scale_rule, t) for key, each in _matrices(first).items()}
-    dtype = next(first.parameters()).dtype
-    if stacked_names(first):
-        packed = {first: replace_experts(first, weights, dtype)}
-    else:
-        shared = PackedWeight(weights["weight"], dtype)
-        packed = {each: pack(each, shared, layer.activations) for each in set(map(model.get_submodule, names))}
-    for name in names:
-        model.set_submodule(name, packed[model.get_submodule(name)])
-
-
-def pack(module: nn.Module, weight: PackedWeight, activations: str | Scheme | None = None) -> nn.Module:
-    """What stands in for a module without an `obstacle`, other than experts."""
-    if type(module) is nn.Embedding:
-        return Embedding(weight, padding_idx=module.padding_idx).train(module.training)
-    if isinstance(module, nn.Embedding):  # it does more than look rows up, so only its weight is replaced
-        del module.weight
-        module.weight = weight
-        return module
-    return Linear(weight, module.bias, activations=activations, is_conv1d=is_conv1d(module)).train(module.training)
-
-
-def is_finite(weight: Tensor) -> bool:
-    """Without a temporary of its size, which `aminmax` would make of a transposed view."""
-    weight = weight.detach() if weight.is_contiguous() else weight.detach().mT
-    return bool(torch.stack(weight.aminmax()).float().isfinite().all())
-
-
-def _matrices(module: nn.Module) -> dict[str, Tensor]:
-    """Its weights as [..., out, in]."""
-    if names := stacked_names(module):
-        return {name: getattr(module, name).mT if module.is_transposed else getattr(module, name) for name in names}
-    return {"weight": module.weight.T if is_conv1d(module) else module.weight}
-
-
-def _quantize(weight: Tensor, scheme: Scheme, rule: str, t: Any) -> Quantized:
-    """Each expert gets any tensor-wide scale for itself."""
-    if weight.ndim == 2:
-        return quantize(weight, scheme, scale_rule=rule, tensor_scale=t)
-    return stack([quantize(matrix, scheme, scale_rule=rule) for matrix in weight])
-
-
-def stack(matrices: Sequence[Quantized]) -> Quantized:
-    """Matrices of one shape and scheme, held in torch in the plain layout and blocked along their rows, as experts."""
-
-    def join(parts: list[Any]) -> Any:
-        if not isinstance(first := parts[0], Array):
-            return None if first is None else torch.stack(parts)
-        return Array(
-            torch.stack([part.data for part in parts]), first.dtype, (len(parts), *first.shape), framework="torch"
+def _check_no_adapter(model: nn.Module) -> None:
+    """An adapter must stay unquantized, and only `add_lora` prepares PEFT's layers for a packed base layer."""
+    if any(hasattr(module, "peft_config") or hasattr(module, "adapter_layer_names") for module in model.modules()):
+        raise InvalidValueError(
+            "quantize_model: the model has a PEFT adapter",
+            "quantize the base model alone and then call narrowfloat.torch.add_lora(model, adapter_folder), or first "
+            "merge the adapter with PeftModel.merge_and_unload",
         )
 
-    elements, scales, t = (join([getattr(each, name) for each in matrices]) for name in Quantized._CHILDREN)
-    return Quantized(elements, scales, matrices[0].scheme, tensor_scale=t)
+
+def _replace(model: nn.Module, plan: Plan, tied: Sequence[str], shared_scale: Any) -> None:
+    """Packs the layers that share one weight."""
+    layers = [plan.layers[name] for name in tied]
+    modules = {model.get_submodule(layer.module): layer for layer in layers}
+    first = model.get_submodule(layers[0].module)
+    weights = {key: packing.quantize_weight(each, layers[0], shared_scale) for key, each in _weights(first).items()}
+    dtype = next(first.parameters()).dtype
+    if expert_weight_names(first):
+        packed = {first: packing.pack_experts(first, weights, dtype)}
+    else:
+        weight = PackedWeight(weights["weight"], dtype)
+        packed = {module: packing.pack_module(module, weight, layer.activations) for module, layer in modules.items()}
+    for layer in layers:
+        model.set_submodule(layer.module, packed[model.get_submodule(layer.module)])
+
+
+def _weights(module: nn.Module) -> dict[str, Tensor]:
+    """Returns the module's weights as [..., out, in], by their attribute names."""
+    if names := expert_weight_names(module):
+        return {name: getattr(module, name).mT if module.is_transposed else getattr(module, name) for name in names}
+    return {"weight": module.weight.T if is_conv1d(module) else module.weight}

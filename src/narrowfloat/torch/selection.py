@@ -1,7 +1,8 @@
-"""Which of a model's modules are quantized, and why the others are not."""
+"""Describes a model's modules to the planner, which chooses those to quantize."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 
 from torch import nn
 
@@ -9,15 +10,20 @@ from narrowfloat import architectures
 from narrowfloat.architectures import Architecture, Role
 from narrowfloat.architectures.names import with_wildcards
 from narrowfloat.recipes import Candidate, Plan, Recipe, make_plan
-from narrowfloat.torch.nn.experts import stacked_names
 from narrowfloat.torch.nn.modules import is_conv1d
+from narrowfloat.torch.transformers_internals import expert_weight_names, has_accelerate_hook, is_model
 
 PACKED_BY_DEFAULT = (Role.LINEAR, Role.CONV1D, Role.STACKED_EXPERTS)
 
 
 @dataclass(frozen=True)
 class ModelReport:
-    """The names of the modules that were packed, and why each other module that holds a matrix was not."""
+    """What `quantize_model` or `convert_for_training` did to a model.
+
+    Attributes:
+        quantized: the names of the modules that were converted.
+        skipped: the reason for each other module that holds a matrix, by the module's name.
+    """
 
     quantized: tuple[str, ...]
     skipped: dict[str, str]
@@ -29,50 +35,55 @@ class ModelReport:
         )
 
 
-def candidates(model: nn.Module) -> list[Candidate]:
-    """Describes each module that holds a matrix, under each of its names."""
+def find_candidates(model: nn.Module, ties: Mapping[str, str] | None = None) -> list[Candidate]:
+    """Describes each module that holds a matrix, under each of its names.
+
+    Args:
+        ties: parameters that transformers has not tied yet, each with the name of the one that it will be tied to.
+    """
     found, families = [], _architectures(model)
+    sources = {id(attrgetter(key)(model)): id(attrgetter(source)(model)) for key, source in (ties or {}).items()}
     for name, module in model.named_modules(remove_duplicate=False):
         matrices = [parameter for parameter in module.parameters(recurse=False) if parameter.ndim > 1]
         if matrices or isinstance(module, nn.Linear):
             architecture = next(each for prefix, each in families.items() if name.startswith(prefix))
             in_features = matrices[0].shape[0 if is_conv1d(module) else -1] if matrices else 0
-            reason, tie = obstacle(module) if name else "the model itself", id(matrices[0] if matrices else module)
-            role = _role(name, module, architecture)
-            found.append(Candidate(f"{name}.weight", role, architecture, in_features, reason, tie))
+            reason = why_not_packable(module) if name else "the model itself"
+            role, tie = _role(name, module, architecture), id(matrices[0] if matrices else module)
+            found.append(Candidate(f"{name}.weight", role, architecture, in_features, reason, sources.get(tie, tie)))
     return found
 
 
-def plan_for(model: nn.Module, recipe: Recipe) -> Plan:
-    return make_plan(recipe, candidates(model), PACKED_BY_DEFAULT)
+def plan_for(model: nn.Module, recipe: Recipe, ties: Mapping[str, str] | None = None) -> Plan:
+    return make_plan(recipe, find_candidates(model, ties), PACKED_BY_DEFAULT)
 
 
 def skipped_modules(kept: Mapping[str, str]) -> dict[str, str]:
-    """Returns a plan's reasons by the names of the modules."""
+    """Returns a plan's reasons for keeping layers, by module name."""
     return {name.removesuffix(".weight"): reason for name, reason in kept.items()}
 
 
 def _role(name: str, module: nn.Module, architecture: Architecture) -> Role:
-    """A module's type tells what its name does in a checkpoint, except whether it is a head or a router."""
+    """The module's type decides its role, except that heads and routers are recognized by name."""
     if isinstance(module, nn.Embedding):
         return Role.EMBEDDING
     if (role := architecture.role(name)) in (Role.HEAD, Role.ROUTER):
         return role
-    return Role.STACKED_EXPERTS if stacked_names(module) else Role.CONV1D if is_conv1d(module) else Role.LINEAR
+    return Role.STACKED_EXPERTS if expert_weight_names(module) else Role.CONV1D if is_conv1d(module) else Role.LINEAR
 
 
 def _architectures(model: nn.Module) -> dict[str, Architecture]:
-    """Returns the record of each outermost transformers model by its modules' prefix, and then a default."""
+    """Returns the architecture of each outermost transformers model by its name prefix, and a default for "" last."""
     found: dict[str, Architecture] = {}
     for name, module in model.named_modules():
-        if hasattr(module, "all_tied_weights_keys") and not any(map(f"{name}.".startswith, found)):
+        if is_model(module) and not any(map(f"{name}.".startswith, found)):
             found[name and f"{name}."] = architectures.find({"model_type": module.config.model_type})
     return found | {"": found.get("") or architectures.find(None)}
 
 
-def obstacle(module: nn.Module) -> str | None:
-    """Why no packed module can stand in for this one."""
-    if stacked_names(module):
+def why_not_packable(module: nn.Module) -> str | None:
+    """Returns why no packed module can replace this one, or None if one can."""
+    if expert_weight_names(module):
         return None
     kind = nn.Embedding if isinstance(module, nn.Embedding) else nn.Linear
     if not (isinstance(module, kind) or is_conv1d(module)):
@@ -80,17 +91,17 @@ def obstacle(module: nn.Module) -> str | None:
     if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
         return "nn.MultiheadAttention reads its weight directly"
     if kind is nn.Linear and not is_conv1d(module) and type(module).forward is not kind.forward:
-        return (
-            f"a {type(module).__name__}, which has a forward of its own"
-            if type(module).__name__ != "FalconLinear"
-            else None
-        )
-    if type(module._parameters.get("weight")) is not nn.Parameter or not module.weight.numel():
+        name = type(module).__name__
+        return None if name == "FalconLinear" else f"a {name}, which has a forward of its own"
+    if (
+        type(dict(module.named_parameters(recurse=False)).get("weight")) is not nn.Parameter
+        or not module.weight.numel()
+    ):
         return "its weight is not an ordinary parameter"
     hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
     if any(hooks) or getattr(module, "max_norm", None):
         return "it has hooks or a max_norm, which would be lost"
-    if "forward" in vars(module) and not hasattr(module, "_hf_hook"):  # accelerate's only places the tensors
+    if "forward" in vars(module) and not has_accelerate_hook(module):  # that hook only moves tensors
         return "its forward has been replaced"
     is_replaced = kind is nn.Linear or type(module) is nn.Embedding
     if is_replaced and (extra := module.state_dict().keys() - {"weight", "bias"}):
@@ -98,7 +109,7 @@ def obstacle(module: nn.Module) -> str | None:
     return None
 
 
-def summarize(skipped: dict[str, str]) -> str:
-    """Why nothing was chosen, for an error."""
+def summarize_reasons(skipped: dict[str, str]) -> str:
+    """Returns the first few reasons, for the error that no module was chosen."""
     reasons = [f"{name or 'the model'}: {reason}" for name, reason in skipped.items()]
     return "; ".join(reasons[:3]) or "no module holds a matrix"

@@ -225,7 +225,7 @@ def test_a_layer_is_kept_if_packing_would_drop_a_part_of_it():
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({}, "1 has NaN or infinity"), ({"exclude": "2"}, "matches no module"), ({"exclude": "*"}, "nothing to quantize")],
+    [({}, "1 has NaN or infinity"), ({"exclude": "2"}, "matches no"), ({"exclude": "*"}, "nothing to quantize")],
 )
 def test_a_refusal_leaves_the_model_as_it_was(options, message):
     model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))

@@ -16,7 +16,7 @@ import narrowfloat as nf
 import narrowfloat.torch as nft
 from narrowfloat.backends.gpu.gemm import dispatch
 from narrowfloat.backends.gpu.runtime import launch
-from narrowfloat.torch import training
+from narrowfloat.torch.nn import training_linear
 
 every_scheme = pytest.mark.parametrize("scheme", RECIPES)
 fp4 = pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
@@ -88,7 +88,7 @@ def test_only_what_is_needed_is_saved_and_it_is_narrow(scheme, needs, monkeypatc
 def test_inference_quantizes_in_one_direction(mode, monkeypatch):
     layer, x, _ = make("nvfp4")
     y = layer(x)
-    monkeypatch.delattr(training, "quantize_both")
+    monkeypatch.delattr(training_linear, "quantize_both")
     with mode():
         assert torch.equal(layer(x), y)
 
@@ -153,7 +153,7 @@ def record_products(monkeypatch):
         calls.append(partial(nf.linear, *arguments, **keywords))
         return calls[-1]()
 
-    monkeypatch.setattr(training, "linear", linear)
+    monkeypatch.setattr(training_linear, "linear", linear)
     return calls
 
 
@@ -190,7 +190,7 @@ def test_on_an_h100_cublas_reads_every_operand_where_it_lies(scheme, monkeypatch
         (lambda: make("mxfp8")[0](torch.ones(64).half()), TypeError, "float16.*float32.*autocast"),
         (lambda: run(*make("mxfp8", dtype=torch.float64)), TypeError, "float64"),
         (lambda: nft.convert_for_training(nn.Conv1d(2, 2, 2), "mxfp8"), ValueError, "nothing to convert.*Conv1d"),
-        (lambda: nft.convert_for_training(nn.Linear(2, 2), "mxfp8", exclude=["mlp"]), nf.Error, "'mlp' matches no"),
+        (lambda: nft.convert_for_training(nn.Linear(2, 2), "mxfp8", exclude=["mlp"]), nf.Error, r"'mlp'\] matches no"),
     ],
 )
 def test_refusals(call, error, message):

@@ -5,7 +5,7 @@ import torch
 from training_oracle import RECIPES, assert_near, expected, make, run, same
 
 import narrowfloat as nf
-from narrowfloat.torch import training
+from narrowfloat.torch.nn import training_linear
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cuda"
@@ -24,7 +24,7 @@ def test_the_three_products(scheme, monkeypatch):
         kernels.append(nf.which_kernel(nf.linear, *arguments, **keywords))
         return nf.linear(*arguments, **keywords)
 
-    monkeypatch.setattr(training, "linear", linear)
+    monkeypatch.setattr(training_linear, "linear", linear)
     assert_near(run(*case, seed=1), expected(*case, seed=1), 5e-3)
     if scheme.startswith("fp8") and nf.hardware(DEVICE).name == "sm_90":
         assert kernels == ["cuBLAS FP8"] * 3

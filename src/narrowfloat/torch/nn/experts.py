@@ -63,39 +63,3 @@ class Experts(nn.Module):
         # Multiplying an unused slot by zero would not do, since its weight or its gradient may not be finite.
         shares = top_k_weights.where((top_k_index >= 0) & (top_k_index < self.num_experts), 0)
         return (y * shares[..., None]).sum(-2).to(hidden_states.dtype)
-
-
-class _Activation(nn.Module):
-    """What is left of transformers' experts without their weights. Each model gates in a way of its own."""
-
-    def __init__(self, original: nn.Module) -> None:
-        super().__init__()
-        self.original = original
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.original._apply_gate(x) if self.original.has_gate else self.original.act_fn(x)
-
-
-def stacked_names(module: nn.Module) -> tuple[str, str] | None:
-    """The names of the two stacks of weights, if `module` is transformers' experts, doing only what `Experts` does."""
-    if not all(hasattr(module, name) for name in ("_apply_gate", "has_gate", "is_transposed")):
-        return None
-    names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
-    found = {name.removesuffix("_bias") for name, _ in module.named_parameters()}
-    return names if found == set(names) and not getattr(module, "has_post_expert_norm", False) else None
-
-
-def replace_experts(module: nn.Module, weights: Mapping[str, Quantized], dtype: torch.dtype) -> Experts:
-    """`Experts` in place of transformers' `module`, which gives up its biases and loses its weights.
-
-    `weights` are [experts, out, in], under the names that `Experts` takes.
-    """
-    projections = {
-        name: GroupedLinear(weight, getattr(module, f"{name}_bias", None), dtype=dtype)
-        for name, weight in weights.items()
-    }
-    for name in list(module._parameters):
-        delattr(module, name)
-    experts = Experts(projections, _Activation(module))
-    experts.train(module.training)
-    return experts

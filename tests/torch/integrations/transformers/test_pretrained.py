@@ -77,9 +77,9 @@ def test_stacks_are_quantized_while_loading(tmp_path):
     assert_matches_stock(nft.from_pretrained(tmp_path / "plain", scheme="mxfp4", exclude=["self_attn"]), source)
 
 
-def test_a_weight_that_transformers_splits_is_expanded_or_quantized_afterwards(tmp_path):
+def test_a_weight_that_transformers_splits_is_dequantized_or_quantized_afterwards(tmp_path):
     source = quantized(tmp_path, "nomic_bert", changes={"auto_class": "AutoModelForMaskedLM", **tiny_models.TEXT})
-    with pytest.warns(UserWarning, match=r"Wqkv.weight and 1 more were expanded \(transformers rearranges it"):
+    with pytest.warns(UserWarning, match=r"Wqkv.weight and 1 more were dequantized \(transformers rearranges it"):
         assert_matches_stock(nft.from_pretrained(source), source)
     model = nft.from_pretrained(tmp_path / "plain", scheme="mxfp8", exclude=["k_proj"])
     assert {name.split(".")[-2] for name in packed_names(model)} & {"q_proj", "k_proj", "v_proj"} == {
@@ -94,7 +94,7 @@ def test_a_weight_that_transformers_splits_is_expanded_or_quantized_afterwards(t
 def test_experts_without_a_packed_module_are_named(tmp_path):
     changes = {**tiny_models.MOE, "num_local_experts": 2, "intermediate_size_mlp": 128}
     source = quantized(tmp_path, "llama4_text", changes=changes)
-    with pytest.warns(UserWarning, match=r"were expanded \(a Llama4TextExperts"):
+    with pytest.warns(UserWarning, match=r"were dequantized \(a Llama4TextExperts"):
         assert_matches_stock(nft.from_pretrained(source), source)
     with pytest.warns(UserWarning, match=r"experts and 1 more were not quantized \(a Llama4TextExperts"):
         nft.from_pretrained(tmp_path / "plain", scheme="mxfp4")
@@ -164,7 +164,7 @@ def test_no_dtype_touches_a_scale_and_generating_expands_nothing(tmp_path, schem
 
 def test_what_the_model_keeps_in_float32_stays_so(tmp_path):
     source = quantized(tmp_path, "t5")
-    with pytest.warns(UserWarning, match=r"wo.weight and 1 more were expanded \(the model keeps it in float32"):
+    with pytest.warns(UserWarning, match=r"wo.weight and 1 more were dequantized \(the model keeps it in float32"):
         loaded = nft.from_pretrained(source, dtype=torch.float16)
     assert_matches_stock(loaded, source, 0.01)
     for model in (loaded, nft.from_pretrained(tmp_path / "plain", scheme="nvfp4", dtype=torch.float16)):
@@ -182,9 +182,9 @@ def test_what_the_model_keeps_in_float32_stays_so(tmp_path):
         ("qwen3_moe", EXPERT, lambda x: nf.quantize(x, "mxfp4"), "only some"),
     ],
 )
-def test_what_cannot_be_packed_is_expanded_with_a_warning(tmp_path, kind, name, convert, reason):
+def test_what_cannot_be_packed_is_dequantized_with_a_warning(tmp_path, kind, name, convert, reason):
     source = rewritten(tmp_path, kind, lambda tensors: tensors.update({name: convert(tensors[name])}))
-    with pytest.warns(UserWarning, match=rf"{name} was expanded \({reason}"):
+    with pytest.warns(UserWarning, match=rf"{name} was dequantized \({reason}"):
         model = nft.from_pretrained(source)
     assert_matches_stock(model, source)
 

@@ -1,6 +1,7 @@
-"""`from_pretrained`: any checkpoint as a transformers model whose quantized weights stay packed."""
+"""`from_pretrained`: loads any checkpoint as a transformers model whose quantized weights stay packed."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,11 @@ from narrowfloat.formats.dtypes import DTYPES
 from narrowfloat.formats.schemes import Scheme
 from narrowfloat.formats.spellings import parse_dtype
 from narrowfloat.recipes import Recipe
+from narrowfloat.torch import transformers_internals
+from narrowfloat.torch.integrations.transformers import apply_plan
+from narrowfloat.torch.integrations.transformers.load_plan import make_load_plan
 from narrowfloat.torch.integrations.transformers.origin import Origin, tokenizer_files
+from narrowfloat.torch.integrations.transformers.save import adopt
 from narrowfloat.torch.nn.modules import check_activations
 
 _DTYPES = ("bfloat16", "float16", "float32")
@@ -41,26 +46,27 @@ def from_pretrained(
 ) -> Any:
     """Loads a model's folder, file or hub id into the ordinary transformers model, with its weights left packed.
 
-    A quantized weight that no packed module can hold is expanded, with a warning.
+    A quantized weight that no packed module can hold is dequantized, with a warning.
 
     Args:
-        scheme: quantizes a plain checkpoint as it is read. `scale_rule`, `include` and `exclude` are as in
-            `quantize_model`.
+        source: a folder, a file or a hub id.
+        scheme: quantizes an unquantized checkpoint as it is read, so the whole model is never in memory unquantized.
         device: "cpu", "cuda" or "cuda:N".
-        dtype: of the activations and of all that is not quantized; by default the checkpoint's.
-        dialect: as in `nf.load`.
-        model_class: an Auto class or a model's class; by default the one that the config names.
-        config: a transformers config, in place of the checkpoint's.
-        activations: for each `Linear`, as in `nf.linear`. The checkpoint's scales for activations are never applied.
-        settings: `attn_implementation`, or new values for the config's attributes.
+        dtype: the dtype of the activations and of all unquantized weights. The default is the checkpoint's.
+        dialect: the checkpoint's dialect. By default it is detected.
+        model_class: an Auto class or a model class. The default is the one that the config names.
+        config: a transformers config to use in place of the checkpoint's.
+        scale_rule: how block scales are chosen for `scheme`.
+        include: globs over module names, for modules to quantize besides those that `quantize_model` would.
+        exclude: globs for modules to keep unquantized. They win over `include`.
+        activations: the scheme, or "int8", to which each `Linear` may round its input. The checkpoint's activation
+            scales are never applied.
+        **settings: `attn_implementation`, `experts_implementation`, or new values for the config's attributes.
 
     Raises:
-        CheckpointError: if the checkpoint is not understood, or a weight is missing, surplus or of the wrong shape.
+        CheckpointError: if the checkpoint is not understood, or a weight is missing, unexpected or of the wrong shape.
     """
     transformers = require("transformers", "from_pretrained", extra="models")
-    from narrowfloat.torch.integrations.transformers.load_plan import Loader
-    from narrowfloat.torch.integrations.transformers.quantizer import load_through_transformers
-
     device = check_device("from_pretrained", device)
     check_activations("from_pretrained", activations)
     recipe = None
@@ -92,19 +98,62 @@ def from_pretrained(
         values = jsonfile.parse_object(content, f"the {manifest.GENERATION_CONFIG} of {source}")
         options["generation_config"] = transformers.GenerationConfig.from_dict(values)
 
-    loader = Loader(checkpoint, recipe, device, dtype, activations)
-    model = loader.finish(*load_through_transformers(model_class, config, loader, options))
+    model = _load_model(model_class, config, options, checkpoint, recipe, device, dtype, activations)
     model.name_or_path = model.config.name_or_path = os.fspath(source)
     if not hasattr(model, "_narrowfloat_origin"):  # for a later quantize_model and save_pretrained
         model._narrowfloat_origin = Origin.of(checkpoint, ())
     return model
 
 
+def _load_model(
+    model_class: Any,
+    config: Any,
+    options: Mapping[str, Any],
+    checkpoint: Checkpoint,
+    recipe: Recipe | None,
+    device: str,
+    dtype: torch.dtype,
+    activations: str | Scheme | None,
+) -> Any:
+    """Lets transformers build the model and load its unpacked tensors on the CPU, and then packs the rest."""
+    from narrowfloat.torch.integrations.transformers.quantizer import PackedConfig
+
+    plans, state, ties = [], {}, {}
+
+    def prepare(empty_model: Any) -> None:
+        plans.append(plan := make_load_plan(empty_model, checkpoint, recipe, dtype))
+        ties.update(apply_plan.withhold_weights(empty_model, plan))
+        state.update(apply_plan.unpacked_state(plan, checkpoint))
+
+    vars(config).pop("transformers_weights", None)  # it would send transformers looking for a file
+    model, info = model_class.from_pretrained(
+        None,
+        config=config,
+        state_dict=state,  # transformers reads it only after it has called `prepare`
+        dtype=dtype,
+        quantization_config=PackedConfig(prepare),
+        ignore_mismatched_sizes=True,  # they are reported in `info`
+        output_loading_info=True,
+        **options,
+    )
+    (plan,) = plans
+    apply_plan.check_loading_info(model, checkpoint, info)
+    for message in plan.warnings:
+        warnings.warn(f"from_pretrained: {message}", stacklevel=3)
+    apply_plan.apply_load_plan(model, plan, checkpoint, device, dtype, activations)
+    model.all_tied_weights_keys |= ties
+    if plan.packed:
+        adopt(model, Origin.of(checkpoint, plan.calibration))
+    else:
+        model.hf_quantizer.remove_quantization_config(model)
+    return model.to(device)
+
+
 def _config(checkpoint: Checkpoint, given: Any, model_class: Any, settings: Mapping[str, Any]) -> Any:
     from transformers import CONFIG_MAPPING, PreTrainedConfig
 
     if given is None:
-        values = PreTrainedConfig._decode_special_floats(planning.plain_config(checkpoint))
+        values = transformers_internals.decode_special_floats(planning.plain_config(checkpoint))
         if not values:
             raise CheckpointError(f"from_pretrained: {checkpoint.path} has no config.json", "pass config=")
         name = values.get("model_type")
@@ -123,29 +172,26 @@ def _config(checkpoint: Checkpoint, given: Any, model_class: Any, settings: Mapp
     if unknown := settings.keys() & unused.keys():
         raise InvalidTypeError(
             f"from_pretrained: {min(unknown)!r} is neither an argument nor an attribute of {kind.__name__}",
-            ("pass device=" if "device_map" in unknown else "drop it"),
+            "pass device=" if "device_map" in unknown else "drop it",
         )
     return config
 
 
 def _model_class(given: Any, config: Any) -> tuple[Any, Any]:
-    """The class to build, and the part of the config that it takes."""
+    """Returns the class to build, and the part of the config that it takes."""
     import transformers
-    from transformers.models.auto.auto_factory import _get_model_class
 
     if given is None:
         named = (getattr(transformers, name, None) for name in config.architectures or ())
         is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         given = next(filter(None, named), transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel)
-    if (classes := getattr(given, "_model_mapping", None)) is not None:
-        if type(config) not in classes:
-            raise InvalidValueError(
-                f"from_pretrained: {given.__name__} has no model for {config.model_type!r}", "pass another model_class"
-            )
-        given = _get_model_class(config, classes)
-    if not (isinstance(given, type) and issubclass(given, transformers.PreTrainedModel)):
+    if (resolved := transformers_internals.resolve_auto_class(given, config)) is None:
+        raise InvalidValueError(
+            f"from_pretrained: {given.__name__} has no model for {config.model_type!r}", "pass another model_class"
+        )
+    if not (isinstance(resolved, type) and issubclass(resolved, transformers.PreTrainedModel)):
         raise InvalidTypeError(
             f"from_pretrained: model_class is {given!r}", "pass a class such as AutoModelForCausalLM"
         )
-    is_text_part = getattr(given, "config_class", type(config)) is config.sub_configs.get("text_config")
-    return given, config.get_text_config() if is_text_part else config
+    is_text_part = getattr(resolved, "config_class", type(config)) is config.sub_configs.get("text_config")
+    return resolved, config.get_text_config() if is_text_part else config

@@ -1,0 +1,115 @@
+"""Every use of transformers' private names, so that an upgrade can break only this file.
+
+Importing it does not import transformers.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+
+def is_model(module: nn.Module) -> bool:
+    """Returns whether the module is a `PreTrainedModel`."""
+    return hasattr(module, "all_tied_weights_keys")
+
+
+def has_accelerate_hook(module: nn.Module) -> bool:
+    return hasattr(module, "_hf_hook")
+
+
+def expert_weight_names(module: nn.Module) -> tuple[str, ...]:
+    """Returns the names of the two stacked weights, if the module holds experts that `nft.Experts` can replace."""
+    if not all(hasattr(module, name) for name in ("_apply_gate", "has_gate", "is_transposed")):
+        return ()
+    names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
+    found = {name.removesuffix("_bias") for name, _ in module.named_parameters()}
+    return names if found == set(names) and not getattr(module, "has_post_expert_norm", False) else ()
+
+
+def apply_expert_activation(experts: nn.Module, x: Tensor) -> Tensor:
+    return experts._apply_gate(x) if experts.has_gate else experts.act_fn(x)
+
+
+def float32_patterns(model: Any, dtype: Any) -> list[str]:
+    """Returns regular expressions for the parameters that stay in float32 when the model is loaded in `dtype`."""
+    return [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+
+
+def decode_special_floats(config: Mapping[str, Any]) -> Any:
+    """Restores the infinities and NaNs that transformers writes to config.json as tagged objects."""
+    from transformers import PreTrainedConfig
+
+    return PreTrainedConfig._decode_special_floats(config)
+
+
+def resolve_auto_class(model_class: Any, config: Any) -> Any:
+    """Returns the class that an Auto class would build for `config`, or None. Any other class is returned as it is."""
+    from transformers.models.auto.auto_factory import _get_model_class
+
+    if (classes := getattr(model_class, "_model_mapping", None)) is None:
+        return model_class
+    return _get_model_class(config, classes) if type(config) in classes else None
+
+
+class WeightConversions:
+    """transformers' rules for renaming, joining and splitting tensors between a checkpoint and a model."""
+
+    def __init__(self, rules: Sequence[Any], is_reversed: bool) -> None:
+        from transformers import core_model_loading
+
+        self._core, self._rules, self._is_reversed = core_model_loading, rules, is_reversed
+        self._renamings = [rule for rule in rules if isinstance(rule, core_model_loading.WeightRenaming)]
+        self._converters = [rule for rule in rules if isinstance(rule, core_model_loading.WeightConverter)]
+
+    @classmethod
+    def for_loading(cls, model: Any) -> Self:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        return cls(get_model_conversion_mapping(model), is_reversed=False)
+
+    @classmethod
+    def for_saving(cls, model: Any) -> Self:
+        """Returns the reverse of the rules that loaded the model, or of its family's if it was not loaded."""
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import PrefixChange
+
+        if (rules := getattr(model, "_weight_conversions", None)) is None:
+            rules = get_model_conversion_mapping(model, add_legacy=False)
+            rules = [rule for rule in rules if not isinstance(rule, PrefixChange)]
+        return cls([rule.reverse_transform() for rule in reversed(rules)], is_reversed=True)
+
+    def rename(
+        self, name: str, prefix: str | None = None, state: Mapping[str, Tensor] | None = None
+    ) -> tuple[str, str | None]:
+        """Returns the new name, and the pattern that matched if the tensor's values are converted too.
+
+        The base model's `prefix` is added or removed if that gives a name in `state`.
+        """
+        rules = self._renamings, self._converters
+        renamed, pattern = self._core.rename_source_key(name, *rules, prefix, state, reverse=self._is_reversed)
+        return renamed, pattern
+
+    def expert_patterns(self, pattern: str) -> list[str]:
+        """Returns the patterns of one expert's tensors in the checkpoint, if the rule for `pattern` only stacks them.
+
+        There are two if it also concatenates gate and up projections, and none if it does anything else.
+        """
+        rule = next(rule for rule in self._converters if pattern in rule.source_patterns)
+        operations, patterns = rule.operations, rule.source_patterns
+        if self._is_reversed:
+            operations, patterns = [each.reverse_op for each in reversed(operations)], rule.target_patterns
+        found = [(type(each), getattr(each, "dim", None)) for each in operations]
+        stacking = [(self._core.MergeModulelist, 0), (self._core.Concatenate, 1)]
+        return list(patterns) if len(patterns) <= 2 and found == stacking[: len(patterns)] else []
+
+    def record_in(self, model: Any) -> None:
+        """Tells the model which rules have matched a name, so that saving reverses only those."""
+        model._weight_conversions = [rule for rule in self._rules if rule.was_used()]
+
+
+def revert_conversions(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns the model's tensors as its checkpoint would name and arrange them."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return dict(revert_weight_conversion(model, state))
