@@ -12,13 +12,13 @@ CUDA_TESTS := tests/backends/gpu/test_sm90_tma_gemm.py tests/backends/gpu/test_g
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test suite test-all test-peers test-installs test-builds lint exhaustive bench cross-tools
-.PHONY: test-gpu test-gpu-sanitized bench-gpu
+.PHONY: test-gpu test-gpu-sanitized bench-gpu docs
 
 demo: $(VENV)/.base
 	rm -rf out/demo
 	$(BIN)/narrowfloat quantize HuggingFaceTB/SmolLM2-135M-Instruct --scheme nvfp4 -o out/demo
 
-test: lint suite
+test: lint docs suite
 
 test-all: CASES := --all-cases
 test-all: test
@@ -30,6 +30,10 @@ lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Builds the manual into site/. A broken link or anchor fails the build.
+docs: $(VENV)/.docs
+	$(BIN)/python -m mkdocs build
 
 # The makers' own code for the dialects that `test` cannot afford. It needs micromamba, for llama.cpp.
 test-peers: $(PEERS)/.peers
@@ -79,6 +83,12 @@ $(BIN)/python:
 
 $(VENV)/.base: $(SOURCES) | $(BIN)/python
 	$(BIN)/pip install -q -e .
+	touch $@
+
+# Only the extra's packages are installed, because building the site does not need the compiled library.
+$(VENV)/.docs: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q $$($(BIN)/python -c "import tomllib; \
+		print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']['docs'])")
 	touch $@
 
 # Without their dependencies, which would replace torch and transformers.

@@ -1,4 +1,4 @@
-"""Draws docs/scoreboard.svg from docs/scoreboard.md: a dot for each row that times us against a peer."""
+"""Draws the chart of docs/reference/scoreboard.md, with a dot for each row that is timed against a peer."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -6,23 +6,23 @@ from pathlib import Path
 import numpy as np
 from report import HEADS, parse
 
-PAGE = Path(__file__).parents[1] / "docs/scoreboard.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/scoreboard.md"
 CHART = PAGE.with_suffix(".svg")
 WIN, LOSS = "#1f6fb5", "#d1452e"
 
 
 def sections() -> dict[str, str]:
-    """The page's text for each device."""
+    """Returns the text of each of the page's sections, by title."""
     return dict(each.split("\n\n", 1) for each in PAGE.read_text().split("\n## ")[1:])
 
 
 def speed_ups(section: str) -> dict[str, list[float]]:
-    """By job, under a label that names its peers."""
+    """Returns each benchmark's speed-ups, under a label that names its peers."""
     ratios, peers = defaultdict(list), defaultdict(dict)
     for row in (dict(zip(HEADS, cells, strict=True)) for cells in parse(section)):
         if row["speed-up"] and row["unit"] not in ("MB", "GB"):
-            ratios[row["job"]].append(float(row["speed-up"]))
-            peers[row["job"]][row["best peer"].rpartition(" ")[0].removesuffix(", amax")] = None
+            ratios[row["benchmark"]].append(float(row["speed-up"]))
+            peers[row["benchmark"]][row["best peer"].rpartition(" ")[0].removesuffix(", amax")] = None
     return {f"{job}\n{', '.join(peers[job])}": each for job, each in ratios.items()}
 
 
@@ -30,7 +30,7 @@ def draw(path: Path = CHART) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    devices = {title: speed_ups(section) for title, section in sections().items()}
+    devices = {title: speed_ups(sections()[title]) for title in ("GPU", "CPU")}
     with rc_context({"svg.hashsalt": "narrowfloat", "svg.fonttype": "none", "font.size": 9}):
         figure = Figure(figsize=(11, 5.4), layout="constrained")
         for axes, (title, jobs) in zip(figure.subplots(1, len(devices)), devices.items(), strict=True):

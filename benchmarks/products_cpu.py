@@ -88,7 +88,7 @@ def rows_of(cases: list[Case], shape: tuple[int, int]) -> Iterator[Row]:
             name = f"{scheme} {shape[0]}x{shape[1]}, M = {case.m}, {kind}"
             ours, ceiling = speeds.pop("ours"), speeds.pop("ceiling", None)
             goals = {peer: least for peer, least in case.goals.items() if peer in peers}
-            yield Row("products", name, "GFLOP/s", ours, speeds, goals, ceiling)
+            yield Row("GEMM", name, "GFLOP/s", ours, speeds, goals, ceiling)
 
 
 def main() -> None:

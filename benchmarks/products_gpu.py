@@ -62,7 +62,7 @@ def weight_only_row(scheme: str, name: str, m: int, ours: float, theirs: float, 
     ceiling = least if m <= 64 else None
     goals = {CEILING: 0.85} if ceiling and ceiling >= 0.85 * ours else {BEST: GOALS[m]}
     goals = {BEST: 1.25, CEILING: 0.9} if m <= 16 and "fp4" in scheme else goals
-    job = "products, M to 16" if m <= 16 else "products, M from 64"
+    job = "GEMM, M up to 16" if m <= 16 else "GEMM, M from 64"
     return Row(job, f"{name}, M = {m}", "µs", ours, {"humming": theirs}, goals, ceiling)
 
 
@@ -104,7 +104,7 @@ def weight_only(scheme: str, n: int, k: int, ceiling: float) -> list[Row]:
         check(rounded(weights[0]), nf.dequantize(nf.quantize(x, "fp8_row"), x.dtype) @ expanded.T)
         theirs = microseconds(partial(torch.nn.functional.linear, x), plain)
         rows.append(
-            row("FP8 products", f"{name}, FP8 activations", microseconds(rounded, weights), "bfloat16", theirs, 1.2)
+            row("FP8 GEMM", f"{name}, FP8 activations", microseconds(rounded, weights), "bfloat16", theirs, 1.2)
         )
     return rows
 
@@ -119,9 +119,7 @@ def fp8_by_fp8() -> list[Row]:
         check(ours(), nf.dequantize(a, "bfloat16") @ nf.dequantize(b, "bfloat16").T)
         # In turns, because the clock drops as the GPU warms up.
         times = [microseconds(lambda _, f=f: f(), [None]) for f in (ours, theirs, theirs, ours)]
-        rows.append(
-            row("FP8 products", f"{left} by {right}, 8192^3", min(times[::3]), "_scaled_mm", min(times[1:3]), 0.97)
-        )
+        rows.append(row("FP8 GEMM", f"{left} by {right}, 8192^3", min(times[::3]), "_scaled_mm", min(times[1:3]), 0.97))
     return rows
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-HEADS = ["job", "case", "unit", "ours", "best peer", "speed-up", "ceiling", "of it", "goals"]
+HEADS = ["benchmark", "case", "unit", "ours", "best peer", "speed-up", "ceiling", "share of ceiling", "goals"]
 BEST, CEILING = "best peer", "ceiling"
 COSTS = ("µs", "ms", "s", "MB", "GB")  # in any other unit, more is better
 

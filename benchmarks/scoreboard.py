@@ -1,7 +1,7 @@
 """Runs every benchmark of one device, each in a process of its own, and prints their rows as one table.
 
 python benchmarks/scoreboard.py cpu
-python benchmarks/scoreboard.py gpu --write    also replaces that half of docs/scoreboard.md, and its chart
+python benchmarks/scoreboard.py gpu --write    also replaces that half of docs/reference/scoreboard.md, and its chart
 """
 
 import argparse

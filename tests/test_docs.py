@@ -1,9 +1,9 @@
 """The manual's examples run, and its tables say what the code does.
 
 A ```python block is left out if the line above it is `<!-- not run: REASON -->`, or if it would download a model.
+tests/cli/test_manual.py runs the latter with a local model.
 """
 
-import inspect
 import math
 import re
 import runpy
@@ -16,7 +16,7 @@ import torch
 import narrowfloat as nf
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^(<!-- not run.*-->\n)?```python\n((?s:.*?))^```$", re.MULTILINE)
 HUB_OWNER = "HuggingFaceTB/"
 
@@ -52,6 +52,16 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_repository_paths_exist(page):
+    """Checks paths from the repository's root, and bare names of C++ and CUDA files."""
+    text = page.read_text()
+    paths = re.findall(r"(?<![\w./-])(?:benchmarks|csrc|docs|examples|src|tests)/[\w./-]*[\w/]", text)
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+    sources = {path.name for folder in ("csrc", "src") for path in (ROOT / folder).rglob("*")}
+    assert set(re.findall(r"`(\w+\.(?:h|cpp|cu|cuh))`", text)) - {"llama.cpp"} <= sources
+
+
 def table(page, *header):
     """The rows of the table whose first columns are `header`, without backticks."""
     text = (ROOT / "docs" / page).read_text().replace("`", "")
@@ -64,7 +74,7 @@ def number(value):
 
 
 def test_the_table_of_dtypes():
-    assert table("formats.md", "dtype", "bits") == [
+    assert table("reference/formats.md", "dtype", "bits") == [
         [
             *map(str, (d.name, d.bits, d.exponent_bits, d.mantissa_bits, d.bias)),
             *(number(d.max), number(d.smallest_normal), number(d.smallest_subnormal) if d.has_zero else "none"),
@@ -75,12 +85,12 @@ def test_the_table_of_dtypes():
 
 
 def test_the_table_of_schemes():
-    assert table("formats.md", "scheme", "element") == [
+    assert table("reference/formats.md", "scheme", "element") == [
         [
             s.name,
             s.element.name,
             " x ".join(str(side or "all") for side in s.block),
-            s.scale.name + ", and a tensor scale" * s.tensor_scaled + ", one for each sign" * s.signed_scales,
+            s.scale.name + ", and a global scale" * s.tensor_scaled + ", one for each sign" * s.signed_scales,
             ", ".join(s.rules),
         ]
         for s in nf.SCHEMES.values()
@@ -88,7 +98,7 @@ def test_the_table_of_schemes():
 
 
 def test_the_table_of_hardware():
-    for name, *cells in table("formats.md", "architecture"):
+    for name, *cells in table("reference/formats.md", "architecture"):
         device = nf.hardware(name)
         casts = [each.partition("_")[2] for each in nf.DTYPES if device.casts_natively(each)]
         scaled = [label for label, s in (("MX", "mxfp4"), ("NVFP4", "nvfp4")) if device.multiplies_natively(s, s)]
@@ -96,7 +106,7 @@ def test_the_table_of_hardware():
 
 
 def test_the_thresholds_of_the_scale_rules():
-    for rule, _, *thresholds, _ in table("numerics.md", "rule", "the scale is doubled when"):
+    for rule, _, *thresholds, _ in table("reference/numerics.md", "rule", "the scale is doubled when"):
         for scheme, threshold in zip((nf.mxfp4, nf.mxfp8), thresholds, strict=True):
             if threshold:
                 _, relation, f = threshold.split()
@@ -108,11 +118,8 @@ def test_the_thresholds_of_the_scale_rules():
 def test_every_device_function_is_listed():
     import narrowfloat.triton as nt
 
-    listed = {
-        signature.partition("(")[0]: re.findall(r"[(,] ?(\w+)", signature)
-        for signature, _ in table("triton.md", "function", "gives")
-    }
-    assert listed == {name: list(inspect.signature(getattr(nt, name).fn).parameters) for name in nt.__all__}
+    listed = [name for _, names in table("guides/write-a-kernel.md", "task", "functions") for name in names.split(", ")]
+    assert sorted(listed) == sorted(nt.__all__)
 
 
 # The table of differences from torchao: (values, rules), then (scale code, first decoded value) for them and for us.

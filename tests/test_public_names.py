@@ -1,88 +1,60 @@
-"""docs/api.md lists every public name with its arguments, so a change to either has to be made on purpose.
+"""Released names and arguments keep working, and docs/api.md matches the docstrings."""
 
-Run this file to rewrite the page. Its lines may then have gained optional arguments, and there may be new ones.
-"""
-
-import dataclasses
 import importlib
 import inspect
-from functools import cached_property
 from pathlib import Path
 
+import generate_api
+import pytest
 import typer
 
-PAGE = Path(__file__).parents[1] / "docs" / "api.md"
-MODULES = ("narrowfloat", "narrowfloat.checkpoints", "narrowfloat.torch", "narrowfloat.testing", "narrowfloat.triton")
-INTRODUCTION = """# Reference
+import narrowfloat as nf
+from narrowfloat.cli import app
 
-Every public name, with its arguments. `help()` has the details, and the [other pages](../README.md#documentation) have
-examples. Anything else, such as a submodule, may change in any release.
-"""
-
-
-def signature(function):
-    found = inspect.signature(getattr(function, "fn", function))
-    parameters = [each.replace(annotation=each.empty) for each in found.parameters.values() if each.name != "self"]
-    return str(found.replace(parameters=parameters, return_annotation=found.empty))
+LINES = Path(__file__).with_name("released_api.txt").read_text().splitlines()
+COMMANDS = [line for line in LINES if line.startswith("narrowfloat ")]
+NAMES = [line for line in LINES if line.startswith("narrowfloat.")]
 
 
-def summary(value):
-    first = " ".join((inspect.getdoc(getattr(value, "fn", value)) or "").partition("\n\n")[0].split())
-    return f": {first}" if first else ""
+def check_signature(released, current):
+    """Fails unless every call that fits the released signature means the same under the current one."""
+    old, new = released.parameters, current.parameters
+    assert {name: new.get(name) for name in old} == dict(old)
+    positional = [name for name, each in old.items() if each.kind < each.KEYWORD_ONLY]
+    assert list(new)[: len(positional)] == positional
+    for added in (each for name, each in new.items() if name not in old):
+        assert added.default is not added.empty or added.kind is added.VAR_KEYWORD, f"{added} is required"
 
 
-def members(kind):
-    """Those that we define, and not torch or Python."""
-    names = {}
-    for base in reversed(
-        [each for each in kind.__mro__ if each.__module__.startswith("narrowfloat") and each.__name__ != "TensorLike"]
-    ):
-        names |= dict.fromkeys(vars(base).get("__annotations__", ())) | vars(base)
-    for name, member in names.items():
-        if not name.startswith("_"):
-            is_method = inspect.isroutine(member) and not isinstance(member, cached_property)
-            yield f"`{name}{signature(getattr(kind, name)) if is_method else ''}`"
+@pytest.mark.parametrize("line", NAMES, ids=lambda line: line.partition("(")[0])
+def test_released_names_keep_their_signatures(line):
+    path, _, arguments = line.removesuffix(")").partition("(")
+    module = importlib.import_module(max((m for m in generate_api.MODULES if path.startswith(f"{m}.")), key=len))
+    name, _, member = path.removeprefix(f"{module.__name__}.").partition(".")
+    assert name in module.__all__
+    value = getattr(module, name)
+    if member:
+        assert hasattr(value, member) or member in generate_api.members(value)
+    if inspect.isclass(value) and issubclass(value, Exception):
+        assert set(arguments.split(", ")) <= {base.__name__ for base in value.__mro__}
+    elif line.endswith(")"):
+        released = inspect.signature(eval(f"lambda {arguments}: None"))
+        check_signature(released, generate_api.signature(getattr(value, member) if member else value))
 
 
-def describe(module):
-    constants = []
-    for name in module.__all__:
-        value = getattr(module, name)
-        if inspect.isclass(value) and issubclass(value, Exception):
-            yield f"- `{name}({', '.join(base.__name__ for base in value.__bases__)})`{summary(value)}"
-        elif callable(value):
-            is_result = dataclasses.is_dataclass(value) and module.__name__ != "narrowfloat"  # users make none
-            yield f"- `{name}{'' if is_result else signature(value)}`{summary(value)}"
-            if inspect.isclass(value) and (listed := ", ".join(members(value))):
-                yield f"  - {listed}"
-        else:
-            constants.append(f"`{name}`")
-    if constants:
-        yield f"- Constants: {', '.join(constants)}"
+@pytest.mark.parametrize("line", COMMANDS, ids=lambda line: line.split()[1])
+def test_released_commands_keep_their_options(line):
+    _, name, *words = line.replace("|", " ").split()
+    parameters = typer.main.get_command(app).commands[name].params
+    options = {option for each in parameters for option in each.opts if option.startswith("-")}
+    arguments = [each.name.upper() for each in parameters if not each.opts[0].startswith("-")]
+    assert [word for word in words if word not in options] == arguments
 
 
-def commands():
-    from narrowfloat.cli import app
-
-    for name, command in typer.main.get_command(app).commands.items():
-        words = ("|".join(each.opts) if each.opts[0][0] == "-" else each.name.upper() for each in command.params)
-        yield f"- `narrowfloat {name} {' '.join(words)}`: {command.help.splitlines()[0]}"
-
-
-def page():
-    sections = {name: describe(importlib.import_module(name)) for name in MODULES} | {"Commands": commands()}
-    return INTRODUCTION + "".join(f"\n## {title}\n\n" + "\n".join(lines) + "\n" for title, lines in sections.items())
-
-
-def test_the_reference_is_the_interface():
-    assert PAGE.read_text().splitlines() == page().splitlines()
+def test_the_api_page_is_current():
+    is_current = generate_api.PAGE.read_text() == generate_api.page()
+    assert is_current, "docs/api.md is stale; run `python docs/generate_api.py`"
 
 
 def test_every_dtype_and_preset_is_exported():
-    import narrowfloat as nf
-
     assert {*nf.DTYPES, *nf.SCHEMES} <= set(nf.__all__)
-
-
-if __name__ == "__main__":
-    PAGE.write_text(page())

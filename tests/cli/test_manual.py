@@ -11,17 +11,11 @@ import typer
 from test_generate import TEMPLATE, make_tokenizer
 from typer.testing import CliRunner
 
-from narrowfloat.checkpoints import quantize_checkpoint
 from narrowfloat.cli import app
 
 DOCS = Path(__file__).parents[2] / "docs"
 HUB_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PAGES = {
-    "checkpoints.md": ["quantize"],
-    "converting.md": ["convert", "compare"],
-    "files.md": ["inspect"],
-    "generating.md": ["generate"],
-}
+PAGES = ["index.md", "guides/quantize.md", "guides/convert.md", "guides/run.md"]
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -30,27 +24,22 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setenv("TRANSFORMERS_VERBOSITY", "warning")
     tiny_models.save(HUB_ID, "llama", max_position_embeddings=48)
     make_tokenizer(chat_template=TEMPLATE).save_pretrained(HUB_ID)
-    if page == "generating.md":
-        quantize_checkpoint(HUB_ID, "nvfp4", "smollm2-nvfp4")
     blocks = re.findall(r"(?ms)(?<!-->\n)^```(sh|python)\n(.*?)^```$", (DOCS / page).read_text())
     assert {language for language, _ in blocks} == {"sh", "python"}
     for language, text in blocks:
         if language == "python":
             exec(text, {})
             continue
-        for program, *arguments in (shlex.split(line, comments=True) for line in text.splitlines()):
+        lines = (line for line in text.splitlines() if not line.startswith("pip "))
+        for program, *arguments in (shlex.split(line, comments=True) for line in lines):
             result = CliRunner().invoke(app, arguments, catch_exceptions=False)
             assert (program, result.exit_code) == ("narrowfloat", 0), result.output
     transformers.logging.enable_progress_bar()
 
 
-def test_the_pages_have_every_option_and_no_other():
-    commands = typer.main.get_command(app).commands
-    options = {
-        name: {each.secondary_opts[0] if each.secondary_opts else each.opts[0] for each in command.params}
-        for name, command in commands.items()
-    }
-    options = {name: {each for each in found if each.startswith("--")} for name, found in options.items()}
-    for page, names in PAGES.items():
-        mentioned = set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", (DOCS / page).read_text()))
-        assert set().union(*(options[name] for name in names)) <= mentioned <= set().union(*options.values()), page
+def test_the_reference_has_every_option_and_no_other():
+    sections = dict(each.split("\n", 1) for each in (DOCS / "reference/cli.md").read_text().split("\n## "))
+    for name, command in typer.main.get_command(app).commands.items():
+        options = {(each.secondary_opts or each.opts)[0] for each in command.params}
+        mentioned = set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", sections[name]))
+        assert mentioned == {each for each in options if each.startswith("--")}, name

@@ -74,7 +74,7 @@ def test_both_numberings_of_executorch():
 
 def test_the_table_in_the_manual():
     names = [field.name for field in fields(nf.FOREIGN_CODES[nf.float8_e5m2])]
-    assert table("formats.md", "dtype", *names) == [
+    assert table("reference/formats.md", "dtype", *names) == [
         [dtype.name, *("none" if code is None else str(code) for code in astuple(codes))]
         for dtype, codes in nf.FOREIGN_CODES.items()
     ]

@@ -50,7 +50,7 @@ CONSUMERS = {
 
 
 def documented():
-    text = (Path(__file__).parents[2] / "docs/exchange.md").read_text().replace("`", "")
+    text = (Path(__file__).parents[2] / "docs/guides/exchange.md").read_text().replace("`", "")
     lines = text[text.index("| producer | consumer |") :].partition("\n\n")[0].splitlines()
     head, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
     assert head[2:] == list(GROUPS)
