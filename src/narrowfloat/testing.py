@@ -18,9 +18,10 @@ from narrowfloat.errors import InvalidTypeError, InvalidValueError
 from narrowfloat.formats.dtypes import DType, float32
 from narrowfloat.formats.layouts import LAYOUTS
 from narrowfloat.formats.rules import ROUNDINGS, parse_rule
-from narrowfloat.ops.arguments import to_float_buffer
 from narrowfloat.ops.cast import cast
-from narrowfloat.ops.dequantize import dequantize, scales_buffer
+from narrowfloat.ops.dequantize import dequantize
+from narrowfloat.ops.eager.arguments import to_float_buffer
+from narrowfloat.ops.eager.dequantize import scales_buffer
 from narrowfloat.ops.quantize import quantize
 
 __all__ = ["assert_close"]

@@ -45,5 +45,5 @@ def test_what_would_change_a_value_is_refused():
         nf.to_fnuz(nf.Quantized(nf.cast([1], "e4m3fn"), nf.Array.from_codes([254], "e8m0"), "mxfp8"))
     with pytest.raises(ValueError, match="does not fit"):
         nf.to_fnuz(nf.Quantized(nf.cast([1], "e4m3fn"), np.float32([3e38]), "fp8_row"))
-    with pytest.raises(ValueError, match="float4_e2m1fn elements have no twin"):
+    with pytest.raises(ValueError, match="float4_e2m1fn elements cannot be converted"):
         nf.to_fnuz(nf.quantize([1.0], "mxfp4"))

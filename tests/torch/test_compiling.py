@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 import narrowfloat as nf
 import narrowfloat.torch as nft
-from narrowfloat.ops import operands
+from narrowfloat.ops.eager import operands
 
 HOST, LEARNER = W.to_numpy(), torch.ones(1, requires_grad=True)
 

@@ -8,7 +8,7 @@ from torch._dynamo.utils import counters
 
 import narrowfloat as nf
 import narrowfloat.torch as nft
-from narrowfloat.ops import operands
+from narrowfloat.ops.eager import operands
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cuda"

@@ -1,1 +1,5 @@
-"""The operations. They check their arguments once and hand plain buffers to a back end."""
+"""The operations. Each module here with a public function sends a call to one of two places.
+
+`eager` checks the arguments and runs a back end. `torch` serves calls that torch traces, transforms or differentiates,
+and ends in `eager` too. Neither imports the public functions.
+"""

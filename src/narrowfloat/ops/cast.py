@@ -1,18 +1,16 @@
-"""`cast`: values to a narrow dtype, without scales."""
+"""`cast`: rounds values to a narrow dtype, without scales."""
 
 from typing import Any
 
 import numpy as np
 
-from narrowfloat.arrays import dispatch
-from narrowfloat.arrays.array import Array, narrow_dtype
+from narrowfloat.arrays.array import Array
 from narrowfloat.backends.cpu import settings
-from narrowfloat.backends.interface import Buffer
 from narrowfloat.formats.spellings import DTypeLike
-from narrowfloat.ops import shortcuts
-from narrowfloat.ops.arguments import check_rounding, send_rounding, to_float_buffer
+from narrowfloat.ops.eager import cast as eager
+from narrowfloat.ops.eager.caches import find_cast
 from narrowfloat.ops.torch_tensors import without_transforms
-from narrowfloat.torch_internals import torch_mode
+from narrowfloat.torch_internals import is_compiling, torch_mode
 
 
 def cast(
@@ -24,38 +22,31 @@ def cast(
     seed: Any = None,
     packed: bool = True,
 ) -> Array:
-    """Rounds `x` to a narrow dtype, once, from its own precision.
+    """Rounds `x` to a narrow dtype, directly from its own precision and so without double rounding.
 
     Args:
-        x: float64, float32, float16 or bfloat16 values of any framework.
-        rounding: nearest_even, nearest_away, nearest_toward_zero, toward_zero, up, down or stochastic.
-        saturate: whether overflow and infinity give the largest finite value, rather than what IEEE 754 says.
+        x: An array of float64, float32, float16 or bfloat16, of any framework.
+        dtype: An FP8, FP6 or FP4 dtype, or its name.
+        rounding: "nearest_even", "nearest_away", "nearest_toward_zero", "toward_zero", "up", "down" or "stochastic".
+        saturate: Whether overflow and infinity give the largest finite value, rather than what IEEE 754 prescribes.
             FP6 and FP4 always saturate.
-        seed: for stochastic rounding, an int, or an int64 tensor that a CUDA graph reads on each replay.
-        packed: whether FP6 and FP4 take their own width, rather than a byte each.
+        seed: The seed of stochastic rounding: an int, or an int64 tensor that a CUDA graph reads on each replay.
+        packed: Whether FP6 and FP4 elements are bit-packed, rather than stored one per byte.
+
+    Returns:
+        An `Array` with the shape, framework and device of `x`.
     """
-    if mode := torch_mode("cast", x):
-        if mode == "transformed":
-            return without_transforms(cast, x, dtype, rounding=rounding, saturate=saturate, seed=seed, packed=packed)
-        from narrowfloat.ops import traced
-
-        return traced.cast(x, dtype, rounding, saturate, seed, packed)
-    if type(x) is np.ndarray and seed is None and x.flags.c_contiguous:
+    if type(x) is np.ndarray and seed is None and not is_compiling() and x.flags.c_contiguous:
         try:
-            shortcut = shortcuts.for_cast(settings(), x.shape, x.dtype, dtype, rounding, saturate, packed)
-        except TypeError:  # an argument of the wrong kind, which the checks below name
-            shortcut = None
-        if shortcut:
-            return shortcut(x)
-    dtype, packed = narrow_dtype("cast", dtype, packed)
-    how = check_rounding("cast", rounding, seed, stream=0)
-    values, framework = to_float_buffer("cast", x)
-    shape = tuple(values.shape)
-    columns = shape[-1] if shape else 1
+            launch = find_cast(settings(), x.shape, x.dtype, dtype, rounding, saturate, packed)
+        except TypeError:  # an argument is unhashable or of the wrong type, and the full check will name it
+            launch = None
+        if launch:
+            return launch(x)
+    if (mode := torch_mode("cast", x)) == "transformed":
+        return without_transforms(cast, x, dtype, rounding=rounding, saturate=saturate, seed=seed, packed=packed)
+    if mode == "traced":
+        from narrowfloat.ops.torch import tracing
 
-    def encode(adapter: dispatch.BackendAdapter, rows: Buffer) -> Buffer:
-        return adapter.backend.encode(rows, dtype, send_rounding(adapter, how), bool(saturate), packed)
-
-    flat = not packed or columns * dtype.bits % 8 == 0
-    data = dispatch.map_rows(values if shape else values[None], dtype.row_bytes(columns, packed), None, encode, flat)
-    return Array(data, dtype, shape, packed, framework=framework)
+        return tracing.cast(x, dtype, rounding, saturate, seed, packed)
+    return eager.cast(x, dtype, rounding, saturate, seed, packed)

@@ -1,94 +1,40 @@
-"""`dequantize`: narrow elements, scaled or not, back to ordinary floats."""
+"""`dequantize`: converts narrow elements, with or without scales, to ordinary floats."""
 
 from typing import Any
 
 import numpy as np
 
-from narrowfloat.arrays import dispatch, frameworks
-from narrowfloat.arrays.array import Array, logical_codes, plain_rows
-from narrowfloat.arrays.imports import to_buffer_or_array
-from narrowfloat.arrays.quantized import Quantized
-from narrowfloat.backends import buffers
+from narrowfloat.arrays.array import Array
 from narrowfloat.backends.cpu import settings
-from narrowfloat.backends.interface import Buffer, Parts
-from narrowfloat.errors import InvalidTypeError, InvalidValueError
-from narrowfloat.formats.dtypes import DType
-from narrowfloat.formats.spellings import DTypeLike, parse_dtype
-from narrowfloat.ops import geometry, shortcuts
+from narrowfloat.formats.spellings import DTypeLike
+from narrowfloat.ops.eager import dequantize as eager
+from narrowfloat.ops.eager.caches import find_dequantize
 from narrowfloat.ops.torch_tensors import without_transforms
-from narrowfloat.torch_internals import torch_mode
+from narrowfloat.torch_internals import is_compiling, torch_mode
 
 
 def dequantize(x: Any, dtype: DTypeLike = "float32") -> Any:
-    """The values of a `Quantized`, an `Array` or a framework's narrow array, in its framework and on its device.
+    """Returns the values of a narrow array as ordinary floats, with any scales applied and any transform undone.
 
-    They are computed in float32, and then rounded to `dtype`: float64, float32, float16 or bfloat16.
+    Args:
+        x: A `Quantized`, an `Array`, or a framework's array of a narrow dtype.
+        dtype: float64, float32, float16 or bfloat16. The values are computed in float32 and then rounded to it.
+
+    Returns:
+        An array with the shape, framework and device of `x`.
     """
-    if mode := torch_mode("dequantize", x):
-        if mode == "transformed":
-            return without_transforms(dequantize, x, dtype)
-        from narrowfloat.ops import traced
-
-        return traced.dequantize(x, dtype)
-    is_host_array = type(x) is Array and x.framework == "numpy" and type(x.data) is np.ndarray
-    if is_host_array and not (x.transposed or x.tiling) and x.data.flags.c_contiguous:
+    is_numpy = type(x) is Array and x.framework == "numpy" and not is_compiling() and type(x.data) is np.ndarray
+    if is_numpy and not (x.transposed or x.tiling) and x.data.flags.c_contiguous:
         try:
-            shortcut = shortcuts.for_decode(settings(), x.shape, x.dtype.name, x.packed, dtype)
-        except TypeError:  # an argument of the wrong kind, which the checks below name
-            shortcut = None
-        if shortcut:
-            return shortcut(x.data)
-    out = parse_dtype("dequantize", dtype)[0]
-    if out.is_narrow:
-        raise InvalidValueError(f"dequantize: dtype is {out}", "choose float64, float32, float16 or bfloat16")
-    if isinstance(x, Quantized):
-        return frameworks.from_buffer(_scaled_values(x, out), x.elements.framework)
-    array = to_buffer_or_array("dequantize", x)[0]
-    if not isinstance(array, Array):
-        raise InvalidTypeError(
-            f"dequantize: the input is {getattr(x, 'dtype', type(x).__name__)}",
-            "pass a Quantized or a narrow array (Array.from_codes makes one from bit patterns)",
-        )
-    return frameworks.from_buffer(_values(array, out), array.framework)
+            launch = find_dequantize(settings(), x.shape, x.dtype.name, x.packed, dtype)
+        except TypeError:  # an argument is unhashable or of the wrong type, and the full check will name it
+            launch = None
+        if launch:
+            return launch(x.data)
+    if (mode := torch_mode("dequantize", x)) == "transformed":
+        return without_transforms(dequantize, x, dtype)
+    if mode == "traced":
+        from narrowfloat.ops.torch import tracing
 
-
-def _values(array: Array, out: DType) -> Buffer:
-    dtype, packed, columns = array.dtype, array.packed, array.stored_shape[-1]
-    flat = not packed or columns * dtype.bits % 8 == 0
-
-    def decode(adapter: dispatch.BackendAdapter, rows: Buffer) -> Buffer:
-        return adapter.backend.decode(rows, dtype, array.size if flat else columns, packed, out)
-
-    values = dispatch.map_rows(plain_rows(array), columns, out, decode, flat)
-    return values.swapaxes(-1, -2) if array.transposed else values.reshape(array.shape)
-
-
-def _scaled_values(q: Quantized, out: DType) -> Buffer:
-    elements, split = q.elements, geometry.has_split_blocks(q.scheme, q.axis)
-    if elements.size == 0:
-        return buffers.full(elements.data, q.shape, 0, out)
-    if elements.transposed and not split:
-        return _scaled_values(q.T, out).swapaxes(-1, -2)
-
-    packed = elements.packed and not elements.transposed and geometry.stack_can_pack(q.scheme, q.shape, q.axis)
-    data = plain_rows(elements) if packed else logical_codes(elements)
-    scales = scales_buffer(q)
-    per_matrix = geometry.scales_are_per_matrix(scales.shape, q.axis)
-    plan = geometry.make_plan(q.scheme, q.shape, q.axis, None, q.transform, packed=packed, per_matrix=per_matrix)
-    if split:
-        scales = geometry.spread_split_scales(scales, q.scheme, q.shape)
-
-    adapter = dispatch.adapter_for(data)
-    parts = Parts(
-        adapter.send(data).reshape(plan.stored_elements_shape),
-        adapter.send(scales).reshape(plan.scales_shape),
-        None
-        if q.tensor_scale is None
-        else adapter.send(frameworks.to_buffer("dequantize", q.tensor_scale)[0]).reshape(-1),
-    )
-    return adapter.receive(adapter.backend.dequantize(parts, plan, out)).reshape(q.shape)
-
-
-def scales_buffer(q: Quantized) -> Buffer:
-    """The scales in their logical shape: codes if narrow, else values."""
-    return logical_codes(q.scales) if isinstance(q.scales, Array) else frameworks.to_buffer("dequantize", q.scales)[0]
+        return tracing.dequantize(x, dtype)
+    return eager.dequantize(x, dtype)

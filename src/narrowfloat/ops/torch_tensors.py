@@ -1,4 +1,4 @@
-"""Finds and replaces the torch tensors inside an operand. This module does not import torch."""
+"""Finds, replaces and unwraps the torch tensors inside an operand. This module does not import torch."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -6,9 +6,18 @@ from typing import Any, TypeVar
 
 from narrowfloat import torch_internals
 from narrowfloat.arrays.array import Array
+from narrowfloat.arrays.pytrees import Node
 from narrowfloat.arrays.quantized import Quantized, assemble
 
 _Result = TypeVar("_Result")
+
+
+def needs_gradient(*arguments: Any) -> bool:
+    """Returns whether torch's autograd would record a call on these arguments."""
+    for argument in arguments:
+        if not isinstance(argument, Node) and getattr(argument, "requires_grad", False):  # a Node's getattr is slow
+            return bool(torch_internals.torch.is_grad_enabled())
+    return False
 
 
 def tensors_of(value: Any) -> list[Any]:

@@ -4,7 +4,7 @@ from narrowfloat.errors import require
 
 require("torch", "narrowfloat.torch")
 
-from narrowfloat.ops import registered  # noqa: E402, F401
+from narrowfloat.ops.torch import operators  # noqa: E402, F401
 from narrowfloat.torch.decoding.compare import TextComparison, compare_models  # noqa: E402
 from narrowfloat.torch.decoding.generate import generate_text, load_tokenizer  # noqa: E402
 from narrowfloat.torch.integrations.peft.add import add_lora  # noqa: E402

@@ -9,7 +9,7 @@ import narrowfloat as nf
 from narrowfloat.backends import cpu
 from narrowfloat.backends.interface import Gemm, Operand, Parts, QuantTask
 from narrowfloat.formats import dtypes
-from narrowfloat.ops.geometry import make_plan
+from narrowfloat.ops.geometry import make_desc
 
 rounds_to_int8 = pytest.mark.skipif(len(cpu.targets()) == 1, reason="the baseline has no int8 path")
 
@@ -21,7 +21,7 @@ def normal(*shape):
 def product_of(x, w, scheme, transposed=False, **fields):
     """`w` is [groups, N, K]."""
     w = np.ascontiguousarray(w.swapaxes(1, 2)) if transposed else w
-    desc = make_plan(nf.scheme(scheme), w.shape, -1)
+    desc = make_desc(nf.scheme(scheme), w.shape, -1)
     weight = Operand(cpu.quantize(w, [QuantTask(desc)])[0], desc, transposed)
     return Gemm(Operand(Parts(x[None], None, None), None), weight, dtypes.float32, **fields)
 
@@ -66,7 +66,7 @@ def test_rows_longer_than_the_scratch(m, rest, scheme, int8):
 )
 def test_every_code_under_every_scale_is_what_dequantize_gives(element, transposed):
     """Each row of the weight is one code and 31 zeros."""
-    desc = make_plan(
+    desc = make_desc(
         nf.Scheme(element=element, block=(1, 32), scale="float8_e8m0fnu"), (1, 256 << element.bits, 32), -1
     )
     row = np.arange(desc.shape[1])
@@ -76,7 +76,7 @@ def test_every_code_under_every_scale_is_what_dequantize_gives(element, transpos
     parts = Parts(elements[None], row.astype(np.uint8).reshape(1, -1, 1), None)
     values = cpu.dequantize(parts, desc, dtypes.float32)[0]
     if transposed:  # the same bytes as one long row
-        desc, values = make_plan(desc.scheme, (1, 1, values.size), -1), values.reshape(-1, 1)
+        desc, values = make_desc(desc.scheme, (1, 1, values.size), -1), values.reshape(-1, 1)
 
     def compare():
         for m in (1, 13):

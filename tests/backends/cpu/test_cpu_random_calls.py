@@ -13,7 +13,7 @@ from narrowfloat.backends.interface import QuantTask, Rounding
 from narrowfloat.formats import dtypes
 from narrowfloat.formats.layouts import LAYOUTS, parse_layout
 from narrowfloat.formats.schemes import Scheme
-from narrowfloat.ops.geometry import make_plan
+from narrowfloat.ops.geometry import make_desc
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ def test_blocks_at_the_limits_of_a_band(block, shape, rule):
     scheme = Scheme(element="float4_e2m1fn", block=block, scale="float8_e8m0fnu")
     rng = np.random.default_rng(0)
     x = (rng.standard_normal(shape) * 2.0 ** rng.uniform(-2, 2, (*shape[:-1], 1))).astype(np.float32)
-    tasks = [QuantTask(make_plan(scheme, shape, axis, rule, transposed=axis == -2)) for axis in (-1, -2)]
+    tasks = [QuantTask(make_desc(scheme, shape, axis, rule, transposed=axis == -2)) for axis in (-1, -2)]
     expected = reference.quantize(x, tasks)
 
     def check():
@@ -74,7 +74,7 @@ def test_two_jobs_of_square_blocks(layout, second_tensor_scale):
     tasks = []
     for axis, t in ((-1, 1), (-2, second_tensor_scale)):
         tilings = parse_layout("test", layout, scheme, x.ndim, axis)
-        desc = make_plan(scheme, x.shape, axis, transposed=axis == -2, layout=tilings)
+        desc = make_desc(scheme, x.shape, axis, transposed=axis == -2, layout=tilings)
         tasks.append(QuantTask(desc, tensor_scale=np.float32([t])))
     expected = reference.quantize(x, tasks)
 

@@ -18,7 +18,7 @@ import narrowfloat as nf
 from narrowfloat.backends import cpu, reference
 from narrowfloat.backends.cpu import _native, descriptions, machine
 from narrowfloat.backends.interface import Parts, QuantTask, Rounding
-from narrowfloat.ops.geometry import make_plan
+from narrowfloat.ops.geometry import make_desc
 
 linux_only = pytest.mark.skipif(platform.system() != "Linux", reason="reads /proc")
 
@@ -120,7 +120,7 @@ def test_many_calling_threads(monkeypatch):
 def test_the_gil_is_released():
     """With switching turned off, this thread can only run again inside the other's calls, which do nothing else."""
     x, out, seen = np.ones((512, 512), np.float32), np.empty(1, np.float32), threading.Event()
-    descs = [descriptions.desc(make_plan(nf.nvfp4, x.shape, -1))]
+    descs = [descriptions.desc(make_desc(nf.nvfp4, x.shape, -1))]
     arguments = machine.current(), x, _native.ValueType.float32, descs, out
     interrupted = []
 
@@ -202,7 +202,7 @@ def test_bad_settings_are_named(variable, value, monkeypatch):
 
 
 X = np.ones((1, 4, 32), np.float32)
-PLAN = make_plan(nf.nvfp4, X.shape, -1)
+PLAN = make_desc(nf.nvfp4, X.shape, -1)
 PARTS = reference.quantize(X, [QuantTask(PLAN)])[0]
 BYTES, T = np.zeros((4, 8), np.uint8), np.ones(1, np.float32)
 
@@ -222,7 +222,7 @@ def encode_into(out):
         (lambda: cpu.quantize(X, [QuantTask(PLAN, tensor_scale=T)] * 3), "one or two jobs"),
         (lambda: cpu.quantize(X, []), "one or two jobs"),
         (lambda: cpu.quantize(X, [QuantTask(PLAN), QuantTask(replace(PLAN, shape=(1, 8, 16)))]), "different shapes"),
-        (lambda: cpu.quantize(X, [QuantTask(PLAN), QuantTask(make_plan(nf.mxfp4, X.shape, -2))]), "same scheme"),
+        (lambda: cpu.quantize(X, [QuantTask(PLAN), QuantTask(make_desc(nf.mxfp4, X.shape, -2))]), "same scheme"),
         (lambda: cpu.dequantize(Parts(BYTES, PARTS.scales, T), PLAN, nf.float32), "elements has 32 bytes"),
         (lambda: cpu.dequantize(Parts(PARTS.elements, BYTES, T), PLAN, nf.float32), "scales has 32 bytes"),
         (lambda: cpu.dequantize(PARTS, replace(PLAN, transposed=True), nf.float32), "only row-major"),

@@ -1,7 +1,7 @@
-"""An operand as the arguments of a torch operator: up to three tensors, a logical shape and a format.
+"""Flattens an operand into the arguments of a torch operator: three tensors, a logical shape and a format.
 
 The format is text, since exported programs keep it. It is empty for an ordinary tensor. Otherwise it is a dtype's or a
-scheme's name and then words, as in "float4_e2m1fn/1x32/float8_e8m0fnu axis=-2 layout=plain transposed".
+scheme's name and then options, as in "float4_e2m1fn/1x32/float8_e8m0fnu axis=-2 layout=plain transposed".
 """
 
 import operator
@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from narrowfloat.arrays.array import Array, swap_last
@@ -19,15 +18,18 @@ from narrowfloat.formats.dtypes import ALL_DTYPES, DType
 from narrowfloat.formats.layouts import PLAIN, Layout, parse_layout
 from narrowfloat.formats.schemes import Scheme, parse_scheme
 from narrowfloat.formats.transforms import Hadamard
+from narrowfloat.torch_internals import tensor_at
 
 Flat = tuple[Tensor, Tensor | None, Tensor | None, Sequence[int], str]
-WIDTH = 5
+N_ARGUMENTS = 5  # for each operand
 
 _FLAGS = ("unpacked", "transposed", "scales_transposed")
-_MOST_WEIGHTS = 8192
+_MAX_CACHED_WEIGHTS = 8192
 
 
 class Format(NamedTuple):
+    """A parsed format string."""
+
     element: DType
     scheme: Scheme | None
     axis: int
@@ -39,6 +41,7 @@ class Format(NamedTuple):
 
 
 def schema(name: str, optional: bool = False) -> str:
+    """Returns the part of an operator's schema that declares one operand."""
     return (
         f"Tensor{'?' * optional} {name}, Tensor? {name}_scales, Tensor? {name}_tensor_scale, "
         f"SymInt[] {name}_shape, str {name}_format"
@@ -46,7 +49,7 @@ def schema(name: str, optional: bool = False) -> str:
 
 
 def flatten(operation: str, name: str, value: Any) -> Flat:
-    """Dynamo traces this."""
+    """Returns the operator arguments for one operand. Dynamo traces this function."""
     if isinstance(value, Tensor):
         return value, None, None, [], ""
     elements = value.elements if isinstance(value, Quantized) else value
@@ -58,7 +61,9 @@ def flatten(operation: str, name: str, value: Any) -> Flat:
     words = (" unpacked" if not elements.packed else "") + (" transposed" if elements.transposed else "")
     if isinstance(value, Array):
         if value.tiling is not None:
-            raise InvalidValueError(f"{operation}: {name} is a tiled Array, which is traced only within its Quantized")
+            raise InvalidValueError(
+                f"{operation}: {name} is a tiled Array, which cannot be traced", "pass its Quantized"
+            )
         return value.data, None, None, list(value.shape), value.dtype.name + words
     scales = value.scales
     if isinstance(scales, Array):
@@ -68,7 +73,7 @@ def flatten(operation: str, name: str, value: Any) -> Flat:
 
 
 def write_format(scheme: Scheme, axis: int, layout: str, transform: Hadamard | None) -> str:
-    """`operator.index` makes a constant of what Dynamo may hold as a symbol."""
+    """Returns a format string. `operator.index` specializes integers that Dynamo may hold as symbols."""
     text = f"{scheme.composed_name} axis={operator.index(axis)} layout={layout}"
     if transform is None:
         return text
@@ -91,52 +96,48 @@ def read_format(text: str) -> Format:
 
 
 def unflatten(data: Tensor, scales: Any, t: Tensor | None, shape: Sequence[int], text: str) -> Any:
-    """The inverse of `flatten`, for real tensors and fake ones."""
+    """Rebuilds the operand that `flatten` took apart, from real or fake tensors."""
     if not text:
         return data
-    form, shape = read_format(text), tuple(shape)
-    scheme, layout = form.scheme, form.layout
-    elements = Array(data, form.element, shape, not form.unpacked, form.transposed, layout.elements, "torch")
+    parsed, shape = read_format(text), tuple(shape)
+    scheme, layout = parsed.scheme, parsed.layout
+    elements = Array(data, parsed.element, shape, not parsed.unpacked, parsed.transposed, layout.elements, "torch")
     if scheme is None:
         return elements
     if scheme.scale.is_narrow:
         if layout.scales or not shape:
-            own = scheme.scales_shape(shape, form.axis)
+            scales_shape = scheme.scales_shape(shape, parsed.axis)
         else:
-            own = swap_last(tuple(scales.shape)) if form.scales_transposed else tuple(scales.shape)
-        scales = Array(scales, scheme.scale, own, True, form.scales_transposed, layout.scales, "torch")
+            scales_shape = swap_last(tuple(scales.shape)) if parsed.scales_transposed else tuple(scales.shape)
+        scales = Array(scales, scheme.scale, scales_shape, True, parsed.scales_transposed, layout.scales, "torch")
     return assemble(
         elements=elements,
         scales=scales,
         scheme=scheme,
-        axis=form.axis,
+        axis=parsed.axis,
         tensor_scale=t,
         layout=layout.name,
-        transform=form.transform,
+        transform=parsed.transform,
     )
 
 
 def unflatten_weight(data: Tensor, scales: Tensor | None, t: Tensor | None, shape: Sequence[int], text: str) -> Any:
-    """`unflatten`, giving the same object for the same memory, so that a product finds what it remembers of it.
+    """Unflattens a weight to the same object for the same memory, so that its cached launch is found.
 
     That object does not own the memory, and so keeps neither a freed weight nor a CUDA graph's pool alive. It is
     valid only while the caller holds these tensors, and is found again only by tensors at the same addresses.
     """
     if scales is None or not data.numel():
         return unflatten(data, scales, t, shape, text)
-    return _borrowed(_place(data), _place(scales), None if t is None else _place(t), tuple(shape), text)
+    return _cached_weight(
+        _memory_key(data), _memory_key(scales), None if t is None else _memory_key(t), tuple(shape), text
+    )
 
 
-def _place(tensor: Tensor) -> tuple[Any, ...]:
+def _memory_key(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
 
 
-@lru_cache(maxsize=_MOST_WEIGHTS)
-def _borrowed(data: Any, scales: Any, t: Any, shape: tuple[int, ...], text: str) -> Any:
-    return unflatten(_borrow(*data), _borrow(*scales), t and _borrow(*t), shape, text)
-
-
-def _borrow(address: int, device: Any, dtype: Any, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
-    items = 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
-    storage = torch._C._construct_storage_from_data_pointer(address, device, items * dtype.itemsize)
-    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
+@lru_cache(maxsize=_MAX_CACHED_WEIGHTS)
+def _cached_weight(data: Any, scales: Any, t: Any, shape: tuple[int, ...], text: str) -> Any:
+    return unflatten(tensor_at(*data), tensor_at(*scales), t and tensor_at(*t), shape, text)

@@ -14,7 +14,7 @@ from narrowfloat.formats.rules import parse_rounding
 
 
 def to_float_buffer(operation: str, x: Any) -> tuple[Buffer, str]:
-    """A buffer of ordinary floats, and its framework."""
+    """Returns `x` as a buffer of ordinary floats, and the name of its framework."""
     if isinstance(x, Array | Quantized):
         raise InvalidTypeError(f"{operation}: the input is already narrow ({x!r})", "dequantize it first")
     buffer, framework = frameworks.to_buffer(operation, x)
@@ -44,11 +44,11 @@ def check_rounding(operation: str, mode: object, seed: Any, stream: int) -> Roun
         return Rounding(mode, seed.item() % (1 << 64), stream)
     elif isinstance(seed, int) and -(1 << 63) <= seed < 1 << 64:
         return Rounding(mode, operator.index(seed) % (1 << 64), stream)
-    raise InvalidValueError(f"{operation}: seed is {seed!r}", "pass an int of up to 64 bits, or an int64 tensor of one")
+    raise InvalidValueError(f"{operation}: seed is {seed!r}", "pass an int of up to 64 bits, or one in an int64 tensor")
 
 
 def send_rounding(adapter: BackendAdapter, rounding: Rounding) -> Rounding:
-    """`rounding` with a seed that the back end can read."""
+    """Returns `rounding` with its seed where the back end can read it."""
     if isinstance(rounding.seed, int):
         return rounding
     seed = adapter.send(rounding.seed)

@@ -1,12 +1,11 @@
-"""The operations as a tracer sees them: each flattens its arguments, calls its operator and wraps the results.
+"""The operations as a tracer sees them. Each flattens its arguments, calls its operator and wraps the results.
 
-Dynamo traces all of this but the functions marked `_constant`, which it runs. Those take and give only strings and
-numbers, since it keeps any other result in a global that the next compilation overwrites.
+Dynamo traces all of this but the functions marked `dynamo_constant`, which it calls. Those take and return only
+strings and numbers, because Dynamo keeps any other result in a global that the next compilation overwrites.
 """
 
 import operator
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,16 +19,15 @@ from narrowfloat.formats.layouts import LAYOUTS, Tiling, parse_layout
 from narrowfloat.formats.schemes import SCHEMES, Scheme, parse_scheme
 from narrowfloat.formats.spellings import DTypeLike, parse_dtype
 from narrowfloat.formats.transforms import Hadamard, parse_transform
-from narrowfloat.ops import registered  # noqa: F401
-from narrowfloat.ops.flattening import flatten, write_format
+from narrowfloat.ops.torch import operators  # noqa: F401
+from narrowfloat.ops.torch.flattening import flatten, write_format
+from narrowfloat.torch_internals import dynamo_constant
 
-_Function = TypeVar("_Function")
-_constant: Callable[[_Function], _Function] = torch.compiler.assume_constant_result
 _OPERATORS = torch.ops.narrowfloat
 
 
 def cast(x: Any, dtype: DTypeLike, rounding: str, saturate: bool, seed: Any, packed: bool) -> Array:
-    x = _values("cast", x)
+    x = _detached("cast", x)
     name, packed = _narrow_dtype(_spelling(dtype), bool(packed))
     data = _OPERATORS.cast.default(x, name, packed, rounding, bool(saturate), _seed("cast", seed, x))
     return Array(data, ALL_DTYPES[name], tuple(x.shape), packed, framework="torch")
@@ -47,14 +45,14 @@ def quantize(
     layout: str,
     transform: Hadamard | str | None,
 ) -> Quantized:
-    x = _values("quantize", x)
-    result = _Result("quantize", x, scheme, axis, layout, transform, False)
+    x = _detached("quantize", x)
+    result = _QuantizeResult("quantize", x, scheme, axis, layout, transform, False)
     given: tuple[Any, ...] = (None, None, None, [], "")
     if scales is not None:
         data, *rest = flatten("quantize", "scales", scales)
         given = (data.detach().to(x.device), *rest)
     t, seed = _tensor_scale("quantize", t, x), _seed("quantize", seed, x)
-    return result.of(_OPERATORS.quantize.default(x, result.format, rule, t, rounding, seed, *given))
+    return result.wrap(_OPERATORS.quantize.default(x, result.format, rule, t, rounding, seed, *given))
 
 
 def quantize_both(
@@ -69,31 +67,31 @@ def quantize_both(
     transform: Hadamard | str | None,
 ) -> tuple[Quantized, Quantized]:
     operation = "quantize_both"
-    x = _values(operation, x)
-    rows = _Result(operation, x, scheme, -1, layout, None, False)
-    columns = _Result(operation, x, scheme, -2, layout, transform, bool(store_transposed))
+    x = _detached(operation, x)
+    rows = _QuantizeResult(operation, x, scheme, -1, layout, None, False)
+    columns = _QuantizeResult(operation, x, scheme, -2, layout, transform, bool(store_transposed))
     ts = [_tensor_scale(operation, each, x) for each in (t if isinstance(t, tuple) and len(t) == 2 else (t, t))]
     parts = _OPERATORS.quantize_both.default(
         x, rows.format, columns.format, *ts, rule, rounding, _seed(operation, seed, x)
     )
-    return rows.of(parts[: len(parts) // 2]), columns.of(parts[len(parts) // 2 :])
+    return rows.wrap(parts[: len(parts) // 2]), columns.wrap(parts[len(parts) // 2 :])
 
 
 def tensor_scale(arrays: list[Any], scheme: str | Scheme, rule: str | None) -> Tensor:
-    return _OPERATORS.tensor_scale.default([_values("tensor_scale", x) for x in arrays], _spelling(scheme), rule)
+    return _OPERATORS.tensor_scale.default([_detached("tensor_scale", x) for x in arrays], _spelling(scheme), rule)
 
 
 def dequantize(x: Any, dtype: DTypeLike) -> Tensor:
     elements = x.elements if isinstance(x, Quantized) else x
     if isinstance(elements, Array) and elements.transposed and (x is elements or x.axis >= -2):
-        return dequantize(x.T, dtype).mT  # as it is stored, which saves a copy
+        return dequantize(x.T, dtype).mT  # the stored order saves a copy
     name, is_narrow = _dtype("dequantize", _spelling(dtype))
     if is_narrow:
         raise InvalidValueError(f"dequantize: dtype is {name}", "choose float64, float32, float16 or bfloat16")
     return _OPERATORS.dequantize.default(*flatten("dequantize", "the input", x), getattr(torch, name))
 
 
-def product(
+def gemm(
     operation: str,
     x: Any,
     w: Any,
@@ -114,8 +112,8 @@ def product(
     return cast(y, out_dtype, "nearest_even", True, None, True) if is_narrow else y
 
 
-class _Result:
-    """What a quantization will give, all but its tensors."""
+class _QuantizeResult:
+    """Everything about the result of a quantization except its tensors."""
 
     def __init__(
         self, operation: str, x: Tensor, scheme: Any, axis: int, layout: str, transform: Any, transposed: bool
@@ -123,7 +121,7 @@ class _Result:
         self.shape, self.scheme, self.layout = tuple(x.shape), _scheme(operation, scheme), layout
         self.axis = check_axis(operation, operator.index(axis), self.shape)
         self.transform = parse_transform(operation, transform)
-        repeat = _repeat(operation, layout, self.scheme.composed_name, x.ndim, self.axis)
+        repeat = _scales_repeat(operation, layout, self.scheme.composed_name, x.ndim, self.axis)
         self.tiling, tiling = LAYOUTS[layout].elements, LAYOUTS[layout].scales
         self.scales_tiling = tiling if tiling is None or repeat == 1 else Tiling(tiling.digits, tiling.multiple, repeat)
         self.transposed = transposed or (self.axis == -2 and self.tiling is not None)
@@ -134,14 +132,16 @@ class _Result:
             + (" scales_transposed" if self.scales_transposed else "")
         )
 
-    def of(self, parts: list[Tensor]) -> Quantized:
+    def wrap(self, parts: list[Tensor]) -> Quantized:
         scheme, scales = self.scheme, parts[1]
         if scales.dtype == torch.uint8:
             if self.scales_tiling is not None or not self.shape:
-                own = scheme.scales_shape(self.shape, self.axis)
+                scales_shape = scheme.scales_shape(self.shape, self.axis)
             else:
-                own = swap_last(tuple(scales.shape)) if self.scales_transposed else tuple(scales.shape)
-            scales = Array(scales, scheme.scale, own, True, self.scales_transposed, self.scales_tiling, "torch")
+                scales_shape = swap_last(tuple(scales.shape)) if self.scales_transposed else tuple(scales.shape)
+            scales = Array(
+                scales, scheme.scale, scales_shape, True, self.scales_transposed, self.scales_tiling, "torch"
+            )
         elif self.scales_transposed:
             scales = scales.mT
         return assemble(
@@ -155,7 +155,7 @@ class _Result:
         )
 
 
-def _values(operation: str, x: Any) -> Tensor:
+def _detached(operation: str, x: Any) -> Tensor:
     if not isinstance(x, Tensor):
         raise InvalidTypeError(
             f"{operation}: a {type(x).__name__} cannot be traced", "pass a tensor of ordinary floats"
@@ -164,7 +164,7 @@ def _values(operation: str, x: Any) -> Tensor:
 
 
 def _seed(operation: str, seed: Any, x: Tensor) -> Tensor | None:
-    """On the device of `x`, as every argument is, since a CUDA graph would not read the host again."""
+    """Returns the seed as a tensor on the device of `x`, because a CUDA graph would not read the host again."""
     if seed is None or isinstance(seed, Tensor):
         return None if seed is None else seed.to(x.device)
     if not (isinstance(seed, int | torch.SymInt) and -(1 << 63) <= seed < 1 << 64):
@@ -181,7 +181,7 @@ def _tensor_scale(operation: str, t: Any, x: Tensor) -> Tensor | None:
 
 
 def _spelling(spec: Any) -> Any:
-    """What a constant function or an operator can take in place of a scheme or a dtype."""
+    """Returns the name of a scheme or a dtype, which a constant function or an operator can take."""
     if isinstance(spec, Scheme):
         return spec.composed_name
     return spec.name if isinstance(spec, DType) else spec
@@ -199,26 +199,26 @@ def _scheme(operation: str, spec: Any) -> Scheme:
     return scheme
 
 
-@_constant
+@dynamo_constant
 def _scheme_fields(operation: str, spec: Any) -> tuple[Any, ...]:
     scheme = parse_scheme(operation, spec)
     return scheme.name, scheme.element.name, scheme.block, scheme.scale.name, scheme.tensor_scaled, scheme.signed_scales
 
 
-@_constant
-def _repeat(operation: str, layout: str, scheme: str, ndim: int, axis: int) -> int:
-    """Checks the layout, and gives how often it stores each row of scales."""
+@dynamo_constant
+def _scales_repeat(operation: str, layout: str, scheme: str, ndim: int, axis: int) -> int:
+    """Checks the layout, and returns how many times it stores each row of scales."""
     tiling = parse_layout(operation, layout, parse_scheme(operation, scheme), ndim, axis).scales
     return tiling.repeat if tiling else 1
 
 
-@_constant
+@dynamo_constant
 def _dtype(operation: str, spec: DTypeLike) -> tuple[str, bool]:
     dtype = parse_dtype(operation, spec)[0]
     return dtype.name, dtype.is_narrow
 
 
-@_constant
+@dynamo_constant
 def _narrow_dtype(spec: DTypeLike, packed: bool) -> tuple[str, bool]:
     dtype, packed = narrow_dtype("cast", spec, packed)
     return dtype.name, packed
