@@ -60,3 +60,33 @@ def test_views_and_writes_are_noticed():
 @pytest.mark.gpu
 def test_the_current_device_is_torch_s():
     assert torch.cuda.current_device() == internals.current_cuda_device()
+
+
+def test_shared_memory_is_noticed():
+    x = torch.ones(4)
+    assert not internals.is_storage_shared(x) and not internals.shares_memory(x, x.clone())
+    view = x[1:]
+    assert internals.is_storage_shared(x) and internals.shares_memory(x, view)
+
+
+def test_a_disabled_function_is_not_compiled():
+    disabled = internals.disable_dynamo(lambda: internals.is_compiling())
+    assert torch.compile(lambda x: (x + 1, disabled()), backend="eager")(X)[1] is False
+
+
+def test_subclasses_and_trees():
+    class Subclass(torch.Tensor):
+        pass
+
+    x = X.as_subclass(Subclass)
+    with internals.subclass_overrides_disabled():
+        assert type(x + 1) is torch.Tensor
+    assert internals.tree_map_only(int, str, ([1, 2.0], {"a": 3})) == (["1", 2.0], {"a": "3"})
+
+
+def test_a_modules_children_and_hooks():
+    model = torch.nn.Sequential(child := torch.nn.ReLU(), child)
+    assert internals.child_modules(model) == {"0": child, "1": child} and not internals.has_hooks(model)
+    internals.set_child_modules(model, {"0": child})
+    model.register_forward_hook(print)
+    assert len(model) == 1 and internals.has_hooks(model)

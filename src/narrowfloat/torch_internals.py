@@ -175,6 +175,48 @@ def versions(tensors: Sequence[Any]) -> list[int]:
     return [tensor._version for tensor in tensors if not tensor.is_inference()]
 
 
+def shares_memory(a: Any, b: Any) -> bool:
+    """Returns whether two tensors have one storage, inside any of `torch.func`'s wrappers."""
+    return bool(sys.modules["torch"]._C._is_alias_of(wrapper_chain(a)[-1], wrapper_chain(b)[-1]))
+
+
+def is_storage_shared(tensor: Any) -> bool:
+    """Returns whether another tensor has the storage of `tensor`."""
+    storage = tensor.untyped_storage()
+    return bool(sys.modules["torch"]._C._storage_Use_Count(storage._cdata) > 2)  # `tensor` and `storage` count
+
+
+def disable_dynamo(function: _T) -> _T:
+    """Decorates as `torch.compiler.disable` does, but imports Dynamo only when `function` is first called."""
+    disabled: _T = sys.modules["torch"]._disable_dynamo(function)
+    return disabled
+
+
+def subclass_overrides_disabled() -> Any:
+    """Returns a context in which the `__torch_function__` of tensor subclasses is not called."""
+    return sys.modules["torch"]._C.DisableTorchFunctionSubclass()
+
+
+def tree_map_only(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
+    """Applies `function` to each instance of `kind` in nested tuples, lists and dicts."""
+    return sys.modules["torch"].utils._pytree.tree_map_only(kind, function, tree)
+
+
+def child_modules(module: Any) -> dict[str, Any]:
+    """Returns the module's own dictionary of children. Unlike `named_children`, it has every name of a shared child."""
+    children: dict[str, Any] = module._modules
+    return children
+
+
+def set_child_modules(module: Any, children: dict[str, Any]) -> None:
+    """Gives the module a new dictionary of children, so that a shallow copy no longer shares the original's."""
+    vars(module)["_modules"] = children
+
+
+def has_hooks(module: Any) -> bool:
+    return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
+
+
 def current_cuda_device() -> Any:
     """Returns `torch.cuda.current_device()`, without its check that CUDA is initialized."""
     return sys.modules["torch"]._C._cuda_getDevice()

@@ -65,7 +65,7 @@ def round_trips(x):
     return [nf.dequantize(q, torch.bfloat16) for q in results], results
 
 
-def products(x, bias, w=W, stack=STACK):
+def gemms(x, bias, w=W, stack=STACK):
     return [
         nf.linear(x, w, bias),
         nf.linear(x[None], w, activations=nf.fp8_row, out_dtype="bfloat16"),

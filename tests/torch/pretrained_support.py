@@ -1,4 +1,4 @@
-"""Tiny checkpoints, and what stock transformers makes of their expansion."""
+"""Tiny checkpoints, and what stock transformers makes of them once they are dequantized."""
 
 import json
 
@@ -41,10 +41,10 @@ def packed_names(model):
 
 
 def assert_matches_stock(model, checkpoint, tolerance=1e-5):
-    expanded = checkpoint.with_name(f"{checkpoint.name}-float32")
-    if not expanded.exists():
-        convert_checkpoint(checkpoint, "float32", expanded)
-    expected = tiny_models.run(tiny_models.load(type(model), expanded))
+    dequantized = checkpoint.with_name(f"{checkpoint.name}-float32")
+    if not dequantized.exists():
+        convert_checkpoint(checkpoint, "float32", dequantized)
+    expected = tiny_models.run(tiny_models.load(type(model), dequantized))
     with torch.device(model.device):
         found = tiny_models.run(model).float().cpu()
     assert (found - expected).abs().max() <= tolerance * expected.abs().max()

@@ -46,7 +46,7 @@ def test_a_tensor_that_was_read_can_still_be_freed(name, backend, monkeypatch, t
         assert tensor.untyped_storage().resize_(0).nbytes() == 0, result
 
 
-def test_a_product_follows_memory_that_is_freed_and_restored_elsewhere():
+def test_a_gemm_follows_memory_that_is_freed_and_restored_elsewhere():
     x, elements, scales = torch.randn(2, 32), torch.randn(8, 32).to(torch.float8_e4m3fn), torch.rand(8, 1)
     q = nf.Quantized(elements, scales, "fp8_row")
     nf.linear(x, q)

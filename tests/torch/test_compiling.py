@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from compiling_cases import SEED, Calls, Model, W, assert_same, compiled, normal, products, round_trips, with_gradients
+from compiling_cases import SEED, Calls, Model, W, assert_same, compiled, gemms, normal, round_trips, with_gradients
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
@@ -26,7 +26,7 @@ def fresh_compiler():
 def test_every_call_has_the_shapes_and_strides_that_were_promised():
     x = normal(5, 64)
     with Calls() as calls:
-        round_trips(x), products(x.requires_grad_(), normal(24).requires_grad_())
+        round_trips(x), gemms(x.requires_grad_(), normal(24).requires_grad_())
         nf.linear(x.detach(), nf.cast(x, "e2m1").to_torch(), out_dtype="e4m3fn")
     for operator, arguments in calls.seen:
         torch.library.opcheck(operator, arguments, test_utils="test_faketensor")
@@ -49,9 +49,9 @@ def test_quantizing_compiles_once_for_any_number_of_rows():
     assert counter.frame_count == 1
 
 
-def test_products_and_their_gradients_compile_once():
+def test_gemms_and_their_gradients_compile_once():
     def function(x, bias):
-        return torch.cat([y.flatten() for y in products(x, bias)])
+        return torch.cat([y.flatten() for y in gemms(x, bias)])
 
     counter = CompileCounterWithBackend("aot_eager")
     ours = compiled(function, counter, dynamic=True)
@@ -62,8 +62,8 @@ def test_products_and_their_gradients_compile_once():
 
 
 @pytest.mark.parametrize("scheme", ["fp8_row", "nvfp4"])
-def test_all_three_products_of_training_trace_in_a_function(scheme):
-    class Product(torch.autograd.Function):
+def test_all_three_gemms_of_training_trace_in_a_function(scheme):
+    class Gemm(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x, w):
             (x_rows, ctx.x), (w_rows, ctx.w) = nf.quantize_both(x, scheme), nf.quantize_both(w, scheme)
@@ -75,10 +75,10 @@ def test_all_three_products_of_training_trace_in_a_function(scheme):
             return nf.matmul(rows, ctx.w), nf.matmul(columns.T, ctx.x)
 
     counter = CompileCounterWithBackend("aot_eager")
-    ours = compiled(lambda x, w: Product.apply(x, w), counter, dynamic=True)
+    ours = compiled(lambda x, w: Gemm.apply(x, w), counter, dynamic=True)
     for rows in (40, 57):
         inputs = normal(rows, 64).requires_grad_(), normal(24, 64).requires_grad_()
-        assert_same(with_gradients(ours, *inputs), with_gradients(Product.apply, *inputs))
+        assert_same(with_gradients(ours, *inputs), with_gradients(Gemm.apply, *inputs))
     assert counter.frame_count == 1
 
 
@@ -228,7 +228,7 @@ def test_tracing_never_reads_sys_modules():
     model = Model()
 
     def function(x, bias, tokens):
-        return round_trips(x.detach()), products(x, bias), model(tokens), nf.tensor_scale([x.detach()], "nvfp4")
+        return round_trips(x.detach()), gemms(x, bias), model(tokens), nf.tensor_scale([x.detach()], "nvfp4")
 
     guards = torch._dynamo.explain(function)(normal(5, 64), normal(24).requires_grad_(), torch.arange(5)).out_guards
     assert guards and not {guard.name for guard in guards if "sys.modules" in guard.name.replace("']", "")}

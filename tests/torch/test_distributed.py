@@ -14,7 +14,7 @@ import pytest
 import torch
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
-from training_oracle import RECIPES, assert_near, expected, make, run, same
+from training_oracle import OPERAND_SCHEMES, assert_near, expected, make, run, same
 
 import narrowfloat.torch as nft
 
@@ -68,7 +68,7 @@ def ranks_with_one_seed_draw_different_noise(rank):
 
 @case
 def training_under_ddp(rank):
-    for scheme in RECIPES:
+    for scheme in OPERAND_SCHEMES:
         nft.convert_for_training(model := network(), scheme)
         assert_trains_as(DistributedDataParallel(copy.deepcopy(model)), model, rank)
 
@@ -78,7 +78,7 @@ def training_under_fsdp2(rank):
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = distributed.init_device_mesh("cpu", (RANKS,))
-    for scheme, dtype in [*((each, torch.float32) for each in RECIPES), ("nvfp4", torch.bfloat16)]:
+    for scheme, dtype in [*((each, torch.float32) for each in OPERAND_SCHEMES), ("nvfp4", torch.bfloat16)]:
         nft.convert_for_training(model := network(), scheme)
         sharded = copy.deepcopy(model)
         for module in (sharded[0], sharded[2], sharded):

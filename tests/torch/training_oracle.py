@@ -1,4 +1,4 @@
-"""What `TrainingLinear` should give: float64 products of operands that the NumPy reference quantized one by one."""
+"""What `TrainingLinear` should give: float64 GEMMs of operands that the NumPy reference quantized one by one."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import torch
 import narrowfloat as nf
 import narrowfloat.torch as nft
 
-RECIPES = {  # the scheme of activations and gradients, and that of weights
+OPERAND_SCHEMES = {  # the scheme of activations and gradients, and that of weights
     "fp8_row": ("fp8_row", "fp8_row"),
     "fp8_block": ("fp8_group", "fp8_block"),
     "mxfp8": ("mxfp8", "mxfp8"),
@@ -41,7 +41,7 @@ def expected(layer, x, gradient, seed, rank=0):
     """What `run` gives after `torch.manual_seed(seed)`."""
     torch.manual_seed(seed)
     noise = torch.randint(1 << 62, (1,), device=x.device).item() + rank
-    scheme, weights = RECIPES[layer.scheme]
+    scheme, weights = OPERAND_SCHEMES[layer.scheme]
     is_fp4 = layer.scheme.endswith("fp4")
     hadamard = {"transform": "hadamard"} if is_fp4 else {}
     rounding = {"rounding": "stochastic", "seed": noise} if is_fp4 else {}

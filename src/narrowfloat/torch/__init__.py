@@ -1,4 +1,4 @@
-"""PyTorch modules whose weights stay packed. Importing this imports torch and registers `torch.ops.narrowfloat`."""
+"""PyTorch modules whose weights stay packed. Importing the package registers `torch.ops.narrowfloat`."""
 
 from narrowfloat.errors import require
 

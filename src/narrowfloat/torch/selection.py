@@ -12,6 +12,7 @@ from narrowfloat.architectures.names import with_wildcards
 from narrowfloat.recipes import Candidate, Plan, Recipe, make_plan
 from narrowfloat.torch.nn.modules import is_conv1d
 from narrowfloat.torch.transformers_internals import expert_weight_names, has_accelerate_hook, is_model
+from narrowfloat.torch_internals import has_hooks
 
 PACKED_BY_DEFAULT = (Role.LINEAR, Role.CONV1D, Role.STACKED_EXPERTS)
 
@@ -93,13 +94,10 @@ def why_not_packable(module: nn.Module) -> str | None:
     if kind is nn.Linear and not is_conv1d(module) and type(module).forward is not kind.forward:
         name = type(module).__name__
         return None if name == "FalconLinear" else f"a {name}, which has a forward of its own"
-    if (
-        type(dict(module.named_parameters(recurse=False)).get("weight")) is not nn.Parameter
-        or not module.weight.numel()
-    ):
+    weight = dict(module.named_parameters(recurse=False)).get("weight")
+    if weight is None or type(weight) is not nn.Parameter or not weight.numel():
         return "its weight is not an ordinary parameter"
-    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    if any(hooks) or getattr(module, "max_norm", None):
+    if has_hooks(module) or getattr(module, "max_norm", None):
         return "it has hooks or a max_norm, which would be lost"
     if "forward" in vars(module) and not has_accelerate_hook(module):  # that hook only moves tensors
         return "its forward has been replaced"

@@ -193,7 +193,7 @@ def test_rounding_has_no_derivative_and_refuses_a_batch(name):
 @pytest.mark.parametrize("transform", ["dual", "jvp", "grad", "vmap"])
 def test_training_linear_refuses_a_transform(transform):
     layer, x = nft.TrainingLinear(32, 8, scheme="mxfp8"), torch.randn(6, 32)
-    with pytest.raises(nf.InvalidTypeError, match="TrainingLinear: it does not run under"):
+    with pytest.raises(nf.InvalidTypeError, match="TrainingLinear: the layer does not run under"):
         TRANSFORMS[transform](lambda x, _: layer(x), x, x)
 
 

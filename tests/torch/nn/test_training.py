@@ -10,7 +10,7 @@ import torch
 import train_small_transformer
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from training_oracle import RECIPES, assert_near, expected, make, run, same
+from training_oracle import OPERAND_SCHEMES, assert_near, expected, make, run, same
 
 import narrowfloat as nf
 import narrowfloat.torch as nft
@@ -18,7 +18,7 @@ from narrowfloat.backends.gpu.gemm import dispatch
 from narrowfloat.backends.gpu.runtime import launch
 from narrowfloat.torch.nn import training_linear
 
-every_scheme = pytest.mark.parametrize("scheme", RECIPES)
+every_scheme = pytest.mark.parametrize("scheme", OPERAND_SCHEMES)
 fp4 = pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
 
 
@@ -33,7 +33,7 @@ fp4 = pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
         ((33,), 20, 40, torch.float16, 5e-4),
     ],
 )
-def test_the_three_products(scheme, leading, n, k, dtype, tolerance):
+def test_the_three_gemms(scheme, leading, n, k, dtype, tolerance):
     case = make(scheme, leading, n, k, dtype)
     found = run(*case, seed=1)
     assert {each.dtype for each in found} == {dtype}
@@ -75,7 +75,7 @@ def test_only_what_is_needed_is_saved_and_it_is_narrow(scheme, needs, monkeypatc
     layer, x, gradient = make(scheme, (256,), 128, 512)
     y, *gradients, of_bias = run(layer, x, gradient, seed=1)
     x.requires_grad_(needs[0]), layer.weight.requires_grad_(needs[1])
-    saved, calls = [], record_products(monkeypatch)
+    saved, calls = [], record_gemms(monkeypatch)
     with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each.clone(), lambda each: each):
         found = run(layer, x, gradient, seed=1)
     assert same(found, (y, *(each for each, needed in zip(gradients, needs, strict=True) if needed), of_bias))
@@ -146,7 +146,7 @@ def test_a_second_derivative_is_refused():
         of_x.sum().backward()
 
 
-def record_products(monkeypatch):
+def record_gemms(monkeypatch):
     calls = []
 
     def linear(*arguments, **keywords):
@@ -159,7 +159,7 @@ def record_products(monkeypatch):
 
 @pytest.mark.parametrize("scheme", ["fp8_row", "fp8_block"])
 def test_on_an_h100_cublas_reads_every_operand_where_it_lies(scheme, monkeypatch):
-    calls = record_products(monkeypatch)
+    calls = record_gemms(monkeypatch)
     with torch.autocast("cpu", torch.bfloat16):
         run(*make(scheme, (2, 256), 1024, 512))
     seen = []

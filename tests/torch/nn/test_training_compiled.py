@@ -33,7 +33,7 @@ def test_any_batch_size_a_frozen_weight_and_inference():
 
 
 class Twice(torch.nn.Module):
-    """Two products with equal operands, which a compiler would like to merge."""
+    """Two GEMMs with equal operands, which a compiler would like to merge."""
 
     def __init__(self):
         super().__init__()

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from training_oracle import RECIPES, assert_near, expected, make, run, same
+from training_oracle import OPERAND_SCHEMES, assert_near, expected, make, run, same
 
 import narrowfloat as nf
 from narrowfloat.torch.nn import training_linear
@@ -16,8 +16,8 @@ def whole(scheme):
     return make(scheme, (2, 512), 512, 1536, torch.bfloat16, DEVICE)
 
 
-@pytest.mark.parametrize("scheme", RECIPES)
-def test_the_three_products(scheme, monkeypatch):
+@pytest.mark.parametrize("scheme", OPERAND_SCHEMES)
+def test_the_three_gemms(scheme, monkeypatch):
     kernels, case = [], whole(scheme)
 
     def linear(*arguments, **keywords):

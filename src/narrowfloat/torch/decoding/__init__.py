@@ -1,1 +1,1 @@
-"""Running language models."""
+"""Generates text with language models, and compares their predictions."""

@@ -1,4 +1,4 @@
-"""`compare_models`: how two language models differ on a text."""
+"""`compare_models`: measures how two language models differ on a text."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,16 +10,20 @@ from torch import Tensor
 from narrowfloat.errors import InvalidValueError
 from narrowfloat.torch.decoding.generate import check_tokens, context_length
 
-_ROWS = 64  # of the logits, widened at a time
+_CHUNK_ROWS = 64  # rows of logits that are converted to float64 at a time
 
 
 @dataclass(frozen=True)
 class TextComparison:
-    """Means over the `tokens` that were predicted, in windows of at most `window`.
+    """The result of `compare_models`.
 
     Attributes:
-        kl: KL(A || B) of the next token's distribution, in nats.
-        top1_agreement: the fraction of places where both find the same token likeliest.
+        perplexity_a: the first model's perplexity.
+        perplexity_b: the second model's perplexity.
+        kl: the mean KL(A || B) of the next token's distribution, in nats.
+        top1_agreement: the fraction of positions at which both models rank the same token first.
+        tokens: the number of tokens that were predicted.
+        window: the greatest number of tokens in one forward pass.
     """
 
     perplexity_a: float
@@ -47,9 +51,13 @@ def compare_models(
     tokenizer adds one.
 
     Args:
-        max_tokens: how many of the text's first tokens are used; by default all.
-        window: it is shortened to the models' context.
-        progress: is called with the numbers of windows done and in all.
+        a: the reference model, in evaluation mode.
+        b: the model to compare with it, in evaluation mode.
+        tokenizer: the tokenizer of both.
+        text: the text to predict.
+        max_tokens: how many of the text's first tokens to use. The default is all.
+        window: the number of tokens in each window. It is shortened to the models' context length.
+        progress: a function that is called with the number of windows done and the total.
     """
     for name, value in (("window", window), ("max_tokens", max_tokens)):
         if value is not None and value < 2:
@@ -63,7 +71,7 @@ def compare_models(
 
     sums = torch.zeros(4, dtype=torch.float64)
     for done, tokens in enumerate(windows, 1):
-        sums += _sums(a, b, tokens)
+        sums += _window_sums(a, b, tokens)
         if progress:
             progress(done, len(windows))
     count = sum(len(tokens) - 1 for tokens in windows)
@@ -75,25 +83,29 @@ def _windows(tokenizer: Any, text: str, max_tokens: int | None, window: int) -> 
     start = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
     tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)[:max_tokens]
     if len(start + tokens) < 2:
-        raise InvalidValueError(f"compare_models: the text has {len(tokens)} tokens, so none to predict", "pass more")
+        raise InvalidValueError(
+            f"compare_models: the text has {len(tokens)} tokens, which is too few", "pass a longer text"
+        )
     step = window - len(start)
     windows = (start + tokens[first : first + step] for first in range(0, len(tokens), step))
     return [torch.tensor(each) for each in windows if len(each) > 1]
 
 
-def _sums(a: Any, b: Any, tokens: Tensor) -> Tensor:
-    """Of A's loss, B's loss, KL and agreement."""
+def _window_sums(a: Any, b: Any, tokens: Tensor) -> Tensor:
+    """Returns the sums of A's loss, B's loss, the KL divergence and the agreement over one window."""
     logits_a, logits_b = (
         each(input_ids=tokens[None, :-1].to(each.device), use_cache=False).logits[0] for each in (a, b)
     )
     if logits_a.shape != logits_b.shape:
         raise InvalidValueError(
-            f"compare_models: A chooses among {logits_a.shape[1]} tokens and B among {logits_b.shape[1]}",
-            "pass models with one vocabulary",
+            f"compare_models: the vocabularies have {logits_a.shape[1]} and {logits_b.shape[1]} tokens",
+            "pass models with the same vocabulary",
         )
     device = logits_a.device
     sums = torch.zeros(4, dtype=torch.float64, device=device)
-    for *rows, targets in zip(*(each.split(_ROWS) for each in (logits_a, logits_b, tokens[1:, None])), strict=True):
+    for *rows, targets in zip(
+        *(each.split(_CHUNK_ROWS) for each in (logits_a, logits_b, tokens[1:, None])), strict=True
+    ):
         p, q = (each.to(device, torch.float64).log_softmax(-1) for each in rows)
         losses = [-each.gather(1, targets.to(device)).sum() for each in (p, q)]
         kl = (p.exp() * (p - q)).masked_fill_(p.isneginf(), 0).sum()

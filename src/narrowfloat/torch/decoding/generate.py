@@ -1,4 +1,4 @@
-"""`generate_text`, and the tokenizer that goes with a checkpoint."""
+"""`generate_text` and `load_tokenizer`."""
 
 import copy
 import math
@@ -15,10 +15,19 @@ from narrowfloat.checkpoints.loading import open_checkpoint
 from narrowfloat.checkpoints.pipeline import extras
 from narrowfloat.checkpoints.sources import filenames
 from narrowfloat.errors import CheckpointError, InvalidTypeError, InvalidValueError, option, require
+from narrowfloat.torch_internals import child_modules, set_child_modules
 
 
 def load_tokenizer(source: str | os.PathLike[str], *, dialect: str | None = None) -> Any:
-    """The tokenizer beside a checkpoint's weights or in its header, or None. The checkpoint's own code is never run."""
+    """Loads a checkpoint's tokenizer from its folder or its GGUF header. The checkpoint's own code is never run.
+
+    Args:
+        source: a folder, a file or a hub id.
+        dialect: the checkpoint's dialect. By default it is detected.
+
+    Returns:
+        A transformers tokenizer, or None if the checkpoint has none.
+    """
     transformers = require("transformers", "load_tokenizer", extra="models")
     checkpoint = open_checkpoint(source, dialect)
     with tempfile.TemporaryDirectory() as scratch:
@@ -37,7 +46,7 @@ def load_tokenizer(source: str | os.PathLike[str], *, dialect: str | None = None
 
 
 def context_length(operation: str, model: Any) -> int | None:
-    """The most tokens that a causal language model takes, if its config says."""
+    """Returns a causal language model's context length, or None if its config has none."""
     if not getattr(model, "can_generate", bool)() or model.config.is_encoder_decoder:
         raise InvalidTypeError(f"{operation}: the model is a {type(model).__name__}", "pass a causal language model")
     length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
@@ -65,16 +74,22 @@ def generate_text(
     chat: bool = True,
     on_text: Callable[[str], object] | None = None,
 ) -> str:
-    """The model's answer to `prompt`. It ends with an end token, `max_tokens` or the end of the model's context.
+    """Returns the text that a causal language model generates after `prompt`.
 
-    The end tokens are those of the tokenizer, the config and the generation config. Nothing else in the generation
-    config applies, and the model runs in evaluation mode.
+    Generation stops at `max_tokens`, at the end of the context, or at any EOS token of the tokenizer, the config or the
+    generation config. Nothing else in the generation config applies, and the model runs in evaluation mode.
 
     Args:
-        temperature: 0 takes the likeliest token. Otherwise `top_p` and `top_k` (0 for all) limit the sampling.
-        seed: makes sampling repeatable, and leaves torch's own generator as it was.
-        chat: whether the prompt is a user's message in the tokenizer's chat template, if it has one.
-        on_text: is called with each piece of the answer as it appears.
+        model: a transformers model, packed or not.
+        tokenizer: the model's tokenizer.
+        prompt: the text to continue or to answer.
+        max_tokens: the greatest number of new tokens.
+        temperature: the sampling temperature. 0 decodes greedily.
+        top_p: samples only from the likeliest tokens that add up to this probability.
+        top_k: samples only from this many of the likeliest tokens. 0 allows all.
+        seed: makes sampling repeatable, and leaves torch's global generator as it was.
+        chat: whether to wrap the prompt as a user's message in the tokenizer's chat template, if it has one.
+        on_text: a function that is called with each new piece of the text.
     """
     transformers = require("transformers", "generate_text", extra="models")
     sampling = _sampling(temperature, top_p, top_k, seed)
@@ -88,11 +103,11 @@ def generate_text(
         raise InvalidValueError(f"generate_text: the prompt has {tokens.shape[1]} tokens", remedy)
     check_tokens("generate_text", model, tokens)
 
-    end_tokens = _end_tokens(model, tokenizer)
+    eos_tokens = _eos_tokens(model, tokenizer)
     settings = transformers.GenerationConfig(
         max_new_tokens=min(max_tokens, room),
-        eos_token_id=end_tokens or None,
-        pad_token_id=end_tokens[0] if end_tokens else None,  # one sequence is never padded, but transformers asks
+        eos_token_id=eos_tokens or None,
+        pad_token_id=eos_tokens[0] if eos_tokens else None,  # one sequence is never padded, but transformers warns
         **sampling,
     )
     streamer = _Streamer(tokenizer, on_text)
@@ -109,7 +124,7 @@ def generate_text(
     return streamer.text
 
 
-def _end_tokens(model: Any, tokenizer: Any) -> list[int]:
+def _eos_tokens(model: Any, tokenizer: Any) -> list[int]:
     """Chat models often name the token that ends a turn in only one of these places."""
     found: set[int] = set()
     for source in (tokenizer, model.generation_config, model.config, model.config.get_text_config()):
@@ -127,7 +142,8 @@ def _with_generation_config(module: Any, config: Any) -> Any:
     if module is None or not any("generation_config" in vars(each) for each in module.modules()):
         return module
     clone = copy.copy(module)
-    vars(clone)["_modules"] = {name: _with_generation_config(child, config) for name, child in module._modules.items()}
+    children = {name: _with_generation_config(child, config) for name, child in child_modules(module).items()}
+    set_child_modules(clone, children)
     if "generation_config" in vars(clone):
         vars(clone)["generation_config"] = config
     return clone
@@ -135,7 +151,7 @@ def _with_generation_config(module: Any, config: Any) -> Any:
 
 @contextmanager
 def _evaluating(model: Any) -> Iterator[None]:
-    """Turns dropout off, and afterwards gives each module the mode that it had."""
+    """Turns dropout off, and afterwards restores each module's mode."""
     training = [module for module in model.modules() if module.training]
     for module in training:
         module.training = False
@@ -196,7 +212,7 @@ def _sampling(temperature: float, top_p: float, top_k: int, seed: int | None) ->
 
 
 def _encode(tokenizer: Any, prompt: str, chat: bool) -> torch.Tensor:
-    if any("\ud800" <= char <= "\udfff" for char in prompt):  # how Python holds an argument's undecodable bytes
+    if any("\ud800" <= char <= "\udfff" for char in prompt):  # Python stores undecodable bytes of argv as surrogates
         raise InvalidValueError("generate_text: the prompt is not valid Unicode", "pass UTF-8 text")
     if is_chat := chat and bool(tokenizer.chat_template):
         message = {"role": "user", "content": prompt}

@@ -1,1 +1,1 @@
-"""One folder for each library that we work with."""
+"""Each folder connects packed modules to one library."""

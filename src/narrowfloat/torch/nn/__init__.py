@@ -1,1 +1,1 @@
-"""Modules whose weights stay packed."""
+"""Modules that hold packed weights, or that train in FP8 or FP4."""

@@ -1,4 +1,4 @@
-"""A mixture of experts whose weights are packed, all of a block's in one tensor."""
+"""`GroupedLinear` and `Experts`: a mixture of experts, with each projection's weights stacked and packed."""
 
 from collections.abc import Callable, Mapping
 
@@ -11,11 +11,17 @@ from narrowfloat.ops.gemm import grouped_linear
 from narrowfloat.torch.nn.modules import as_bias
 from narrowfloat.torch.nn.packed_weight import PackedWeight, as_weight, under_autocast
 
-_FIRST = (("gate_up_proj",), ("gate_proj", "up_proj"), ("up_proj",))
+_INPUT_PROJECTIONS = (("gate_up_proj",), ("gate_proj", "up_proj"), ("up_proj",))
 
 
 class GroupedLinear(nn.Module):
-    """`nf.grouped_linear` as a module: a weight [experts, out, in], and perhaps a bias [experts, out]."""
+    """One linear layer for each expert, run as a grouped GEMM with `nf.grouped_linear`.
+
+    Args:
+        weight: the quantized weights [experts, out, in].
+        bias: the biases [experts, out].
+        dtype: what `weight.dtype` reports. The default is the bias's.
+    """
 
     def __init__(
         self, weight: Quantized | PackedWeight, bias: Tensor | None = None, *, dtype: torch.dtype | None = None
@@ -25,41 +31,49 @@ class GroupedLinear(nn.Module):
         self.register_parameter("bias", as_bias("GroupedLinear", bias, self.weight))
 
     def forward(self, x: Tensor, offsets: Tensor) -> Tensor:
+        """Applies expert `e` to the rows `x[offsets[e] : offsets[e + 1]]`."""
         x, bias = under_autocast(x, self.bias)
         return grouped_linear(x, self.weight.value, offsets, bias)
 
 
 class Experts(nn.Module):
-    """Sends each token through its experts and sums the results. It is called as transformers' experts are.
+    """Sends each token through its experts and sums the weighted results, as transformers' experts modules do.
 
-    No shape depends on the routing and nothing waits for the device, so it compiles and a CUDA graph can capture it.
+    No shape depends on the routing and nothing synchronizes, so `torch.compile` and CUDA graphs can capture it.
 
     Args:
-        projections: `down_proj`, after `gate_up_proj`, or `gate_proj` and `up_proj`, or `up_proj` alone.
-        activation: takes the first projections' results, side by side, to the input of `down_proj`.
+        projections: `down_proj` and the input projections. Those are `gate_up_proj`, or `gate_proj` and `up_proj`, or
+            `up_proj` alone.
+        activation: maps the concatenated outputs of the input projections to the input of `down_proj`.
     """
 
     def __init__(self, projections: Mapping[str, GroupedLinear], activation: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        first = next((names for names in _FIRST if {*names, "down_proj"} == set(projections)), None)
-        if first is None or len({each.weight.shape[0] for each in projections.values()}) != 1:
+        inputs = next((names for names in _INPUT_PROJECTIONS if {*names, "down_proj"} == set(projections)), None)
+        if inputs is None or len({each.weight.shape[0] for each in projections.values()}) != 1:
             raise InvalidValueError(
                 f"Experts: the projections are {list(projections)}",
-                "pass down_proj with gate_up_proj, with gate_proj "
-                "and up_proj, or with up_proj, all for the same experts",
+                "pass down_proj with gate_up_proj, with gate_proj and up_proj, or with up_proj, all for the same experts",
             )
-        for name in (*first, "down_proj"):
+        for name in (*inputs, "down_proj"):
             self.add_module(name, projections[name])
-        self.first, self.activation, self.num_experts = first, activation, projections["down_proj"].weight.shape[0]
+        self.input_projections, self.activation = inputs, activation
+        self.num_experts = projections["down_proj"].weight.shape[0]
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        """`hidden_states` is [tokens, width], and the others [tokens, k]. An index past the end adds nothing."""
+        """Returns the experts' combined output [tokens, hidden].
+
+        Args:
+            hidden_states: the input [tokens, hidden].
+            top_k_index: each token's experts [tokens, k]. An index that is out of range contributes nothing.
+            top_k_weights: the router's weights [tokens, k].
+        """
         experts, order = torch.sort(top_k_index.reshape(-1), stable=True)
         offsets = torch.searchsorted(experts, torch.arange(self.num_experts + 1, device=experts.device))
         x = hidden_states[order // top_k_index.shape[-1]]
-        results = [getattr(self, name)(x, offsets) for name in self.first]
+        results = [getattr(self, name)(x, offsets) for name in self.input_projections]
         y = self.down_proj(self.activation(results[0] if len(results) == 1 else torch.cat(results, -1)), offsets)
         y = y[torch.argsort(order)].reshape(*top_k_index.shape, y.shape[-1])
-        # Multiplying an unused slot by zero would not do, since its weight or its gradient may not be finite.
-        shares = top_k_weights.where((top_k_index >= 0) & (top_k_index < self.num_experts), 0)
-        return (y * shares[..., None]).sum(-2).to(hidden_states.dtype)
+        # An unused slot is masked and not multiplied by zero, because its weight or gradient may not be finite.
+        weights = top_k_weights.where((top_k_index >= 0) & (top_k_index < self.num_experts), 0)
+        return (y * weights[..., None]).sum(-2).to(hidden_states.dtype)

@@ -14,12 +14,14 @@ from narrowfloat.torch.nn.packed_weight import PackedWeight, as_weight, under_au
 
 
 class Linear(nn.Module):
-    """`x @ weight.T + bias`, where the weight [out, in] is never expanded. `x` and the bias get gradients.
+    """A linear layer, `x @ weight.T + bias`, whose weight stays packed. Only `x` and the bias get gradients.
 
     Args:
-        activations: allows `x` to be rounded first, as in `nf.linear`.
-        dtype: what `weight.dtype` reports; by default the bias's. The result has the dtype of `x`.
-        is_conv1d: whether it stands for GPT-2's Conv1D, whose weight is stored the other way round in files.
+        weight: the quantized weight [out, in]. Pass another module's `PackedWeight` to tie the two.
+        bias: the bias [out]. A parameter is shared, and any other tensor is copied.
+        activations: the scheme, or "int8", to which `x` may be rounded before the matmul, as in `nf.linear`.
+        dtype: what `weight.dtype` reports. The default is the bias's. The output always has the dtype of `x`.
+        is_conv1d: whether the layer replaces GPT-2's Conv1D, whose weight checkpoints store transposed.
     """
 
     def __init__(
@@ -48,14 +50,14 @@ class Linear(nn.Module):
     def from_module(
         cls, module: nn.Module, scheme: str | Scheme, *, activations: str | Scheme | None = None, **options: Any
     ) -> Self:
-        """From an `nn.Linear` or transformers' Conv1D, with which it shares the bias. `options` go to `nf.quantize`."""
+        """Quantizes an `nn.Linear` or a transformers Conv1D, and shares its bias. `options` go to `nf.quantize`."""
         if not (isinstance(module, nn.Linear) or is_conv1d(module)):
             raise InvalidTypeError(f"Linear.from_module: the module is a {type(module).__name__}", "pass an nn.Linear")
         weight = quantize(module.weight.T if is_conv1d(module) else module.weight, scheme, **options)
         return cls(weight, module.bias, activations=activations, dtype=module.weight.dtype, is_conv1d=is_conv1d(module))
 
     def forward(self, input: Tensor) -> Tensor:
-        x, bias = under_autocast(input, self._parameters["bias"])  # an attribute of a module takes a microsecond
+        x, bias = under_autocast(input, self._parameters["bias"])  # `Module.__getattr__` would take a microsecond
         return linear(x, self._modules["weight"].value, bias, activations=self.activations)
 
     def extra_repr(self) -> str:
@@ -64,7 +66,13 @@ class Linear(nn.Module):
 
 
 class Embedding(nn.Module):
-    """Looks up rows of a packed matrix, and gives them in `dtype`. It may share its weight with a `Linear`."""
+    """An embedding whose table stays packed. A lookup dequantizes only the selected rows.
+
+    Args:
+        weight: the quantized table, blocked along its rows. Pass a `Linear`'s `PackedWeight` to tie the two.
+        padding_idx: is stored for code that reads it, and does not change a lookup.
+        dtype: the dtype of the output.
+    """
 
     def __init__(
         self, weight: Quantized | PackedWeight, *, padding_idx: int | None = None, dtype: torch.dtype | None = None
@@ -89,13 +97,13 @@ def check_activations(operation: str, activations: str | Scheme | None) -> None:
         parse_scheme(operation, activations)
 
 
-def as_bias(owner: str, bias: Tensor | None, weight: PackedWeight) -> nn.Parameter | None:
-    """A parameter is shared, which ties it. Any other tensor is copied, so that training and loading leave it alone."""
+def as_bias(operation: str, bias: Tensor | None, weight: PackedWeight) -> nn.Parameter | None:
+    """Returns a parameter as it is. Any other tensor is copied, so that training and loading do not change it."""
     if bias is None:
         return None
     if not isinstance(bias, Tensor) or not bias.is_floating_point() or bias.shape != weight.shape[:-1]:
         found = f"{bias.dtype} {tuple(bias.shape)}" if isinstance(bias, Tensor) else f"a {type(bias).__name__}"
         raise InvalidValueError(
-            f"{owner}: the bias is {found}", f"pass a float tensor of shape {tuple(weight.shape[:-1])}"
+            f"{operation}: the bias is {found}", f"pass a float tensor of shape {tuple(weight.shape[:-1])}"
         )
     return bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias.detach().clone())

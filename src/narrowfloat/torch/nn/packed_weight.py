@@ -1,4 +1,4 @@
-"""A `Quantized` as a module's state."""
+"""`PackedWeight`: holds a `Quantized` in a module's buffers."""
 
 import math
 from collections.abc import Callable
@@ -26,14 +26,20 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 class PackedWeight(TensorLike):
-    """The `weight` of a packed module. Modules that are tied share one.
+    """The `weight` of a packed module. Tied modules share one.
 
-    Its buffers are all integers, so `.to(device)` moves them and no change of dtype touches them. A model's
-    code may read it as a tensor, which expands it for that moment. It never writes to memory that it shares.
+    Its buffers are all integers, so `.to(device)` moves them and a change of dtype leaves them alone. A model's code
+    may read it like a tensor, which dequantizes it temporarily. It copies shared memory before it writes to it.
+
+    Args:
+        value: a matrix or a stack of matrices, quantized along one of its last two axes and without a transform.
+        dtype: the dtype that the model computes in.
 
     Attributes:
-        elements, scales, tensor_scale: the bits of the parts of `value`, row-major.
-        format: the scheme and the axis as text, so that `load_state_dict` can refuse the bytes of another.
+        elements: the packed codes of `value`, row-major.
+        scales: the bits of its block scales, row-major.
+        tensor_scale: the bits of its tensor scale, or None.
+        format: the scheme and the axis as text, so that `load_state_dict` can refuse another scheme's bytes.
     """
 
     requires_grad, grad = False, None
@@ -43,7 +49,7 @@ class PackedWeight(TensorLike):
         super().__init__()
         if not isinstance(value, Quantized):
             raise InvalidTypeError(
-                f"PackedWeight: the weight is a {type(value).__name__}", "pass what nf.quantize gives"
+                f"PackedWeight: the weight is a {type(value).__name__}", "pass the result of nf.quantize"
             )
         if value.ndim < 2 or value.axis < -2 or value.transform:
             raise InvalidValueError(
@@ -57,35 +63,35 @@ class PackedWeight(TensorLike):
         self.register_buffer("tensor_scale", None if value.tensor_scale is None else _bits(value.tensor_scale))
         self.register_buffer("format", torch.tensor(list(self._format()), dtype=torch.uint8, device=value.device))
         self.register_buffer("_like", torch.empty(0, dtype=dtype, device=value.device), persistent=False)
-        self._known: tuple[tuple[int, ...], Quantized] | None = None
+        self._cache: tuple[tuple[int, ...], Quantized] | None = None
 
     @property
     def value(self) -> Quantized:
-        """It views the buffers. It is the same object until they move, since products remember what they have seen."""
+        """The `Quantized` that views the buffers. It stays the same object until they move, so launches stay cached."""
         if torch.compiler.is_compiling():
             return self._view(self.elements, self.scales, self.tensor_scale)
         buffers = self._buffers
         elements, scales, t = buffers["elements"], buffers["scales"], buffers["tensor_scale"]
-        if type(elements) is not Tensor or elements.is_meta:  # a tracer's stand-in has no address
+        if type(elements) is not Tensor or elements.is_meta:  # a fake tensor has no address
             return self._view(elements, scales, t)
         try:
             addresses = elements.data_ptr(), scales.data_ptr(), 0 if t is None else t.data_ptr()
-        except RuntimeError:  # nor has a buffer that `torch.func` has wrapped
+        except RuntimeError:  # a buffer that `torch.func` has wrapped has none either
             return self._view(elements, scales, t)
-        if (known := self._known) is None or known[0] != addresses:
-            self._known = known = addresses, self._lasting_view()
-        return known[1]
+        if (cache := self._cache) is None or cache[0] != addresses:
+            self._cache = cache = addresses, self._cacheable_view()
+        return cache[1]
 
-    def _lasting_view(self) -> Quantized:
-        """A view that carries nothing of the mode or transform in which it was made."""
+    def _cacheable_view(self) -> Quantized:
+        """Returns a view that stays valid after the current inference mode or `torch.func` transform has ended."""
         if torch_mode("PackedWeight", self.elements) == "transformed":
-            return without_transforms(self._lasting_view)
-        with torch.inference_mode(False):  # or it could not be used in training afterwards
+            return without_transforms(self._cacheable_view)
+        with torch.inference_mode(False):  # an inference tensor could not be used in training
             return self._view(self.elements.detach(), self.scales.detach(), self.tensor_scale)
 
     @property
     def dtype(self) -> torch.dtype:
-        """The one that the model computes in. It follows `.to(dtype)`, as an ordinary weight's would."""
+        """The dtype that the model computes in. It follows `.to(dtype)`, as an ordinary weight's would."""
         return self._like.dtype
 
     @property
@@ -109,11 +115,11 @@ class PackedWeight(TensorLike):
         return len(self.shape)
 
     def dequantize(self) -> Tensor:
-        """The values, in `dtype`."""
+        """Returns the weight's values as a tensor of `dtype`."""
         return dequantize(self.value, self.dtype)
 
     def rows(self, index: Tensor) -> Tensor:
-        """`dequantize()[index]`. Of a matrix that is blocked along its rows, it expands only those."""
+        """Returns `dequantize()[index]`. If the matrix is blocked along its rows, only those rows are dequantized."""
         is_batched = torch_mode("Embedding", index) == "transformed" and torch_internals.is_batched(index)
         if is_batched or (self.ndim, self.axis) != (2, -1):
             return self.dequantize()[index]
@@ -125,18 +131,18 @@ class PackedWeight(TensorLike):
         return values.reshape(*index.shape, self.shape[1])
 
     def mul_(self, factor: float) -> Self:
-        """Multiplies the scales by a positive number. It is refused if they cannot hold the result."""
+        """Multiplies the weight by a positive number through its scales. Raises if they cannot hold the result."""
         self._rescale("mul_", factor, 1)
         return self
 
     def div_(self, divisor: float) -> Self:
-        """Divides the scales, as `mul_` multiplies them."""
+        """Divides the weight by a positive number through its scales. Raises if they cannot hold the result."""
         self._rescale("div_", divisor, -1)
         return self
 
     __imul__, __itruediv__ = mul_, div_
 
-    @torch._disable_dynamo
+    @torch_internals.disable_dynamo
     def _rescale(self, operation: str, number: float, power: int) -> None:
         if not isinstance(number, int | float) or not 0 < number < math.inf:
             refuse_write(operation)
@@ -150,7 +156,7 @@ class PackedWeight(TensorLike):
                 name, part = "scales", cast(dequantize(old.scales) * factor, old.scales.dtype)
             else:
                 name, part = "scales", old.scales * factor
-            # The values decide, since the scale of a block of zeros may be the lowest already.
+            # Values are compared and not scales, because a block of zeros may already have the lowest scale.
             found, wanted = dequantize(assemble(old, **{name: part})), dequantize(old).mul_(factor)
             if not torch.allclose(found, wanted, rtol=2**-20, atol=0, equal_nan=True):
                 raise InvalidValueError(
@@ -158,19 +164,18 @@ class PackedWeight(TensorLike):
                     "changing its values",
                     "exclude its module from quantizing, or use a scheme with float32 scales",
                 )
-            del old  # or `_own` would take it for a caller's view
-            self._own(name).copy_(_bits(part))
+            del old  # otherwise `_writable` would count it as a caller's view
+            self._writable(name).copy_(_bits(part))
 
-    def _own(self, name: str) -> Tensor:
-        """The buffer, ready to be written to.
+    def _writable(self, name: str) -> Tensor:
+        """Returns the buffer, ready to be written to.
 
         It is replaced by a copy if a `Quantized`, another module or a mapped file has the same memory. Otherwise it
-        stays where it is, since a CUDA graph may be reading it there.
+        stays where it is, because a CUDA graph may be reading it there.
         """
-        self._known, buffer = None, self._buffers[name]
-        storage = buffer.untyped_storage()
-        is_viewed = torch._C._storage_Use_Count(storage._cdata) > 2  # `buffer` and `storage` count
-        if is_viewed or not storage.resizable() or buffer.is_inference():
+        self._cache, buffer = None, self._buffers[name]
+        is_borrowed = not buffer.untyped_storage().resizable()
+        if torch_internals.is_storage_shared(buffer) or is_borrowed or buffer.is_inference():
             with torch.inference_mode(False):
                 self._buffers[name] = buffer.clone()
         return self._buffers[name]
@@ -197,7 +202,7 @@ class PackedWeight(TensorLike):
             result = function(tensor)  # `Module.type` converts even integers
             return result if tensor.is_floating_point() or result.dtype == tensor.dtype else tensor.to(result.device)
 
-        self._known = None
+        self._cache = None
         super()._apply(keeping_bits, recurse)
         return self
 
@@ -206,7 +211,7 @@ class PackedWeight(TensorLike):
         super()._save_to_state_dict(*arguments)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Loading converts by value, so anything but the same integers is refused."""
+        """Refuses another format or another dtype, because torch would convert the bits by value."""
         errors, found = rest[-1], state_dict.get(f"{prefix}format")
         if found is not None and not found.is_meta and (text := bytes(found.byte().tolist())) != self._format():
             errors.append(
@@ -217,21 +222,21 @@ class PackedWeight(TensorLike):
             if buffer is not None and (given := state_dict.get(prefix + name, buffer)).dtype != buffer.dtype:
                 errors.append(f"{prefix}{name} holds bits as {buffer.dtype}, but the state has {given.dtype}")
                 return
-        self._known = None
+        self._cache = None
         names = [name for name, buffer in self._buffers.items() if buffer is not None and prefix + name in state_dict]
         is_assigned = rest[0].get("assign_to_params_buffers", False)
         for name in () if is_assigned else names:
-            self._own(name)
+            self._writable(name)
         super()._load_from_state_dict(state_dict, prefix, *rest)
-        for name in names if is_assigned else ():  # a view of its own, so that `_own` sees the caller's tensor
+        for name in names if is_assigned else ():  # a separate view lets `_writable` notice the caller's tensor
             self._buffers[name] = self._buffers[name].detach()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_known": None}
+        return {**super().__getstate__(), "_cache": None}
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        """For a model that reaches past a module to its weight."""
+        """Handles torch functions that a model's code calls on the weight itself."""
         keywords = keywords or {}
         if function is nn.functional.linear and len(arguments) > 1 and isinstance(arguments[0], Tensor):
             x, weight, bias = (*arguments, keywords.get("bias"))[:3]
@@ -249,7 +254,7 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 
 def under_autocast(x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """The operands as `F.linear` would have them."""
+    """Casts the operands as autocast would for `F.linear`."""
     if (dtype := autocast_dtype(x)) is None:
         return x, bias
     return x.to(dtype), None if bias is None else bias.to(dtype)
@@ -264,7 +269,7 @@ def view_bits(
     axis: int,
     transform: Hadamard | None = None,
 ) -> Quantized:
-    """The `Quantized` whose parts, packed and row-major, have the bits of these tensors. Nothing is checked."""
+    """Returns a `Quantized` that views these packed, row-major tensors. Nothing is checked."""
     if scales.dtype == torch.uint8:
         scales = Array(scales, scheme.scale, tuple(scales.shape), framework="torch")
     else:
@@ -280,10 +285,12 @@ def view_bits(
     )
 
 
-def as_weight(weight: Quantized | PackedWeight, ndim: int, owner: str, dtype: torch.dtype | None) -> PackedWeight:
+def as_weight(weight: Quantized | PackedWeight, ndim: int, operation: str, dtype: torch.dtype | None) -> PackedWeight:
     packed = weight if isinstance(weight, PackedWeight) else PackedWeight(weight, dtype)
     if packed.ndim != ndim:
-        raise InvalidValueError(f"{owner}: the weight has the shape {tuple(packed.shape)}", f"pass one of {ndim} axes")
+        raise InvalidValueError(
+            f"{operation}: the weight has the shape {tuple(packed.shape)}", f"pass one with {ndim} axes"
+        )
     return packed
 
 

@@ -1,6 +1,6 @@
 """Lets a model's code use a packed weight as it would a tensor.
 
-A read expands the weight for that moment. A write would reach only that temporary, so it is refused.
+A read dequantizes the weight into a temporary. A write would change only that temporary, so it is refused.
 """
 
 import operator
@@ -13,13 +13,13 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from narrowfloat import torch_internals
 from narrowfloat.errors import InvalidTypeError
+from narrowfloat.torch_internals import disable_dynamo, shares_memory, tree_map_only
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
-_ADDRESSES = ("data_ptr", "const_data_ptr", "storage", "untyped_storage")  # a temporary's would be left dangling
+_ADDRESSES = ("data_ptr", "const_data_ptr", "storage", "untyped_storage")  # a temporary's address would dangle
 
 
 def refuse_write(operation: str) -> NoReturn:
@@ -30,11 +30,11 @@ def refuse_write(operation: str) -> NoReturn:
 
 
 class ReadOnlyTensor(Tensor):
-    """A packed weight's values, or a view of them. What is computed from it is an ordinary tensor."""
+    """A packed weight's dequantized values, or a view of them. Results computed from it are ordinary tensors."""
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        if function in torch.overrides.get_default_nowrap_functions():  # such as `_base`, which must end somewhere
+        if function in torch.overrides.get_default_nowrap_functions():  # wrapping `_base` would make an endless chain
             return super().__torch_function__(function, types, arguments, keywords)
         return call_read_only(function, arguments, keywords or {})
 
@@ -45,29 +45,29 @@ class ReadOnlyTensor(Tensor):
         return self.clone().__reduce_ex__(protocol)
 
 
-@torch._disable_dynamo  # a compiled graph would not notice the write
+@disable_dynamo  # a compiled graph would not notice the write
 def call_read_only(function: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
     """Calls `function` with the values of each packed weight, and raises if it writes to them."""
     name = getattr(function, "__name__", str(function))
     if name == "__set__":
         refuse_write(f"setting .{function.__self__.__name__}")  # type: ignore[attr-defined]
-    guarded = [each for each in tree_leaves((arguments, keywords)) if isinstance(each, ReadOnlyTensor)]
+    guarded: list[Tensor] = []
+    tree_map_only(ReadOnlyTensor, guarded.append, (arguments, keywords))
 
-    def expand(weight: TensorLike) -> Tensor:
+    def dequantize(weight: TensorLike) -> Tensor:
         with torch.inference_mode(False):  # torch counts no writes to an inference tensor
             guarded.append(weight._as_tensor())
         return guarded[-1]
 
     def protect(result: Tensor) -> Tensor:
-        memory = torch_internals.wrapper_chain(result)[-1]
-        is_view = any(torch._C._is_alias_of(memory, torch_internals.wrapper_chain(each)[-1]) for each in guarded)
+        is_view = any(shares_memory(result, each) for each in guarded)
         return result.as_subclass(ReadOnlyTensor) if is_view and type(result) is Tensor else result
 
-    arguments, keywords = tree_map_only(TensorLike, expand, (arguments, keywords))
-    with torch._C.DisableTorchFunctionSubclass():
-        versions = [each._version for each in guarded]
+    arguments, keywords = tree_map_only(TensorLike, dequantize, (arguments, keywords))
+    with torch_internals.subclass_overrides_disabled():
+        versions = torch_internals.versions(guarded)
         result = function(*arguments, **keywords)
-        if versions != [each._version for each in guarded]:
+        if versions != torch_internals.versions(guarded):
             refuse_write(name)
         if isinstance(result, np.ndarray):
             result.flags.writeable = False
@@ -75,7 +75,7 @@ def call_read_only(function: Callable[..., Any], arguments: Sequence[Any], keywo
 
 
 class TensorLike(nn.Module):
-    """A module that has a tensor's methods and operators, which act on what `_as_tensor` gives."""
+    """A module that has a tensor's methods and operators, which act on the result of `_as_tensor`."""
 
     shape: torch.Size
 
@@ -95,7 +95,7 @@ class TensorLike(nn.Module):
         return int(self.shape[0])
 
     def __bool__(self) -> bool:
-        return True  # as any module is
+        return True  # like any other module, whatever its length
 
     def __iter__(self) -> Any:
         return iter(self.data)
@@ -126,7 +126,7 @@ def _view(name: str) -> property:
 
 
 def _arithmetic(apply: Callable[[Any, Any], Any], is_reflected: bool) -> Callable[..., Any]:
-    """Its result is new memory, so it needs no guard, and `torch.compile` traces it."""
+    """Returns an operator. Its result is new memory, so it needs no write guard and `torch.compile` can trace it."""
 
     def method(self: TensorLike, other: Any) -> Any:
         other = other._as_tensor() if isinstance(other, TensorLike) else other
@@ -136,18 +136,18 @@ def _arithmetic(apply: Callable[[Any, Any], Any], is_reflected: bool) -> Callabl
 
 
 def _conversion(name: str) -> Callable[..., Any]:
-    """Modules and tensors both have this method. A module's changes the module, and a tensor's gives a new tensor."""
+    """Returns a method such as `to`, which acts as a tensor's inside a forward pass and as a module's elsewhere."""
 
     def method(self: TensorLike, *arguments: Any, **keywords: Any) -> Any:
         if _is_inside_forward() or (name == "type" and not (arguments or keywords)):
             return call_read_only(getattr(Tensor, name), (self, *arguments), keywords)
         return getattr(nn.Module, name)(self, *arguments, **keywords)
 
-    return torch._disable_dynamo(method)  # type: ignore[no-any-return]
+    return disable_dynamo(method)
 
 
 def _is_inside_forward() -> bool:
-    """Whether the caller is a model's own code, which takes its weights for tensors."""
+    """Returns whether the caller is a model's own code, which assumes that its weights are tensors."""
     return any(frame.f_code.co_name in ("forward", "_call_impl") for frame, _ in traceback.walk_stack(sys._getframe()))
 
 

@@ -16,7 +16,7 @@ from narrowfloat.formats.transforms import Hadamard
 from narrowfloat.ops.gemm import linear
 from narrowfloat.ops.quantize import quantize, quantize_both
 from narrowfloat.torch.nn.packed_weight import autocast_dtype, view_bits
-from narrowfloat.torch_internals import run_eagerly, torch_mode
+from narrowfloat.torch_internals import are_transforms_active, run_eagerly, torch_mode
 
 
 class _GemmConfig(NamedTuple):
@@ -156,11 +156,11 @@ def parse_training_scheme(operation: str, scheme: str | Scheme) -> str:
 
 def _refuse_transforms(*operands: Tensor | None) -> None:
     """The quantization of tangents and of vmap's batches is not defined."""
-    if torch._C._are_functorch_transforms_active() or any(
+    if are_transforms_active() or any(
         each is not None and torch.autograd.forward_ad.unpack_dual(each).tangent is not None for each in operands
     ):
         raise InvalidTypeError(
-            "TrainingLinear: it does not run under torch.func, torch.vmap or forward-mode AD",
+            "TrainingLinear: the layer does not run under torch.func, torch.vmap or forward-mode AD",
             "use backward() or torch.autograd.grad, or exclude the layer from convert_for_training",
         )
 

@@ -1,4 +1,4 @@
-"""Adapters on packed weights, against stock PEFT on the same weights expanded."""
+"""Adapters on packed weights, against stock PEFT on the same weights dequantized."""
 
 import copy
 import sys

@@ -1,4 +1,4 @@
-"""`from_pretrained`, against stock transformers on the same checkpoint expanded."""
+"""`from_pretrained`, against stock transformers on the same checkpoint dequantized."""
 
 import copy
 import pickle
@@ -151,7 +151,7 @@ def test_the_base_models_prefix_is_added_and_removed(tmp_path):
 
 
 @pytest.mark.parametrize("scheme", ["nvfp4", "fp8_row"])
-def test_no_dtype_touches_a_scale_and_generating_expands_nothing(tmp_path, scheme):
+def test_no_dtype_touches_a_scale_and_generating_dequantizes_nothing(tmp_path, scheme):
     source = quantized(tmp_path, scheme=scheme, dialect="modelopt", changes={"dtype": torch.float16})
     model = nft.from_pretrained(source, dtype="bfloat16", attn_implementation="eager", use_cache=False)
     assert (model.dtype, model.config._attn_implementation, model.config.use_cache) == (torch.bfloat16, "eager", False)
@@ -270,7 +270,7 @@ print(max(*seen, anonymous()) - seen[0])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_the_expanded_model_is_never_held(tmp_path):
+def test_the_dequantized_model_is_never_held(tmp_path):
     small = plain(tmp_path / "small", "qwen3_moe")
     sizes = {"hidden_size": 512, "moe_intermediate_size": 512, "num_experts": 8, "num_hidden_layers": 8}
     large = plain(tmp_path, "qwen3_moe", torch.bfloat16, **sizes)

@@ -38,7 +38,7 @@ def test_quantizes_to_the_bytes_of_the_cpu(tmp_path, kind):
     assert stored(tmp_path / "saved") == stored(source)
 
 
-def test_the_device_never_holds_the_expanded_model(tmp_path):
+def test_the_device_never_holds_the_dequantized_model(tmp_path):
     source = plain(tmp_path, "llama", torch.bfloat16, hidden_size=512, intermediate_size=1024, num_hidden_layers=12)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

@@ -1,4 +1,4 @@
-"""`add_lora`: PEFT's LoRA on top of packed weights."""
+"""`add_lora`: adds PEFT's LoRA adapters on top of packed weights."""
 
 import copy
 import glob
@@ -15,22 +15,25 @@ from torch import nn
 from narrowfloat.architectures.roles import Role, role_by_name
 from narrowfloat.checkpoints.sources import hub_names
 from narrowfloat.errors import CheckpointError, InvalidTypeError, InvalidValueError, require
+from narrowfloat.torch.integrations.peft import internals
 from narrowfloat.torch.nn.experts import Experts
 from narrowfloat.torch.nn.modules import Linear, is_conv1d
 from narrowfloat.torch.nn.packed_weight import PackedWeight
+from narrowfloat.torch_internals import child_modules
 
 _CONFIG_FILE, _WEIGHT_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def add_lora(model: nn.Module, adapter: Any = None, **options: Any) -> Any:
-    """Freezes `model`, puts trainable adapters in it, and returns the `peft.PeftModel` around it.
+    """Freezes `model`, adds trainable LoRA adapters to it, and returns the `peft.PeftModel` that wraps it.
 
     If anything is refused, the model is unchanged.
 
     Args:
-        adapter: a `peft.LoraConfig`, or the folder or hub name of a saved adapter. A model beside it is ignored.
-        options: the keywords of `peft.LoraConfig`, instead. By default, and with "all-linear", the targets are all
-            linear layers, packed or not, except output heads, routers and experts.
+        model: a torch module, packed or not, that has no adapter yet.
+        adapter: a `peft.LoraConfig`, or the folder or hub id of a saved adapter. A model in that folder is ignored.
+        **options: the keywords of `peft.LoraConfig`, in place of `adapter`. By default, and with "all-linear", the
+            targets are all linear layers except output heads, routers and experts.
     """
     peft = require("peft", "add_lora", extra="lora")
     from narrowfloat.torch.integrations.peft import layer
@@ -46,21 +49,23 @@ def add_lora(model: nn.Module, adapter: Any = None, **options: Any) -> Any:
         config.target_modules = _linear_layers(model)
     if any(getattr(module, "is_conv1d", False) for module in model.modules()):
         config.fan_in_fan_out = True  # as PEFT records for Conv1D
-    config._register_custom_module(layer.WRAPPERS)
+    internals.register_layers(config, layer.WRAPPERS)
 
     with _undone_on_failure(model):
         with _as_peft_expects(model):
-            tuned = peft.get_peft_model(model, config)
+            peft_model = peft.get_peft_model(model, config)
         layer.check_config(config)  # PEFT turns targets that name experts into target_parameters
         _check_attached(peft, model)
         if folder:
-            _load(peft, tuned, folder)
+            _load(peft, peft_model, folder)
     if any(isinstance(module, Experts) for module in model.modules()):
-        # In the expanded model, PEFT would take a short name such as gate_proj to mean the experts too.
-        config.target_modules = set(tuned.targeted_module_names)
+        # In the dequantized model, PEFT would take a short name such as gate_proj to mean the experts too.
+        config.target_modules = set(peft_model.targeted_module_names)
     if any(isinstance(module, layer.PackedLora) for module in model.modules()):
-        tuned.base_model._check_merge_allowed = layer.refuse_merge  # before it merges any ordinary layer
-    return tuned.train(model.training)
+        internals.set_merge_check(
+            peft_model, layer.refuse_merge
+        )  # otherwise PEFT would merge the unpacked layers first
+    return peft_model.train(model.training)
 
 
 def _find_folder(adapter: str | os.PathLike[str]) -> Path:
@@ -112,43 +117,47 @@ def _linear_layers(model: nn.Module) -> set[str]:
         if not isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear)  # attention never calls it
     )
     if not (names := {name for name in linear if name and role_by_name(name) not in (Role.HEAD, Role.ROUTER)}):
-        raise InvalidValueError("add_lora: the model has no linear layer but heads and routers", "pass target_modules")
+        raise InvalidValueError(
+            "add_lora: the model has no linear layers except heads and routers", "pass target_modules"
+        )
     return names
 
 
-class _Recognized(Linear, nn.Linear):
-    pass
+class _DisguisedLinear(Linear, nn.Linear):
+    """A packed `Linear` that passes PEFT's `isinstance` checks."""
 
 
 @contextmanager
 def _as_peft_expects(model: nn.Module) -> Iterator[None]:
-    """In a mixture of experts, PEFT drops any target with a name like gate_proj that is not an `nn.Linear`.
+    """Temporarily makes packed layers instances of `nn.Linear`, and gives the model a parameter if it has none.
 
-    It also asks the first parameter for the device, and a packed model may have none.
+    In a mixture of experts, PEFT drops any target with a name like gate_proj that is not an `nn.Linear`. It also asks
+    the first parameter for the device.
     """
     packed = [module for module in model.modules() if type(module) is Linear]
     for module in packed:
-        module.__class__ = _Recognized
-    if packed and next(model.parameters(), None) is None:
+        module.__class__ = _DisguisedLinear
+    if needs_parameter := packed and next(model.parameters(), None) is None:
         model._placeholder = nn.Parameter(torch.empty(0, device=packed[0].weight.device))
     try:
         yield
     finally:
-        model._parameters.pop("_placeholder", None)
+        if needs_parameter:
+            del model._placeholder
         for module in model.modules():
-            if type(module) is _Recognized:
+            if type(module) is _DisguisedLinear:
                 module.__class__ = Linear
 
 
 @contextmanager
 def _undone_on_failure(model: nn.Module) -> Iterator[None]:
-    children = {module: dict(module._modules) for module in model.modules()}
+    children = {module: dict(child_modules(module)) for module in model.modules()}
     trainable = {parameter: parameter.requires_grad for parameter in model.parameters()}
     try:
         yield
     except BaseException:
         for module, before in children.items():
-            module._modules.update(before)
+            child_modules(module).update(before)
         for parameter, flag in trainable.items():
             parameter.requires_grad_(flag)
         vars(model).pop("peft_config", None)
@@ -172,17 +181,17 @@ def _check_attached(peft: Any, model: nn.Module) -> None:
             )
 
 
-def _load(peft: Any, tuned: Any, folder: Path) -> None:
+def _load(peft: Any, peft_model: Any, folder: Path) -> None:
     from safetensors import SafetensorError
 
-    # An adapter may also hold the model's own biases and embeddings, which PEFT overwrites before it finds a misfit.
+    # An adapter may also hold the model's own biases and embeddings, which PEFT overwrites before it finds a mismatch.
     overwritten = {}
     try:
         saved = {name.replace(".base_layer", "") for name in peft.load_peft_weights(str(folder), device="cpu")}
-        for name, parameter in tuned.named_parameters():
+        for name, parameter in peft_model.named_parameters():
             if name.replace(".base_layer", "") in saved:
                 overwritten[parameter] = parameter.detach().to("cpu", copy=True)
-        tuned.load_adapter(str(folder), "default", is_trainable=True, strict_adapter_check="error")
+        peft_model.load_adapter(str(folder), "default", is_trainable=True, strict_adapter_check="error")
     except (RuntimeError, SafetensorError) as error:
         for parameter, values in overwritten.items():
             parameter.detach().copy_(values)

@@ -1,4 +1,4 @@
-"""What PEFT wraps a packed module in. Importing this imports PEFT."""
+"""The LoRA layer for a packed `Linear`, and the settings that it supports. Importing this module imports PEFT."""
 
 from dataclasses import fields
 from typing import Any, NoReturn
@@ -19,7 +19,7 @@ _SUPPORTED = {
     *("r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern"),
     *("inference_mode", "fan_in_fan_out", "runtime_config", "ensure_weight_tying"),
 }
-_INITIALIZATIONS = (True, False, "gaussian", "orthogonal")  # those that neither read nor change the base weight
+_INITIALIZATIONS = (True, False, "gaussian", "orthogonal")  # these neither read nor change the base weight
 
 
 def check_config(config: LoraConfig) -> None:
@@ -34,9 +34,9 @@ def check_config(config: LoraConfig) -> None:
             f"add_lora: init_lora_weights={config.init_lora_weights!r} is not supported on packed weights",
             f"choose from {', '.join(map(repr, _INITIALIZATIONS))}",
         )
-    plain = LoraConfig(init_lora_weights=config.init_lora_weights)
+    defaults = LoraConfig(init_lora_weights=config.init_lora_weights)
     for name in (field.name for field in fields(config) if field.name not in _SUPPORTED):
-        if (value := getattr(config, name)) and value != getattr(plain, name):
+        if (value := getattr(config, name)) and value != getattr(defaults, name):
             raise InvalidValueError(f"add_lora: {name}={value!r} is not supported on packed weights", "leave it out")
 
 
@@ -45,10 +45,10 @@ def refuse_merge(*_: Any, **__: Any) -> NoReturn:
 
 
 class PackedLora(lora.Linear):
-    """PEFT's own layer, which calls the packed `Linear` and never needs its weight until it merges."""
+    """PEFT's LoRA layer around a packed `Linear`. Only merging would need the weight, and that is refused."""
 
     def update_layer(self, *arguments: Any, config: LoraConfig, **keywords: Any) -> None:
-        check_config(config)  # PEFT's add_adapter and load_adapter come here directly
+        check_config(config)  # PEFT's add_adapter and load_adapter bypass add_lora
         super().update_layer(*arguments, config=config, **keywords)
 
     merge = refuse_merge

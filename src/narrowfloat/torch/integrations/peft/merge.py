@@ -1,4 +1,4 @@
-"""`merge_lora`: rounds a trained adapter into the weights."""
+"""`merge_lora`: adds a trained adapter to the weights, and requantizes them."""
 
 import copy
 import hashlib
@@ -18,11 +18,13 @@ from narrowfloat.ops.cast import cast
 from narrowfloat.ops.dequantize import dequantize
 from narrowfloat.ops.quantize import quantize, tensor_scale
 from narrowfloat.recipes import default_scale_rule
+from narrowfloat.torch.integrations.peft import internals
 from narrowfloat.torch.nn.modules import Linear
 from narrowfloat.torch.nn.packed_weight import PackedWeight
+from narrowfloat.torch_internals import child_modules
 
-# The share of a layer's update that clipping may take before the scales grow. Larger scales round every value of their
-# blocks again, which costs far more than the few percent that clipping takes from an ordinary update.
+# The fraction of a layer's update that may be lost to clipping before its scales grow. A larger scale rounds every
+# value of its block again, which costs far more than the few percent that an ordinary update loses to clipping.
 _MAX_CLIPPED = 0.2
 _HALF_DTYPES = (torch.bfloat16, torch.float16)
 
@@ -33,12 +35,13 @@ class _MergedWeights:
 
     Attributes:
         packed: the replacement for each packed weight that changes.
-        ordinary: the new values of 16-bit parameters, by name.
-        kept, wanted: the inner products of the update with the weights' change, and with itself.
+        unpacked: the new values of 16-bit parameters, by name.
+        kept: the inner product of the update and the weights' actual change.
+        wanted: the update's squared norm, which `kept` would equal without rounding.
     """
 
     packed: dict[nn.Module, PackedWeight] = field(default_factory=dict)
-    ordinary: dict[str, Tensor] = field(default_factory=dict)
+    unpacked: dict[str, Tensor] = field(default_factory=dict)
     kept: float = 0.0
     wanted: float = 0.0
 
@@ -55,11 +58,11 @@ def merge_lora(model: nn.Module, *, rounding: str | None = None, seed: int | Non
     unchanged.
 
     Args:
-        model: what `add_lora` returned. It is used up.
+        model: the `peft.PeftModel` that `add_lora` returned. It cannot be used afterwards.
         rounding: "stochastic" keeps the update on average, and adds noise. "nearest_even" loses any change below half a
-            step. By default it is stochastic, and a merge that would keep less than half of the update is refused. With
-            a rounding named, such a merge is carried out with a warning.
-        seed: for stochastic rounding; 0 by default. Each layer derives its own from it.
+            quantization step. The default is stochastic. A merge that keeps less than half of the update is refused by
+            default, and only warned about if `rounding` is given.
+        seed: the seed for stochastic rounding, from which each layer derives its own. The default is 0.
     """
     peft = require("peft", "merge_lora", extra="lora")
     if not isinstance(model, peft.PeftModel) or not isinstance(model.base_model, peft.LoraModel):
@@ -67,23 +70,23 @@ def merge_lora(model: nn.Module, *, rounding: str | None = None, seed: int | Non
     seed = _choose_seed(rounding, seed)
     base = model.get_base_model()
     adapted = {name: each for name, each in base.named_modules() if isinstance(each, peft.tuners.lora.LoraLayer)}
-    _check(base, adapted)
+    _check_mergeable(base, adapted)
 
     with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         weights = _MergedWeights()
-        for group in _sharing_a_tensor_scale(base, adapted):
+        for group in _groups_by_tensor_scale(base, adapted):
             _merge_packed(group, seed, weights)
         for name, layer in adapted.items():
             is_nested = name.rpartition(".base_layer.")[0] in adapted  # PEFT merges it with its attention layer
             if not (isinstance(layer.get_base_layer(), Linear) or layer.merged or is_nested):
-                _merge_ordinary(name, layer, seed, weights)
+                _merge_unpacked(name, layer, seed, weights)
         if weights.kept < weights.wanted / 2:
             _report_loss(max(weights.kept, 0) / weights.wanted, rounding)
         return _install(model, set(adapted.values()), weights)
 
 
 def _choose_seed(rounding: str | None, seed: int | None) -> int | None:
-    """Returns the seed for stochastic rounding. None stands for rounding to nearest, here and below."""
+    """Returns the seed for stochastic rounding. Throughout this module, a seed of None means rounding to nearest."""
     if rounding in (None, "stochastic") and (seed is None or type(seed) is int):
         return seed or 0
     if rounding == "nearest_even" and seed is None:
@@ -94,15 +97,16 @@ def _choose_seed(rounding: str | None, seed: int | None) -> int | None:
     )
 
 
-def _check(model: nn.Module, adapted: dict[str, Any]) -> None:
+def _check_mergeable(model: nn.Module, adapted: dict[str, Any]) -> None:
     if not adapted or any(layer.disable_adapters for layer in adapted.values()):
         raise InvalidValueError(
             "merge_lora: the adapter is disabled or already merged", "pass a model that is using one"
         )
-    # A base layer counts as the adapter layer around it, which may well be reached by several names.
+    # A base layer counts as the adapter layer around it, which may have several names.
     owners: dict[object, dict[nn.Module, str]] = defaultdict(dict)
     for path, module in model.named_modules(remove_duplicate=False):
-        if (weight := module._modules.get("weight", module._parameters.get("weight"))) is not None:
+        own = dict(module.named_parameters(recurse=False, remove_duplicate=False)) | child_modules(module)
+        if (weight := own.get("weight")) is not None:
             name = path.removesuffix(".base_layer")
             owners[weight].setdefault(model.get_submodule(name), name)
     for name, layer in adapted.items():
@@ -121,43 +125,43 @@ def _check_finite(name: str, weight: Tensor) -> None:
         raise InvalidValueError(f"merge_lora: the sum for {name} overflows {weight.dtype}", "keep the adapter unmerged")
 
 
-def _report_loss(share: float, rounding: str | None) -> None:
+def _report_loss(fraction: float, rounding: str | None) -> None:
     if rounding is None:
         raise InvalidValueError(
-            f"merge_lora: only {share:.0%} of the update would survive rounding, as it is tiny beside the steps of the "
-            "weights",
-            "keep the adapter unmerged, or pass rounding='stochastic' to merge it all the same",
+            f"merge_lora: only {fraction:.0%} of the update would survive rounding, because it is much smaller than "
+            "the weights' quantization steps",
+            "keep the adapter unmerged, or pass rounding='stochastic' to merge it anyway",
         )
     remedy = ", or merge with the default stochastic rounding" * (rounding != "stochastic")
     warnings.warn(
-        f"merge_lora: only {share:.0%} of the update survived rounding; reload the model and keep the adapter "
+        f"merge_lora: only {fraction:.0%} of the update survived rounding; reload the model and keep the adapter "
         f"unmerged{remedy}",
         stacklevel=4,
     )
 
 
 def _install(model: Any, layers: set[Any], weights: _MergedWeights) -> nn.Module:
-    """Puts the new weights in the model, and takes PEFT out."""
+    """Puts the new weights in the model, and removes PEFT's layers."""
     base = model.get_base_model()
     for path, module in list(base.named_modules(remove_duplicate=False)):
         if module in layers and isinstance(module.get_base_layer(), Linear):
             base.set_submodule(path, module.get_base_layer())
     for module in list(base.modules()):
-        if (old := module._modules.get("weight")) in weights.packed:
+        if isinstance(old := child_modules(module).get("weight"), PackedWeight) and old in weights.packed:
             module.weight = weights.packed[old].to(old.device).train(module.training)
-    vars(model.base_model).pop("_check_merge_allowed", None)  # only ordinary layers are left, which PEFT can merge
+    internals.set_merge_check(model, None)  # only unpacked layers are left, which PEFT can merge
     merged: nn.Module = model.merge_and_unload()
-    for name, values in weights.ordinary.items():  # PEFT has rounded these to nearest
+    for name, values in weights.unpacked.items():  # PEFT has rounded these to nearest
         merged.get_parameter(name).copy_(values)
     return merged
 
 
 def _layer_seed(seed: int | None, name: str) -> int | None:
-    """Layers of one shape would otherwise get the same noise."""
+    """Derives a seed from the layer's name, so that layers of one shape get different noise."""
     return None if seed is None else int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:8])
 
 
-def _merge_ordinary(name: str, layer: Any, seed: int | None, weights: _MergedWeights) -> None:
+def _merge_unpacked(name: str, layer: Any, seed: int | None, weights: _MergedWeights) -> None:
     """Lets PEFT merge a float32 copy of the layer, whatever its kind, and rounds the result to the layer's dtypes."""
     wide = copy.deepcopy(layer)
     for parameter in wide.parameters():
@@ -171,7 +175,7 @@ def _merge_ordinary(name: str, layer: Any, seed: int | None, weights: _MergedWei
         full_name, before, exact = f"{name}.{path}".replace(".base_layer", ""), old.cpu(), exact.cpu()
         new = exact
         if old.dtype in _HALF_DTYPES:
-            new = weights.ordinary[full_name] = _round_to_half(exact, old.dtype, _layer_seed(seed, full_name))
+            new = weights.unpacked[full_name] = _round_to_half(exact, old.dtype, _layer_seed(seed, full_name))
         _check_finite(name, new)
         weights.measure(new.to(exact.dtype) - before, exact - before)
 
@@ -187,8 +191,8 @@ def _round_to_half(x: Tensor, dtype: torch.dtype, seed: int | None) -> Tensor:
     return torch.where(noise < error / (other.float() - nearest), other, nearest)
 
 
-def _sharing_a_tensor_scale(model: nn.Module, adapted: dict[str, Any]) -> list[dict[str, Any]]:
-    """The adapted packed layers, each with its siblings that have the same tensor scale, which a server may fuse."""
+def _groups_by_tensor_scale(model: nn.Module, adapted: dict[str, Any]) -> list[dict[str, Any]]:
+    """Groups each adapted packed layer with the siblings that have an equal tensor scale, which must stay equal."""
     groups: dict[object, dict[str, Any]] = defaultdict(dict)
     for path, module in model.named_modules():
         if isinstance(module, Linear):
@@ -198,11 +202,11 @@ def _sharing_a_tensor_scale(model: nn.Module, adapted: dict[str, Any]) -> list[d
 
 
 def _merge_packed(group: dict[str, Any], seed: int | None, weights: _MergedWeights) -> None:
-    growth = max(_growth(name, layer, seed) for name, layer in group.items())
+    growth = max(_tensor_scale_growth(name, layer, seed) for name, layer in group.items())
     for name, layer in group.items():
         old, update = layer.weight.value, _update(layer)
         if growth > 1 or update.any():
-            new = _add(old, update, growth, _layer_seed(seed, name))
+            new = _requantize_sum(old, update, growth, _layer_seed(seed, name))
             weights.measure(dequantize(new) - dequantize(old), update)
             weights.packed[layer.weight] = PackedWeight(new, layer.weight.dtype).cpu()
 
@@ -218,7 +222,7 @@ def _update(layer: Any) -> Tensor:
     return total
 
 
-def _growth(name: str, layer: Any, seed: int | None) -> float:
+def _tensor_scale_growth(name: str, layer: Any, seed: int | None) -> float:
     """Returns the power of two by which the layer's tensor scale must grow.
 
     The largest sums may be clipped by half a step, unless stochastic rounding would lose much of the update that way.
@@ -235,35 +239,35 @@ def _growth(name: str, layer: Any, seed: int | None) -> float:
     return 2.0 ** max(0, math.ceil(math.log2(needed)))
 
 
-def _add(old: Quantized, update: Tensor, growth: float, seed: int | None) -> Quantized:
-    """A block keeps its scale unless a new one fits it better, since a new one rounds all its values a second time."""
+def _requantize_sum(old: Quantized, update: Tensor, growth: float, seed: int | None) -> Quantized:
+    """Quantizes `old + update`. A block keeps its scale unless a new one, which rounds it all again, fits better."""
     scheme, axis, x = old.scheme, old.axis, dequantize(old) + update
     t = None if old.tensor_scale is None else old.tensor_scale * growth
 
-    def under(values: Tensor, scales: Tensor, **options: Any) -> Quantized:
+    def with_scales(values: Tensor, scales: Tensor, **options: Any) -> Quantized:
         stored = cast(scales, scheme.scale) if scheme.scale.is_narrow else scales.to(getattr(torch, scheme.scale.name))
         return quantize(values, scheme, axis=axis, scales=stored, tensor_scale=t, **options)
 
     def errors(q: Quantized) -> Tensor:
         return _blocks(old, (dequantize(q) - x).square_()).sum((1, 3))
 
-    same = under(x, _scales(old) / growth)
+    same = with_scales(x, _scales(old) / growth)
     fresh = quantize(x, scheme, axis=axis, scale_rule=default_scale_rule("merge_lora", scheme), tensor_scale=t)
     keeps = errors(same) <= errors(fresh)
     if scheme.signed_scales:
         keeps = keeps.repeat_interleave(2, axis)
     scales = torch.where(keeps, _scales(same), _scales(fresh))
     if seed is None:
-        return under(x, scales)
+        return with_scales(x, scales)
     if _clips_too_much(old, scales, t, x, update):
         scales = scales.maximum(_unclipped_scales(old, t, x))
-    new = under(x, scales, rounding="stochastic", seed=seed)
+    new = with_scales(x, scales, rounding="stochastic", seed=seed)
     # Dividing by a scale is inexact, so stochastic rounding would now and then move a value that has no update.
-    return new if update.all() else under(torch.where(update == 0, x, dequantize(new)), scales)
+    return new if update.all() else with_scales(torch.where(update == 0, x, dequantize(new)), scales)
 
 
 def _clips_too_much(like: Quantized, scales: Tensor, t: Tensor | None, x: Tensor, update: Tensor) -> bool:
-    """Whether the sum `x`, clipped to the largest code under these scales, lacks too much of the update."""
+    """Returns whether clipping the sum `x` to the range of these scales would lose too much of the update."""
     limits = scales * (like.scheme.element.max * (1 if t is None else t))
     if like.scheme.signed_scales:
         upper, lower = limits.unflatten(like.axis, (-1, 2)).unbind(like.axis)

@@ -88,12 +88,13 @@ def apply_load_plan(
     for load in plan.packed:
         weight = None
         for name in load.names:
-            if (module := originals[name]) in replacements:  # one module may have several names
+            module = originals[name]
+            if module in replacements:  # one module may have several names
                 pass
             elif "weight" in load.weights:
-                weight = weight or PackedWeight(reader.whole(load, "weight", module, is_conv1d(module)), dtype)
-                own = plan.layers[name].activations if name in plan.layers else activations
-                replacements[module] = packing.pack_module(module, weight, own)
+                weight = weight or PackedWeight(reader.weight(load, "weight", module, is_conv1d(module)), dtype)
+                layer_activations = plan.layers[name].activations if name in plan.layers else activations
+                replacements[module] = packing.pack_module(module, weight, layer_activations)
             else:
                 replacements[module] = packing.pack_experts(module, reader.experts(load, module), dtype)
             model.set_submodule(name, replacements[module])
@@ -109,7 +110,7 @@ class _WeightReader:
     device: str
     _tensor_scales: dict[tuple[str, ...], Any] = field(default_factory=dict)
 
-    def whole(self, load: ModuleLoad, key: str, module: nn.Module, is_transposed: bool) -> Quantized:
+    def weight(self, load: ModuleLoad, key: str, module: nn.Module, is_transposed: bool) -> Quantized:
         """Reads a weight that is one tensor in the checkpoint, or that transformers has loaded into `module`."""
         if name := next(iter(load.weights[key]), None):
             return self._read(load, name, is_transposed)
@@ -123,7 +124,7 @@ class _WeightReader:
         weights, names = {}, defaultdict(list)
         for key, parts in load.weights.items():
             if all(place.expert is None for place in parts.values()):
-                weights[key] = self.whole(load, key, module, load.owner in self.plan.layers and module.is_transposed)
+                weights[key] = self.weight(load, key, module, load.owner in self.plan.layers and module.is_transposed)
             else:
                 for name in sorted(parts, key=parts.__getitem__):
                     half = parts[name].half

@@ -43,28 +43,28 @@ def find_destination(
     return Destination(parameter, int(number[1]), patterns.index(pattern) if len(patterns) > 1 else None)
 
 
-class Saving:
+class CheckpointNames:
     """Names a model's tensors as the checkpoint that it came from does."""
 
     def __init__(self, model: Any) -> None:
         self._model, self._conversions = model, WeightConversions.for_saving(model)
 
-    def tensors(self, state: Mapping[str, Tensor], packed: Iterable[str] = ()) -> dict[str, Tensor]:
+    def convert(self, state: Mapping[str, Tensor], packed: Iterable[str] = ()) -> dict[str, Tensor]:
         """Converts ordinary tensors. One that would be concatenated with a `packed` weight stays as it is."""
         blocked = {self._conversions.rename(name)[0] for name in packed}
         kept = {name: tensor for name, tensor in state.items() if self._conversions.rename(name)[0] in blocked}
         rest = {name: tensor for name, tensor in state.items() if name not in kept}
         return revert_conversions(self._model, rest) | kept
 
-    def whole(self, name: str) -> str:
+    def packed_name(self, name: str) -> str:
         """Renames a packed weight. One that transformers would rearrange keeps the model's name, which also loads."""
         renamed, pattern = self._conversions.rename(name)
         return name if pattern else renamed
 
-    def experts(self, name: str, count: int) -> dict[str, tuple[int, int | None]]:
+    def expert_names(self, name: str, count: int) -> dict[str, tuple[int, int | None]]:
         """Returns the expert and half for each name in the checkpoint, if it stores this stack expert by expert."""
         pattern = self._conversions.rename(name)[1]
         if pattern is None or not (width := len(self._conversions.expert_patterns(pattern))):
             return {}
-        indices = self.tensors({name: torch.arange(count * width).reshape(count, width, 1)})
+        indices = self.convert({name: torch.arange(count * width).reshape(count, width, 1)})
         return {key: (int(at) // width, int(at) % width if width > 1 else None) for key, at in indices.items()}

@@ -34,7 +34,7 @@ from narrowfloat.torch.nn.experts import Experts
 from narrowfloat.torch.nn.packed_weight import PackedWeight
 
 if TYPE_CHECKING:
-    from narrowfloat.torch.integrations.transformers.names import Saving
+    from narrowfloat.torch.integrations.transformers.names import CheckpointNames
 
 _STOCK = "compressed-tensors"  # the dialect that stock transformers loads in the most schemes
 
@@ -196,10 +196,10 @@ def _source(
 
 
 def _entries(model: Any, origin: Origin) -> dict[str, Entry]:
-    from narrowfloat.torch.integrations.transformers.names import Saving
+    from narrowfloat.torch.integrations.transformers.names import CheckpointNames
 
-    names, (plain, packed) = Saving(model), _state(model, origin)
-    entries = {name: _plain_entry(name, tensor) for name, tensor in names.tensors(plain, packed).items()}
+    names, (plain, packed) = CheckpointNames(model), _state(model, origin)
+    entries = {name: _plain_entry(name, tensor) for name, tensor in names.convert(plain, packed).items()}
     weights = dict(part for name, values in packed.items() for part in _stored(names, name, values))
     modules = {name.rsplit(".", depth)[0] for name in (*entries, *weights) for depth in (1, 2)}
 
@@ -238,7 +238,7 @@ def _state(model: Any, origin: Origin) -> tuple[dict[str, Tensor], dict[str, lis
             continue
         block, _, projection = owner.rpartition(".")
         if isinstance(experts := modules.get(block), Experts):
-            is_half = len(experts.first) > 1 and projection in experts.first
+            is_half = len(experts.input_projections) > 1 and projection in experts.input_projections
             name = f"{block}.{'gate_up_proj' if is_half else projection}" + "_bias" * (attribute == "bias")
         if isinstance(value, PackedWeight):
             is_conv1d = getattr(modules[owner], "is_conv1d", False)
@@ -248,13 +248,13 @@ def _state(model: Any, origin: Origin) -> tuple[dict[str, Tensor], dict[str, lis
     return plain, packed
 
 
-def _stored(names: "Saving", name: str, values: list[Quantized]) -> Iterator[tuple[str, Quantized]]:
+def _stored(names: "CheckpointNames", name: str, values: list[Quantized]) -> Iterator[tuple[str, Quantized]]:
     """A packed weight as the checkpoint has it: under another name, or expert by expert."""
     first = values[0]
     if first.ndim == 2:
-        yield names.whole(name), first
+        yield names.packed_name(name), first
         return
-    places, middle = names.experts(name, first.shape[0]), first.shape[1] // 2
+    places, middle = names.expert_names(name, first.shape[0]), first.shape[1] // 2
     if len(values) == 1 and any(half for _, half in places.values()):
         try:
             values = [first[:, :middle], first[:, middle:]]
@@ -263,7 +263,7 @@ def _stored(names: "Saving", name: str, values: list[Quantized]) -> Iterator[tup
     if places:
         yield from ((key, values[half or 0][expert]) for key, (expert, half) in places.items())
     elif len(values) == 1:
-        yield names.whole(name).removesuffix(".weight") + ".weight", first
+        yield names.packed_name(name).removesuffix(".weight") + ".weight", first
     else:
         raise InvalidValueError(
             f"save_pretrained: this model's checkpoints have {name} in one piece", "join its halves"
