@@ -52,7 +52,7 @@ def folder(tmp_path, request):
     quantize_checkpoint(write(tmp_path / "plain"), "mxfp4", tmp_path / "packed")
     if "generate" in request.node.name:
         import tiny_models
-        from test_generate import make_tokenizer
+        from decoding_support import make_tokenizer
 
         tiny_models.save(tmp_path / "model", "llama")
         make_tokenizer().save_pretrained(tmp_path / "model")

@@ -8,7 +8,7 @@ import pytest
 import tiny_models
 import transformers
 import typer
-from test_generate import TEMPLATE, make_tokenizer
+from decoding_support import TEMPLATE, make_tokenizer
 from typer.testing import CliRunner
 
 from narrowfloat.cli import app

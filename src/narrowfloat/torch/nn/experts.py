@@ -53,7 +53,7 @@ class Experts(nn.Module):
         if inputs is None or len({each.weight.shape[0] for each in projections.values()}) != 1:
             raise InvalidValueError(
                 f"Experts: the projections are {list(projections)}",
-                "pass down_proj with gate_up_proj, with gate_proj and up_proj, or with up_proj, all for the same experts",
+                "pass down_proj with gate_up_proj, with gate_proj and up_proj, or with up_proj, for the same experts",
             )
         for name in (*inputs, "down_proj"):
             self.add_module(name, projections[name])

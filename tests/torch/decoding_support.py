@@ -1,0 +1,46 @@
+"""A tokenizer of letters, and what stock transformers generates and scores."""
+
+import math
+
+import torch
+from tokenizers import Tokenizer, decoders, models, processors
+from transformers import PreTrainedTokenizerFast
+
+LETTERS = [chr(code) for code in (*range(32, 127), *range(0x410, 0x44E))]
+TEXT = "The quick brown fox jumps over the lazy dog. " * 3
+TEMPLATE = "<s>[{{ messages[0].content }}]{% if add_generation_prompt %}={% endif %}"
+
+
+def make_tokenizer(letters=LETTERS, adds_start=True, **options):
+    """One token for each letter, after the three special ones."""
+    inner = Tokenizer(models.BPE({text: i for i, text in enumerate(["<pad>", "<s>", "</s>", *letters])}, []))
+    inner.decoder = decoders.Fuse()
+    if adds_start:
+        inner.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    return PreTrainedTokenizerFast(tokenizer_object=inner, **special, **options)
+
+
+def ids(text):
+    return [3 + LETTERS.index(letter) for letter in text]
+
+
+def continuation(model, tokens, count, **options):
+    found = model.generate(torch.tensor([tokens]), max_new_tokens=count, **options)[0, len(tokens) :]
+    return "".join(LETTERS[token - 3] for token in found if token > 2)
+
+
+@torch.no_grad()
+def directly(a, b, windows):
+    """From transformers' own loss and torch's distributions."""
+    sums = torch.zeros(4)
+    for tokens in windows:
+        x = torch.tensor([tokens])
+        outputs = [model(x, labels=x) for model in (a, b)]
+        p, q = (torch.distributions.Categorical(logits=each.logits[0, :-1]) for each in outputs)
+        losses = [each.loss * (len(tokens) - 1) for each in outputs]
+        sums += torch.stack([*losses, torch.distributions.kl_divergence(p, q).sum(), (p.mode == q.mode).sum()])
+    count = sum(len(tokens) - 1 for tokens in windows)
+    loss_a, loss_b, kl, same = (sums / count).tolist()
+    figures = {"perplexity_a": math.exp(loss_a), "perplexity_b": math.exp(loss_b), "kl": kl, "top1_agreement": same}
+    return figures | {"tokens": count, "window": len(windows[0])}
