@@ -66,7 +66,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """The code for files is imported when it is first used."""
+        """Imports the checkpoint code on first use, which keeps `import narrowfloat` fast."""
         if name not in ("load", "save"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from narrowfloat import checkpoints

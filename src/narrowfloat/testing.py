@@ -27,7 +27,7 @@ from narrowfloat.ops.quantize import quantize
 __all__ = ["assert_close"]
 
 _DETERMINISTIC = tuple(mode for mode in ROUNDINGS if mode != "stochastic")
-_SYSTEMATIC = 4  # fewer differing scales than this may match another rule by chance
+_MIN_SYSTEMATIC_BLOCKS = 4  # fewer differing scales than this may match another rule by chance
 
 
 def assert_close(
@@ -44,17 +44,19 @@ def assert_close(
     """Raises AssertionError unless every element of `actual` is right for the scale that its block got.
 
     A kernel whose input differs in the last bit may put a block's maximum on the other side of a threshold. So a
-    scale may be one step off, and the block is then judged against the expectation quantized under that scale. No
+    scale may be one step off, and the block is then compared with `expected` quantized under that scale. No
     element may be wrong. Scales that all follow another rule, or are all off by the same step, are a failure. A block
     of zeros may have any finite scale, 0 equals -0, and NaN equals NaN.
 
     Args:
-        actual: a `Quantized`, or for a cast an `Array` or a framework's narrow array.
-        expected: the values before quantization, which is the sharper test, or a quantized result to compare with.
-        scale_rule, tensor_scale, rounding: how values are to be quantized, as in `quantize`.
-        saturate: for a cast, as in `cast`.
-        rtol: how far, relatively, the kernel's own values may be from `expected` values before it rounds them.
-        scale_steps: how many codes a scale may be off, beyond the whole codes that `rtol` accounts for.
+        actual: A `Quantized`, or for a cast an `Array` or a framework's narrow array.
+        expected: The values before quantization, which is the stricter test, or a quantized result to compare with.
+        scale_rule: The rule that should have chosen the scales, as in `quantize`.
+        tensor_scale: The tensor scale that should have been used, as in `quantize`.
+        rounding: How the elements should have been rounded, as in `cast`. It cannot be "stochastic".
+        saturate: For a cast, whether overflow should have saturated, as in `cast`.
+        rtol: The relative error that the kernel's own values may have against `expected` before it rounds them.
+        scale_steps: By how many codes a scale may be off, beyond the whole codes that `rtol` accounts for.
     """
     __tracebackhide__ = True
     if rounding not in _DETERMINISTIC:
@@ -71,7 +73,9 @@ def assert_close(
             "pass a Quantized or a narrow array, then the values or another of the same kind",
         )
     if not has_values and (scale_rule or tensor_scale is not None or rtol):
-        raise InvalidValueError("assert_close: scale_rule, tensor_scale and rtol are for values", "pass those instead")
+        raise InvalidValueError(
+            "assert_close: scale_rule, tensor_scale and rtol need unquantized values", "pass those as expected"
+        )
     if (scale_rule or tensor_scale is not None) if isinstance(actual, Array) else not saturate:
         raise InvalidValueError("assert_close: saturate is for a cast, and scale_rule and tensor_scale for a Quantized")
 
@@ -95,10 +99,10 @@ def assert_close(
 def _expectation(
     like: Quantized, expected: Any, scale_rule: str | None, tensor_scale: Any, rounding: str, rtol: float
 ) -> tuple[Quantized, Buffer, Buffer]:
-    """The first three fields of a `_Checker`, all with the transform applied and no longer recorded."""
+    """Returns the first three fields of a `_Checker`, with any transform applied and no longer recorded."""
     if isinstance(expected, Quantized):
         target = replace(expected, transform=None)
-        return target, *_sources(target)
+        return target, *_source_ranges(target)
     x = expected.astype(np.float32)
     x = hadamard(x, like.transform, like.axis) if like.transform else x
     target = quantize(
@@ -113,23 +117,23 @@ def _cast_failure(actual: Array, expected: Any, rounding: str, saturate: bool, r
             return expected
         return cast(expected.astype(np.float64) * factor, actual.dtype, rounding=mode, saturate=clamps)
 
-    def judged(array: Array, mode: str = rounding, clamps: bool = saturate) -> Buffer:
-        """Which elements are wrong."""
+    def find_wrong(array: Array, mode: str = rounding, clamps: bool = saturate) -> Buffer:
+        """Returns a mask of the wrong elements."""
         values, ends = dequantize(array), [dequantize(rounded(1 + side * rtol, mode, clamps)) for side in (-1, 1)]
         between = (np.fmin(*ends) <= values) & (values <= np.fmax(*ends))
         return ~(between | np.isnan(values) & np.isnan(ends).any(axis=0))
 
     def causes() -> Iterator[str]:
-        if actual.dtype.bits == 4 and not judged(_swap_nibbles(actual)).any():
+        if actual.dtype.bits == 4 and not find_wrong(_swap_nibbles(actual)).any():
             yield "swapped nibbles"
         if isinstance(expected, Array):
             yield from _tie_rules(actual, expected, wrong)
             return
-        yield from (_mode_cause(mode) for mode in _DETERMINISTIC if not judged(actual, mode).any())
-        if not judged(actual, clamps=not saturate).any():
+        yield from (_mode_cause(mode) for mode in _DETERMINISTIC if not find_wrong(actual, mode).any())
+        if not find_wrong(actual, clamps=not saturate).any():
             yield f"overflow as with saturate={not saturate}"
 
-    wrong = judged(actual)
+    wrong = find_wrong(actual)
     if not wrong.any():
         return None
     first = _first(wrong)
@@ -139,9 +143,9 @@ def _cast_failure(actual: Array, expected: Any, rounding: str, saturate: bool, r
 
 def _quantize_failure(actual: Quantized, checker: "_Checker") -> str | None:
     wrong, moved = checker.wrong(actual), checker.steps(actual) > 0
-    rule = checker.other_rule(actual) if moved.sum() >= (1 if wrong.any() else _SYSTEMATIC) else None
+    rule = checker.other_rule(actual) if moved.sum() >= (1 if wrong.any() else _MIN_SYSTEMATIC_BLOCKS) else None
     if rule and not wrong.any():
-        wrong = _spread(moved, actual)
+        wrong = _per_element(moved, actual)
     if not wrong.any():
         return None
     first = _first(wrong)
@@ -153,7 +157,7 @@ def _quantize_failure(actual: Quantized, checker: "_Checker") -> str | None:
 
 @dataclass(frozen=True)
 class _Checker:
-    """An expected result, and for each element the range that its value was in before rounding."""
+    """An expected result, and the range that each element's value was in before rounding."""
 
     target: Quantized
     inner: Buffer  # the end nearer to zero
@@ -164,48 +168,48 @@ class _Checker:
     rtol: float
 
     @cached_property
-    def free(self) -> Buffer:
-        """Which scales have only zeros under them. Producers disagree about those, and no value depends on them."""
-        owners = _spread(np.arange(np.prod(shape := self.target.scales.shape)).reshape(shape), self.target)
+    def zero_blocks(self) -> Buffer:
+        """A mask of the scales of all-zero blocks. Producers disagree about those, and no value depends on them."""
+        owners = _per_element(np.arange(np.prod(shape := self.target.scales.shape)).reshape(shape), self.target)
         free = np.ones(shape, bool)
         free.flat[owners[dequantize(self.target) != 0]] = False
         return free
 
     def steps(self, q: Quantized) -> Buffer:
-        """How many codes each scale is off."""
-        return np.where(self.free, 0, _steps(scales_buffer(q), scales_buffer(self.target)))
+        """Returns by how many codes each scale is off."""
+        return np.where(self.zero_blocks, 0, _steps(scales_buffer(q), scales_buffer(self.target)))
 
     def allowed_steps(self, dtype: DType) -> int:
-        """Neighbouring codes are at least eps / 2 apart, relatively."""
+        """Returns by how many codes a scale may be off. Neighbouring codes differ by at least eps / 2, relatively."""
         return self.scale_steps + int(2 * self.rtol / dtype.eps)
 
     def wrong(self, q: Quantized) -> Buffer:
-        """Which elements are wrong, or are under a wrong scale."""
-        steps = _spread(self.steps(q), q)
+        """Returns a mask of the elements that are wrong or have a wrong scale."""
+        steps = _per_element(self.steps(q), q)
         moved, near = steps > 0, steps <= self.allowed_steps(q.scheme.scale)
-        if q.tensor_scale is not None and not self.free.all():
+        if q.tensor_scale is not None and not self.zero_blocks.all():
             t_steps = _per_matrix(_steps(q.tensor_scale, self.target.tensor_scale))
             moved, near = moved | (t_steps > 0), near & (t_steps <= self.allowed_steps(float32))
         values, wanted = dequantize(q), dequantize(self.target)
         right = (values == wanted) | (np.isnan(values) & np.isnan(wanted))
-        judged_anew = near & (moved | self.has_values) & ~np.isnan(wanted)
-        if (judged_anew & ~right).any():
-            ends = [dequantize(self._again(x, q, scales=q.scales)) for x in (self.inner, self.outer)]
-            right |= judged_anew & (np.minimum(*ends) <= values) & (values <= np.maximum(*ends))
-        both_nan = _spread(np.isnan(_scale_values(q)) & np.isnan(_scale_values(self.target)), q)
+        needs_recheck = near & (moved | self.has_values) & ~np.isnan(wanted)
+        if (needs_recheck & ~right).any():
+            ends = [dequantize(self._requantize(x, q, scales=q.scales)) for x in (self.inner, self.outer)]
+            right |= needs_recheck & (np.minimum(*ends) <= values) & (values <= np.maximum(*ends))
+        both_nan = _per_element(np.isnan(_scale_values(q)) & np.isnan(_scale_values(self.target)), q)
         return ~(right & near | both_nan)
 
     def other_rule(self, q: Quantized) -> str | None:
-        """A rule that gives all of `q`'s scales, if none gives both those and the expected ones."""
+        """Names a rule that gives all the scales of `q`, unless one gives both those and the expected scales."""
         inner, outer = self.inner, self.outer
         if not self.has_values:  # both results say something about the values
-            q_inner, q_outer = _sources(q)
+            q_inner, q_outer = _source_ranges(q)
             inner, outer = np.maximum(abs(inner), abs(q_inner)), np.minimum(abs(outer), abs(q_outer))
 
         def fits(result: Quantized, rule: str) -> bool:
-            ends = (self._again(np.copysign(x, self.outer), result, scale_rule=rule) for x in (inner, outer))
+            ends = (self._requantize(np.copysign(x, self.outer), result, scale_rule=rule) for x in (inner, outer))
             low, high, scales = map(_scale_values, (*ends, result))
-            return not (((scales < low) | (scales > high)) & ~self.free).any()
+            return not (((scales < low) | (scales > high)) & ~self.zero_blocks).any()
 
         explains = []
         for rule in q.scheme.rules:
@@ -214,12 +218,12 @@ class _Checker:
                     return None
                 explains.append(repr(rule))
         if not explains and q.scheme.scale.is_narrow:  # such as a wrong emax
-            shifts = np.unique((q.scales.codes().astype(int) - self.target.scales.codes())[~self.free])
+            shifts = np.unique((q.scales.codes().astype(int) - self.target.scales.codes())[~self.zero_blocks])
             explains = [f"the expected code {shifts[0]:+} in every block"] if len(shifts) == 1 else []
         lenient = replace(self, scale_steps=1 << 32)
         return " or ".join(explains) if explains and not lenient.wrong(q).any() else None
 
-    def _again(self, x: Buffer, like: Quantized, **options: Any) -> Quantized:
+    def _requantize(self, x: Buffer, like: Quantized, **options: Any) -> Quantized:
         t = like.tensor_scale
         if t is not None:  # one that quantize would refuse is wrong anyway
             t = np.where(np.isfinite(t) & (t > 0), t, np.float32(1))
@@ -227,13 +231,15 @@ class _Checker:
 
 
 def _causes(q: Quantized, checker: _Checker) -> Iterator[str]:
-    """The mistakes whose undoing makes everything right."""
-    for cause, mended in _undone(q):
-        if not checker.wrong(mended).any():
+    """Yields each mistake that would explain all the wrong elements."""
+    for cause, repaired in _storage_repairs(q):
+        if not checker.wrong(repaired).any():
             yield cause
     if checker.has_values:
         for mode in _DETERMINISTIC:
-            target = replace(checker, rounding=mode)._again(checker.inner, checker.target, scales=checker.target.scales)
+            target = replace(checker, rounding=mode)._requantize(
+                checker.inner, checker.target, scales=checker.target.scales
+            )
             if not replace(checker, target=target, rounding=mode).wrong(q).any():
                 yield _mode_cause(mode)
     elif not checker.steps(q).any():
@@ -245,7 +251,7 @@ def _mode_cause(mode: str) -> str:
 
 
 def _tie_rules(actual: Array, expected: Array, wrong: Buffer) -> Iterator[str]:
-    """At a tie, nearest_even takes the even code and the other rules always the same neighbour."""
+    """Yields a tie rule that explains the errors: nearest_even takes the even code, the others a fixed neighbour."""
     theirs, ours = (each.codes()[wrong].astype(int) for each in (actual, expected))
     for step, mode in ((1, "nearest_away"), (-1, "nearest_toward_zero")):
         if (theirs - ours == step).all() and (ours % 2 == 0).all():
@@ -257,8 +263,8 @@ def _swap_nibbles(array: Array) -> Array:
     return replace(packed, data=packed.data << 4 | packed.data >> 4)
 
 
-def _undone(q: Quantized) -> Iterator[tuple[str, Quantized]]:
-    """`q` with each mistake of storage undone."""
+def _storage_repairs(q: Quantized) -> Iterator[tuple[str, Quantized]]:
+    """Yields each common mistake of storage, and `q` with that mistake undone."""
     if q.scheme.element.bits == 4:
         yield "swapped nibbles", replace(q, elements=_swap_nibbles(q.elements))
     if q.tensor_scale is not None:
@@ -272,12 +278,12 @@ def _undone(q: Quantized) -> Iterator[tuple[str, Quantized]]:
                 if name == "plain":
                     raw = (raw.T if q.scales.transposed else raw)[tuple(map(slice, q.scales.shape))]
                 if not LAYOUTS[name].elements:
-                    mended = replace(q.with_layout("plain"), scales=raw, layout=name)
-                    yield f"swizzled scales: they are stored as {name!r} has them, not as {q.layout!r}", mended
+                    repaired = replace(q.with_layout("plain"), scales=raw, layout=name)
+                    yield f"swizzled scales: they are stored as {name!r} has them, not as {q.layout!r}", repaired
 
 
 def _on_host(x: Any) -> Any:
-    """A `Quantized`, an `Array` or values, held in NumPy."""
+    """Returns `x` as a `Quantized`, an `Array` or values, held in NumPy."""
     if isinstance(x, Quantized):
         return x.to_numpy()
     array = to_buffer_or_array("assert_close", x)[0]
@@ -295,7 +301,7 @@ def _with_an_axis(x: Any) -> Any:
 
 
 def _per_matrix(t: Buffer) -> Buffer:
-    """A tensor scale, shaped to broadcast over the elements."""
+    """Reshapes a tensor scale to broadcast over the elements."""
     return t[..., None, None] if t.ndim else t
 
 
@@ -304,13 +310,13 @@ def _scale_values(q: Quantized) -> Buffer:
 
 
 def _steps(a: Buffer, b: Buffer) -> Buffer:
-    """How many codes apart."""
+    """Returns how many codes apart `a` and `b` are."""
     a, b = (np.asarray(each).view(f"u{each.itemsize}").astype(np.int64) for each in (a, b))
     return np.abs(a - b)
 
 
-def _spread(per_block: Buffer, q: Quantized) -> Buffer:
-    """For each element, the entry of its scale."""
+def _per_element(per_block: Buffer, q: Quantized) -> Buffer:
+    """Expands an array with one entry per scale to one entry per element."""
     index = list(np.ix_(*_block_indices(q)))
     if q.scheme.signed_scales:
         index[q.axis] = 2 * index[q.axis] + np.signbit(dequantize(q.elements))
@@ -325,13 +331,13 @@ def _block_indices(q: Quantized) -> list[Buffer]:
     ]
 
 
-def _sources(q: Quantized) -> tuple[Buffer, Buffer]:
-    """The ends of the range of values that round to each element. A largest one may have been clipped."""
+def _source_ranges(q: Quantized) -> tuple[Buffer, Buffer]:
+    """Returns both ends of the range of values that round to each element. The largest may have been clipped."""
     dtype = q.scheme.element
     grid = np.array([dtype.value(code) for code in range(dtype.max_code + 1)], np.float32)
     edges = np.concatenate([[0], (grid[1:] + grid[:-1]) / 2, [2.0**dtype.maxexp * (1 - 2.0**-20)]]).astype(np.float32)
     code = np.minimum(logical_codes(q.elements) & dtype.magnitude_mask, dtype.max_code)
-    unit = np.copysign(_spread(_scale_values(q), q), dequantize(q.elements))
+    unit = np.copysign(_per_element(_scale_values(q), q), dequantize(q.elements))
     if q.tensor_scale is not None:
         unit = unit * _per_matrix(q.tensor_scale)
     return edges[code] * unit, np.clip(edges[code + 1] * unit, -float32.max, float32.max)
@@ -347,9 +353,9 @@ def _element(array: Array, index: tuple[int, ...]) -> str:
 
 
 def _scaled_element(q: Quantized, index: tuple[int, ...]) -> str:
-    scale = f"scale {_spread(_scale_values(q), q)[index]:.9g}"
+    scale = f"scale {_per_element(_scale_values(q), q)[index]:.9g}"
     if isinstance(q.scales, Array):
-        scale += f" (code {_spread(scales_buffer(q), q)[index]})"
+        scale += f" (code {_per_element(scales_buffer(q), q)[index]})"
     if q.tensor_scale is not None:
         scale += f", tensor scale {q.tensor_scale[index[: q.tensor_scale.ndim]]:.9g}"
     return f"{scale}, {_element(q.elements, index)}, value {dequantize(q)[index]:.9g}"

@@ -1,1 +1,1 @@
-"""`Array` and `Quantized`, and how other frameworks' arrays come in and go out."""
+"""`Array` and `Quantized`, and their exchange with other frameworks."""

@@ -1,4 +1,4 @@
-"""csrc/dlpack.cpp. A device is (type, index), a type is (code, bits, lanes), and strides count elements."""
+"""Stubs of csrc/dlpack.cpp. A device is (type, index), a type is (code, bits, lanes), and strides count elements."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,12 +12,12 @@ def produce(
     strides: Sequence[int],
     flags: int | None,
 ) -> object:
-    """A capsule that keeps `owner` alive until its consumer lets go. With flags of None it is a legacy one."""
+    """Returns a capsule that keeps `owner` alive until its consumer is done. `flags=None` makes a legacy one."""
 
 def consume(
     capsule: object,
 ) -> tuple[object, int, tuple[int, int], tuple[int, int, int], tuple[int, ...], tuple[int, ...], int, int]:
-    """Marks `capsule` as used, and gives the fields of `capsules.Received`.
+    """Marks `capsule` as used, and returns the fields of `capsules.Received`.
 
     The producer's deleter runs when `owner` is dropped. Raises `BufferError` if no tensor can have those fields.
     """
@@ -25,4 +25,4 @@ def consume(
 def host_view(
     owner: object, address: int, bits: int, shape: Sequence[int], strides: Sequence[int], read_only: bool
 ) -> Any:
-    """A NumPy array of unsigned integers that keeps `owner` alive."""
+    """Returns a NumPy array of unsigned integers that keeps `owner` alive."""

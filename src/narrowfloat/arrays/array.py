@@ -26,22 +26,24 @@ from narrowfloat.formats.layouts import Tiling
 from narrowfloat.formats.schemes import SCHEMES, Scheme
 from narrowfloat.formats.spellings import DTypeLike, parse_dtype
 
-_PREVIEW_LENGTH = 8  # values, a multiple of 4 so that packed ones end on a byte
+_PREVIEW_LENGTH = 8  # in elements: a multiple of 4, so that packed ones end on a byte
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class Array(Node, Producer):
     """An immutable array of FP8, FP6 or FP4 elements. Make one with `cast`, `asarray`, `from_codes` or `from_bytes`.
 
-    It is a DLPack producer and a pytree. `shape`, indexing and `codes()` are logical; the other attributes
-    say how the bytes are stored. `==`, `!=`, `in` and `bool` go by the values, as NumPy's do.
+    It is a DLPack producer and a pytree. `shape`, indexing and `codes()` are logical, and the other attributes say how
+    the bytes are stored. `==`, `!=`, `in` and `bool` use the values, as in NumPy.
 
     Attributes:
-        data: the stored bytes, as uint8 [..., rows, bytes per row] of NumPy or torch. Do not write to them.
-        packed: whether elements take their own width, rather than the low bits of a byte each.
-        transposed: whether the stored rows are the logical columns.
-        tiling: how a hardware layout has rearranged the stored bytes, if one has.
-        framework: whose arrays come back from this one: "numpy", "torch", "jax" or "cupy".
+        data: The stored bytes, as NumPy or torch uint8 of shape [..., rows, bytes per row]. Do not write to them.
+        dtype: The `DType` of the elements.
+        shape: The logical shape, in elements.
+        packed: Whether elements are bit-packed, rather than stored in the low bits of one byte each.
+        transposed: Whether the stored rows are the logical columns.
+        tiling: How a hardware layout has rearranged the stored bytes, or None.
+        framework: The framework of results that are computed from this array: "numpy", "torch", "jax" or "cupy".
     """
 
     data: Buffer
@@ -56,7 +58,7 @@ class Array(Node, Producer):
     _STATIC = ("dtype", "shape", "packed", "transposed", "tiling")
     __array_priority__ = 100  # NumPy then leaves `ndarray == array` to `__eq__`
 
-    def __init__(  # the one that a frozen dataclass generates takes a tenth of an exchange
+    def __init__(  # the generated one would take a tenth of the time of a DLPack exchange
         self,
         data: Buffer,
         dtype: DType,
@@ -79,7 +81,13 @@ class Array(Node, Producer):
 
     @staticmethod
     def from_codes(codes: Any, dtype: DTypeLike, *, packed: bool = True) -> Array:
-        """The array with these bit patterns: a uint8 array or a list, one per element."""
+        """Makes an array from bit patterns.
+
+        Args:
+            codes: An integer array or a list, with one code per element. On a GPU it must be uint8.
+            dtype: The narrow dtype that the codes belong to.
+            packed: Whether to bit-pack FP6 and FP4 elements.
+        """
         dtype, packed = narrow_dtype("from_codes", dtype, packed)
         buffer, framework = frameworks.to_buffer("from_codes", codes)
         if "int" not in frameworks.dtype_name(buffer) and not isinstance(codes, int | list | tuple):
@@ -98,7 +106,14 @@ class Array(Node, Producer):
 
     @staticmethod
     def from_bytes(buffer: Any, dtype: DTypeLike, shape: Sequence[int], packed: bool = True) -> Array:
-        """The inverse of `tobytes`. It shares the memory of `buffer` (bytes or uint8), unless rows end mid-byte."""
+        """Makes an array from what `tobytes` returns. It shares the memory of `buffer`, unless rows end mid-byte.
+
+        Args:
+            buffer: A bytes-like object or a uint8 array.
+            dtype: The narrow dtype of the elements.
+            shape: The logical shape, in elements.
+            packed: Whether `buffer` holds FP6 and FP4 elements bit-packed, rather than one per byte.
+        """
         dtype, packed = narrow_dtype("from_bytes", dtype, packed)
         shape = _check_shape(shape)
         if not hasattr(buffer, "dtype"):
@@ -125,13 +140,15 @@ class Array(Node, Producer):
 
     def __repr__(self) -> str:
         notes = [", unpacked"] * (not self.packed) + [", tiled"] * bool(self.tiling)
-        return f"Array({self.dtype}, shape={self.shape}, {place(self)}{''.join(notes)})"
+        return f"Array({self.dtype}, shape={self.shape}, {describe_location(self)}{''.join(notes)})"
 
     def __str__(self) -> str:
         return f"{self!r}\n  {preview(self)}"
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
-        raise InvalidTypeError("an Array does not become a NumPy array by itself", "use dequantize, to_numpy or codes")
+        raise InvalidTypeError(
+            "an Array is not converted to a NumPy array implicitly", "use dequantize, to_numpy or codes"
+        )
 
     def __len__(self) -> int:
         if not self.shape:
@@ -166,29 +183,32 @@ class Array(Node, Producer):
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
-        """The bytes stored, padding included."""
+        """The number of bytes stored, including padding."""
         return math.prod(self.data.shape)
 
     @property
     def device(self) -> str:
+        """The device that holds the bytes: "cpu" or "cuda:N"."""
         return frameworks.device_of(self.data)
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        """`shape` in the order of storage, with at least one dimension."""
+        """The shape with its axes in storage order. A scalar has (1,)."""
         return swap_last(self.shape) if self.transposed else self.shape or (1,)
 
     @property
     def T(self) -> Array:
-        """A free view with the last two axes swapped."""
+        """A view with the last two axes swapped. It copies nothing."""
         if self.ndim < 2:
             return self
         shape = swap_last(self.shape)
@@ -207,7 +227,7 @@ class Array(Node, Producer):
         return from_logical(codes, self.dtype, self.framework, self.packed)
 
     def _view(self, entries: list[int | range]) -> Buffer | None:
-        """The stored bytes that `entries` select, if those can be had without unpacking."""
+        """Returns the stored bytes that `entries` select, or None if that would need unpacking."""
         if not entries or not isinstance(entries[-1], range):
             return None
         if self.transposed or self.tiling:
@@ -221,14 +241,17 @@ class Array(Node, Producer):
         return take_ranges(self.data, [*entries[:-1], range(start, start + n_bytes)])
 
     def codes(self) -> Any:
-        """A new uint8 array with each element's bit pattern."""
+        """Returns a new uint8 array with each element's bit pattern."""
         # The extra axis keeps NumPy from making a scalar.
         return frameworks.from_buffer(
             (logical_codes(self)[None] & ((1 << self.dtype.bits) - 1))[0, ...], self.framework
         )
 
     def tobytes(self) -> bytes:
-        """The elements in row-major order, as one little-endian bit stream if packed. If tiled, the stored bytes."""
+        """Returns the elements in row-major order, as one little-endian bit stream if they are packed.
+
+        A tiled array returns its stored bytes.
+        """
         data = self.data
         if not self.tiling and (self.transposed or (self.packed and self.stored_shape[-1] * self.dtype.bits % 8)):
             data = logical_codes(self).reshape(-1)
@@ -236,14 +259,15 @@ class Array(Node, Producer):
         return bytes(frameworks.as_numpy(data).tobytes())
 
     def pack(self) -> Array:
+        """Returns the same elements, bit-packed."""
         return self if self.packed else arrange(self, True, self.transposed, self.tiling)
 
     def unpack(self) -> Array:
-        """The same elements, one per byte."""
+        """Returns the same elements, stored one per byte."""
         return arrange(self, self.dtype.bits == 8, self.transposed, self.tiling)
 
     def to(self, device: object) -> Array:
-        """The array on "cpu", "cuda" or "cuda:N". One that moves to a GPU becomes torch's."""
+        """Returns the array on "cpu", "cuda" or "cuda:N". After a move to a GPU, its framework is torch."""
         data = frameworks.move(self.data, device)
         if frameworks.device_of(data) == self.device:
             return self
@@ -252,7 +276,9 @@ class Array(Node, Producer):
         return with_framework(replace(self, data=data), "numpy" if self.framework == "cupy" else self.framework)
 
     def to_numpy(self, *, copy: bool | None = None) -> Any:
-        """A NumPy array of the ml_dtypes type, one element per byte. If tiled, in the stored order and shape.
+        """Returns a NumPy array of the ml_dtypes type, with one element per byte.
+
+        A tiled array keeps its stored order and shape.
 
         Args:
             copy: True always copies, False raises `ExchangeError` rather than copy, and None copies only if it must.
@@ -260,22 +286,22 @@ class Array(Node, Producer):
         return exports.to_numpy(self, copy)
 
     def to_torch(self, *, copy: bool | None = None) -> Any:
-        """A tensor of torch's narrow dtype. FP4 comes in pairs along the stored rows. Otherwise as `to_numpy`."""
+        """Returns a tensor of torch's narrow dtype, with FP4 paired along stored rows. `copy` is as in `to_numpy`."""
         return exports.to_torch(self, copy)
 
     def to_jax(self, *, copy: bool | None = None) -> Any:
-        """A JAX array of the narrow dtype. Otherwise as `to_numpy`."""
+        """Returns a JAX array of the narrow dtype. `copy` is as in `to_numpy`."""
         return exports.to_jax(self, copy)
 
     def paired(self, *, copy: bool | None = None) -> View:
-        """FP4 as a DLPack producer of two lanes, the form that torch accepts. Its shape counts bytes."""
+        """Returns FP4 as a DLPack producer with two lanes, the form that torch accepts. Its shape counts bytes."""
         return View(exports.pairs("paired", self, copy), exports.FP4_PAIRS)
 
     def _memory(self) -> Buffer:
         return self.data
 
     def _export(self, device: str | None, may_pad: bool, copy: bool | None) -> Export:
-        return exports.offer(self.to(device) if device else self, may_pad, copy)
+        return exports.to_dlpack(self.to(device) if device else self, may_pad, copy)
 
     def _to_leaf(self, value: Buffer) -> Any:
         return frameworks.from_buffer(value, self.framework)
@@ -293,15 +319,15 @@ class Array(Node, Producer):
 
 @in_default_modes
 def _values(array: Array) -> Buffer:
-    """As float32, which holds every narrow value exactly."""
-    codes = logical_codes(array)[None]  # the extra axis keeps NumPy from making a scalar
+    """Returns the values as float32, which holds every narrow value exactly."""
+    codes = logical_codes(array)[None]  # the extra axis stops NumPy from returning a scalar
     table = frameworks.move_like(values_of(array.dtype), codes)
     return table[codes if buffers.is_numpy(codes) else codes.int()][0, ...]
 
 
 @in_default_modes
 def _compare(operation: str, compare: Callable[[Any, Any], Any], array: Array, other: Any) -> Any:
-    """Element by element, in the framework of `array`."""
+    """Compares element by element. The result is in the framework of `array`."""
     if isinstance(other, Array):
         other = _values(other)
     elif isinstance(other, Node) or not is_numeric(other):
@@ -324,12 +350,12 @@ def _compare(operation: str, compare: Callable[[Any, Any], Any], array: Array, o
 
 
 def is_numeric(value: object) -> bool:
-    """Whether `value` is a number or an array of them, rather than something unrelated such as None or a string."""
+    """Returns whether `value` is a number or an array, rather than something unrelated such as None or a string."""
     return isinstance(value, Number | list | tuple) or (hasattr(value, "shape") and not isinstance(value, str))
 
 
-def place(array: Array) -> str:
-    """Where the bytes are, for a repr."""
+def describe_location(array: Array) -> str:
+    """Says where the bytes are, for a repr."""
     try:
         return f"device={array.device!r}"
     except Error:
@@ -337,8 +363,8 @@ def place(array: Array) -> str:
 
 
 def preview(array: Array) -> str:
-    """The start of the first row, if that can be read at once."""
-    if array.tiling or place(array) != "device='cpu'":
+    """Formats the first few values, if the array is on the CPU and not tiled."""
+    if array.tiling or describe_location(array) != "device='cpu'":
         return "[...]"
     index = (slice(1),) * (array.ndim - 2) + (slice(_PREVIEW_LENGTH),) * min(array.ndim, 2)
     corner = array.T[index].T if array.transposed else array[index]
@@ -348,7 +374,7 @@ def preview(array: Array) -> str:
 
 @in_default_modes
 def first_values(values: Any, size: int) -> str:
-    """The start of the first row of a NumPy array, which is a corner of one that has `size` values."""
+    """Formats the start of the first row of `values`, a NumPy array cut from one that has `size` values."""
     row = (
         values[(slice(1),) * (values.ndim - 1) + (..., slice(_PREVIEW_LENGTH))].reshape(-1) if values.ndim else [values]
     )
@@ -356,7 +382,7 @@ def first_values(values: Any, size: int) -> str:
 
 
 def narrow_view(buffer: Buffer, framework: str) -> Array | None:
-    """`buffer` as an `Array`, or None if its dtype is not narrow."""
+    """Views `buffer` as an `Array`. Returns None if its dtype is not narrow."""
     dtype, shape = frameworks.dtype_of(buffer), tuple(buffer.shape)
     if dtype and dtype.is_narrow:
         data = frameworks.view(buffer, "uint8")
@@ -371,7 +397,7 @@ def narrow_view(buffer: Buffer, framework: str) -> Array | None:
 
 
 def narrow_dtype(operation: str, spec: DTypeLike, packed: bool) -> tuple[DType, bool]:
-    """The dtype and the packing. A spelling such as `float4_e2m1_unpacked` overrides the default packing."""
+    """Returns the dtype and whether it is packed. A name such as `float4_e2m1_unpacked` overrides the default."""
     if isinstance(spec, Scheme) or str(spec).lower() in SCHEMES:
         raise InvalidValueError(f"{operation}: '{spec}' is a scheme, with scales", "use quantize, or pass a dtype")
     dtype, spelled = parse_dtype(operation, spec)
@@ -389,7 +415,7 @@ def swap_last(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def from_logical(codes: Buffer, dtype: DType, framework: str, packed: bool) -> Array:
-    """The row-major array with these codes."""
+    """Returns the row-major array that has these codes."""
     shape = tuple(codes.shape)
     rows = codes if shape else codes[None]
     return Array(
@@ -398,7 +424,7 @@ def from_logical(codes: Buffer, dtype: DType, framework: str, packed: bool) -> A
 
 
 def plain_rows(array: Array) -> Buffer:
-    """The stored rows, out of any tiling."""
+    """Returns the stored rows, with any tiling undone."""
     if array.tiling is None:
         return array.data
     rows, columns = array.stored_shape[-2:]
@@ -406,14 +432,14 @@ def plain_rows(array: Array) -> Buffer:
 
 
 def logical_codes(array: Array) -> Buffer:
-    """One byte per element, in `array.shape`. It may share memory, and be strided."""
+    """Returns one byte per element, in `array.shape`. The result may share memory and may be strided."""
     rows = plain_rows(array)
     codes = dispatch.unpack(rows, array.dtype, array.stored_shape[-1]) if array.packed else rows
     return codes.swapaxes(-1, -2) if array.transposed else codes if array.shape else codes.reshape(())
 
 
 def arrange(array: Array, packed: bool, transposed: bool, tiling: Tiling | None) -> Array:
-    """The same elements, stored as asked."""
+    """Returns the same elements with this packing, order and tiling."""
     if (packed, transposed, tiling) == (array.packed, array.transposed, array.tiling):
         return array
     if (packed, transposed) == (array.packed, array.transposed):

@@ -15,7 +15,7 @@ from narrowfloat.formats.dtypes import DType, numpy_dtype
 Device = tuple[int, int]  # type, index
 Type = tuple[int, int, int]  # code, bits, lanes
 
-VERSION = (1, 1)  # the first with narrow floats and with PADDED
+VERSION = (1, 1)  # the first version with narrow floats and the PADDED flag
 READ_ONLY, IS_COPIED, PADDED = 1, 2, 4
 CPU, CUDA, ROCM = 1, 2, 10
 HOST = (CPU, 0)
@@ -32,7 +32,7 @@ _NARROW = {codes.dlpack: dtype for dtype, codes in FOREIGN_CODES.items() if dtyp
 
 
 class Received(NamedTuple):
-    """The memory behind a capsule. Its producer gets it back when `owner` and all views are gone."""
+    """The memory behind a consumed capsule. Its producer gets it back when `owner` and all views are gone."""
 
     owner: object
     address: int  # of the first item
@@ -52,7 +52,7 @@ class Received(NamedTuple):
         return _NARROW.get(self.type[0])
 
     def view(self, name: str, shape: tuple[int, ...], strides: tuple[int, ...], start: int = 0) -> Buffer:
-        """Items of the dtype `name`, from `start` bytes after `address`: NumPy's on the host and torch's on a GPU."""
+        """Views the memory from `address + start` as the dtype `name`: in NumPy on the host, in torch on a GPU."""
         type_, address = TYPES[name], self.address + start
         if self.device == HOST:
             if 0 in shape:
@@ -77,14 +77,16 @@ def type_of(name: str) -> Type:
 
 
 def is_source(obj: object) -> bool:
-    """Whether `obj` is a DLPack producer or a capsule."""
+    """Returns whether `obj` is a DLPack producer or a capsule."""
     return hasattr(obj, "__dlpack__") or type(obj).__name__ == "PyCapsule"
 
 
 def receive(operation: str, source: Any, copy: bool | None = None) -> Received:
-    """Takes over a capsule, or asks a producer for one that is ready on torch's current stream."""
+    """Consumes a capsule, or first asks a producer for one that is ready on torch's current stream."""
     try:
         received = _check(*_dlpack.consume(_request(source, copy) if hasattr(source, "__dlpack__") else source))
+    except ExchangeError as error:
+        raise ExchangeError(f"{operation}: {error.problem}", error.remedy) from error
     except BufferError as error:
         raise ExchangeError(f"{operation}: {error}") from error
     if copy is False and received.flags & IS_COPIED:
@@ -93,7 +95,7 @@ def receive(operation: str, source: Any, copy: bool | None = None) -> Received:
 
 
 def extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int]:
-    """The lowest and the highest offset of an item, if there are any items."""
+    """Returns the lowest and the highest offset of an item. The shape must not be empty."""
     low = high = 0
     for length, stride in zip(shape, strides, strict=True):
         if stride < 0:
@@ -108,11 +110,11 @@ def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def torch_for(purpose: str) -> Any:
-    """torch, which holds all GPU memory. DLPack's consumers expect a BufferError where a device is out of reach."""
+    """Imports torch, which holds all GPU memory. If it is missing, DLPack's consumers expect a BufferError."""
     try:
         return require("torch", purpose, "gpu")
     except MissingPackageError as error:
-        raise ExchangeError(str(error)) from error
+        raise ExchangeError(*error.args) from error
 
 
 def gpu_type(torch: Any) -> int:
@@ -121,7 +123,7 @@ def gpu_type(torch: Any) -> int:
 
 def _request(producer: Any, copy: bool | None) -> object:
     stream = None
-    if hasattr(producer, "__dlpack_device__") and (device := _readable(producer.__dlpack_device__())) != HOST:
+    if hasattr(producer, "__dlpack_device__") and (device := _readable_device(producer.__dlpack_device__())) != HOST:
         stream = importlib.import_module("torch").cuda.current_stream(device[1]).cuda_stream
         if stream == 0 and device[0] == CUDA:
             stream = 1  # DLPack's name for CUDA's default stream
@@ -131,17 +133,17 @@ def _request(producer: Any, copy: bool | None) -> object:
         return producer.__dlpack__() if stream is None else producer.__dlpack__(stream=stream)
 
 
-def _readable(device: Device) -> Device:
-    """The device as which we read memory of `device`."""
+def _readable_device(device: Device) -> Device:
+    """Returns the device that reads this memory: the CPU for pinned memory, and CUDA for managed memory."""
     kind, index = _READ_AS.get(device[0]), device[1]
     if kind == CPU:
         return HOST
     if kind is None:
-        raise BufferError(f"DLPack's device type {device[0]} is not the CPU, CUDA or ROCm; move the array to one")
+        raise ExchangeError(f"DLPack's device type {device[0]} is not the CPU, CUDA or ROCm", "move the array to one")
     name = f"{'CUDA' if kind == CUDA else 'ROCm'} device {index}"
     torch = torch_for(f"memory on {name}")
     if kind != gpu_type(torch) or not 0 <= index < torch.cuda.device_count():
-        raise BufferError(f"the memory is on {name}, which torch does not find; move it to the CPU")
+        raise ExchangeError(f"the memory is on {name}, which torch does not find", "move it to the CPU")
     return kind, index
 
 
@@ -159,12 +161,14 @@ def _check(
     if type_ not in _NAMES:
         problem = f"DLPack's type (code {code}, {bits} bits, {lanes} lanes) has no dtype here"
         if dtype := _NARROW.get(code):
-            raise BufferError(f"{problem}; describe {dtype} with {dtype.bits} bits and 1 lane")
-        raise BufferError(f"{problem}; convert the array to real floats or integers")
+            raise ExchangeError(problem, f"describe {dtype} with {dtype.bits} bits and 1 lane")
+        raise ExchangeError(problem, "convert the array to real floats or integers")
     if unknown := flags & ~(READ_ONLY | IS_COPIED | PADDED):
-        raise BufferError(f"the unknown flags {unknown:#x} may change what the bytes mean; ask for DLPack 1.1")
+        raise ExchangeError(f"the unknown flags {unknown:#x} may change what the bytes mean", "ask for DLPack 1.1")
     if flags & PADDED and lanes != 1:
-        raise BufferError("the capsule has pairs of FP4 and also says that they are padded; describe them with 1 lane")
-    if (device := _readable(device)) != HOST and bits > 8 and address % (bits // 8):
-        raise BufferError(f"a GPU cannot read {_NAMES[type_]} at the address {address:#x}; pass an aligned copy")
+        raise ExchangeError(
+            "the capsule has pairs of FP4 and also says that they are padded", "describe them with 1 lane"
+        )
+    if (device := _readable_device(device)) != HOST and bits > 8 and address % (bits // 8):
+        raise ExchangeError(f"a GPU cannot read {_NAMES[type_]} at the address {address:#x}", "pass an aligned copy")
     return Received(owner, address, device, type_, shape, strides, item_bits, flags)

@@ -1,22 +1,29 @@
-"""An `Array` or a `Quantized` as raw buffers, and the JSON that says how they belong together.
+"""Converts an `Array` or a `Quantized` to and from raw buffers and a JSON description of them.
 
-Files hold these descriptions, so a key or a value, once written, keeps its meaning. docs/files.md specifies them.
+Files hold these descriptions, so a key or a value, once written, keeps its meaning.
 """
+
+from __future__ import annotations
 
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from narrowfloat.arrays import frameworks
 from narrowfloat.arrays.array import Array
-from narrowfloat.arrays.quantized import Quantized
+from narrowfloat.arrays.imports import to_buffer_or_array
+from narrowfloat.arrays.producer import View
+from narrowfloat.backends.buffers import is_numpy
 from narrowfloat.backends.interface import Buffer
-from narrowfloat.errors import InvalidValueError, check_choice
+from narrowfloat.errors import InvalidTypeError, InvalidValueError, check_choice
 from narrowfloat.formats.dtypes import ALL_DTYPES, DType
 from narrowfloat.formats.layouts import TILINGS, Tiling
 from narrowfloat.formats.schemes import parse_scheme
 from narrowfloat.formats.transforms import Hadamard
+
+if TYPE_CHECKING:
+    from narrowfloat.arrays.quantized import Quantized
 
 Description = dict[str, Any]
 _OPERATION = "description"
@@ -24,7 +31,7 @@ _MAX_DIMENSIONS = 64  # NumPy's limit
 
 
 def describe(value: Array | Quantized) -> tuple[Description, dict[str, Buffer]]:
-    """The description, and the buffers of "elements" and of any "scales" and "tensor_scale". They share memory.
+    """Returns the description, and views of "elements" and of any "scales" and "tensor_scale".
 
     A narrow part's buffer is its stored bytes. Any other holds its values, in their logical shape.
     """
@@ -63,14 +70,15 @@ def _describe_array(array: Array) -> Description:
 
 
 def part_names(description: Mapping[str, Any]) -> list[str]:
-    """The parts that a description speaks of."""
+    """Returns the names of the parts that a description lists."""
     return [name for name in ("elements", "scales", "tensor_scale") if name in description]
 
 
-def rebuild(description: Mapping[str, Any], buffers: Mapping[str, Buffer], framework: str) -> Array | Quantized:
-    """The inverse of `describe`, reading no data. A buffer may have any shape, and any part may come as its bytes.
+def read_fields(description: Mapping[str, Any], buffers: Mapping[str, Buffer], framework: str) -> dict[str, Any]:
+    """Inverts `describe` without reading data. Returns the arguments of `Quantized`, or an array's "elements".
 
-    Keys that it does not know are passed over. Anything else that does not fit raises an `Error`.
+    A buffer may have any shape, and any part may come as bytes. Unknown keys are ignored. Anything else that does not
+    fit raises an `Error`.
     """
     kind = check_choice(_OPERATION, "kind", description.get("kind"), ("array", "quantized"))
     needed = ["elements"] if kind == "array" else {"elements", "scales", *part_names(description)}
@@ -80,16 +88,13 @@ def rebuild(description: Mapping[str, Any], buffers: Mapping[str, Buffer], frame
     if not isinstance(parts["elements"], Array):
         raise InvalidValueError(f"{_OPERATION}: the elements are {parts['elements'].dtype}", "they must be narrow")
     if kind == "array":
-        return parts["elements"]
-    return Quantized(
-        parts["elements"],
-        parts["scales"],
-        parse_scheme(_OPERATION, _field(description, "scheme", str)),
-        axis=_field(description, "axis", int),
-        tensor_scale=parts.get("tensor_scale"),
-        layout=_field(description, "layout", str, "plain"),
-        transform=_transform(description),
-    )
+        return parts
+    return parts | {
+        "scheme": parse_scheme(_OPERATION, _field(description, "scheme", str)),
+        "axis": _field(description, "axis", int),
+        "layout": _field(description, "layout", str, "plain"),
+        "transform": _transform(description),
+    }
 
 
 def _rebuild_part(name: str, part: Mapping[str, Any], buffer: Buffer, framework: str) -> Any:
@@ -107,7 +112,7 @@ def _rebuild_part(name: str, part: Mapping[str, Any], buffer: Buffer, framework:
     packed = _field(part, "packed", bool, True) or dtype.bits == 8
     transposed, tiling = _field(part, "transposed", bool, False), _tiling(part)
     if (transposed or tiling) and (len(shape) < 2 or (tiling and not packed)):
-        raise InvalidValueError(f"{_OPERATION}: the {name}, of shape {shape}, are not matrices that can be so arranged")
+        raise InvalidValueError(f"{_OPERATION}: the {name}, of shape {shape}, cannot be transposed or tiled")
     array = Array(buffer, dtype, shape, packed, transposed, tiling, framework)
     stored = stored_bytes_shape(dtype, array.stored_shape, packed, tiling)
     return replace(array, data=frameworks.to_storage(_shaped(name, buffer, stored), framework))
@@ -116,7 +121,7 @@ def _rebuild_part(name: str, part: Mapping[str, Any], buffer: Buffer, framework:
 def stored_bytes_shape(
     dtype: DType, shape: tuple[int, ...], packed: bool = True, tiling: Tiling | None = None
 ) -> tuple[int, ...]:
-    """The shape of `Array.data`, for this `Array.stored_shape`."""
+    """Returns the shape of `Array.data` for this `Array.stored_shape`."""
     stored = (*shape[:-1], dtype.row_bytes(shape[-1], packed))
     return (*stored[:-2], *tiling.padded(*stored[-2:])) if tiling else stored
 
@@ -156,3 +161,57 @@ def _shaped(name: str, buffer: Buffer, shape: tuple[int, ...]) -> Buffer:
             f"{_OPERATION}: the {name} should fill the shape {shape}, but come in the shape {tuple(buffer.shape)}"
         )
     return buffer.reshape(shape)
+
+
+def to_parts(q: Quantized, raw: bool) -> tuple[dict[str, Any], Description]:
+    description, buffers = describe(q)
+    parts = {}
+    for name, buffer in buffers.items():
+        part = getattr(q, name)
+        if raw and isinstance(part, Array):
+            part = frameworks.from_buffer(buffer, part.framework)
+        # NumPy exports no bfloat16, and gives read-only memory only to some consumers.
+        if is_numpy(part) and (part.dtype.name == "bfloat16" or not part.flags.writeable):
+            part = View(part, part.dtype.name)
+        parts[name] = part
+    return parts, description
+
+
+def fields_from_parts(parts: Mapping[str, Any], description: Mapping[str, Any]) -> dict[str, Any]:
+    """Inverts `to_parts`. Returns the arguments of `Quantized`."""
+    if not isinstance(parts, Mapping) or not isinstance(description, Mapping):
+        raise InvalidTypeError("from_parts: the parts and the description are mappings", "pass what to_parts returns")
+    names = [name for name in part_names(description) if isinstance(description[name], Mapping)]
+    if description.get("kind") != "quantized" or "elements" not in names or set(parts) != set(names):
+        raise InvalidValueError(
+            f"from_parts: the description is of a {description.get('kind')!r} with the parts {names}, "
+            f"and the parts are {list(parts)}",
+            "pass both from one call of to_parts",
+        )
+    description, buffers, found = dict(description), {}, {}
+    for name in names:
+        part, found[name] = to_buffer_or_array("from_parts", parts[name])
+        if isinstance(part, Array) or frameworks.dtype_name(part) != "uint8":
+            _check_part(name, part, description[name])
+        if isinstance(part, Array):
+            if description[name].get("tiling"):
+                part = part.pack()
+            else:  # it may have been repacked or made row-major in transit
+                description[name] = {**description[name], "packed": part.packed, "transposed": part.transposed}
+            part = part.data
+        buffers[name] = part
+    return read_fields(description, buffers, found["elements"])
+
+
+def _check_part(name: str, part: Any, described: Mapping[str, Any]) -> None:
+    """Checks a typed part against its description. A tiled part may arrive in its stored shape."""
+    dtype, tiled = frameworks.dtype_name(part), bool(described.get("tiling"))
+    if isinstance(part, Array) and (part.tiling or (tiled and part.transposed)):
+        fits = tiled and part.tiling is not None and list(part.shape) == described.get("shape")
+    else:
+        fits = tiled or list(part.shape) == described.get("shape")
+    if not fits or dtype != described.get("dtype"):
+        raise InvalidValueError(
+            f"from_parts: the {name} are {dtype} of shape {tuple(part.shape)}, but are described as {dict(described)}",
+            "pass them as to_parts returned them",
+        )

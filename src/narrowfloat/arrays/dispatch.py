@@ -12,23 +12,25 @@ from narrowfloat.formats.dtypes import DType
 
 
 class BackendAdapter(NamedTuple):
-    """A back end, and the way to and from the buffers that it works on."""
+    """A back end, and the conversions between the caller's buffers and its own."""
 
     backend: Backend
     uses_torch: bool
     origin: Buffer
 
     def send(self, buffer: Buffer) -> Buffer:
+        """Returns `buffer` as the back end takes it: contiguous, and in NumPy or on the device of `origin`."""
         if self.uses_torch:
             return frameworks.as_torch(frameworks.move_like(buffer, self.origin)).contiguous()
         return buffers.contiguous(frameworks.as_numpy(buffer))
 
     def receive(self, buffer: Buffer) -> Buffer:
+        """Returns the back end's result as the same kind of buffer as `origin`, on its device."""
         return frameworks.move_like(buffer, self.origin)
 
 
 def adapter_for(buffer: Buffer) -> BackendAdapter:
-    """How to compute on `buffer`. Results come back as its kind of buffer, on its device."""
+    """Chooses the back end that computes on `buffer`."""
     name = backends.choose(frameworks.on_gpu(buffer))
     if name == "gpu" and not buffers.is_numpy(buffer):  # on the host, `as_numpy` refuses it
         torch_internals.refuse_jit_trace("reading a tensor")
@@ -42,9 +44,9 @@ def map_rows(
     kernel: Callable[[BackendAdapter, Buffer], Buffer],
     flat: bool = False,
 ) -> Buffer:
-    """Applies `kernel` to `buffer` seen as a matrix, or if `flat` as one row. Each row gives `columns` items of `out`.
+    """Applies `kernel` to `buffer` viewed as a matrix, or as one row if `flat`.
 
-    `out` is None for bytes.
+    Each row of `buffer` gives `columns` items of the dtype `out`, or bytes if `out` is None.
     """
     shape = (*buffer.shape[:-1], columns)
     if 0 in shape:
@@ -55,7 +57,7 @@ def map_rows(
 
 
 def pack(codes: Buffer, dtype: DType) -> Buffer:
-    """Codes [..., columns] to packed rows."""
+    """Packs codes [..., columns] into rows of bytes."""
     if dtype.bits == 8:
         return buffers.contiguous(codes)
     return map_rows(
@@ -64,7 +66,7 @@ def pack(codes: Buffer, dtype: DType) -> Buffer:
 
 
 def unpack(data: Buffer, dtype: DType, columns: int) -> Buffer:
-    """Packed rows to codes [..., columns]."""
+    """Unpacks rows of bytes into codes [..., columns]."""
     if dtype.bits == 8:
         return data
     return map_rows(data, columns, None, lambda adapter, rows: adapter.backend.unpack(rows, dtype.bits, columns))

@@ -1,4 +1,4 @@
-"""An `Array` in the form that each consumer accepts, sharing its memory wherever the bytes allow."""
+"""Converts an `Array` to the form that each consumer accepts, sharing its memory wherever the layout allows."""
 
 from __future__ import annotations
 
@@ -18,19 +18,19 @@ if TYPE_CHECKING:
     from narrowfloat.arrays.array import Array
 
 FP4_PAIRS = "float4_e2m1fn_x2"
-# What XLA asks of an address on the host, and on a GPU.
+# The alignment that XLA needs, in bytes, by whether the memory is on a GPU.
 _JAX_ALIGNMENT = {False: 64, True: 16}
 
 
-def offer(array: Array, may_pad: bool, copy: bool | None) -> Export:
-    """One lane and the logical shape. Strides count elements, which for packed ones are parts of a byte."""
+def to_dlpack(array: Array, may_pad: bool, copy: bool | None) -> Export:
+    """Describes the array with one lane and its logical shape. Strides count elements, even packed ones."""
     array = _as_stored("__dlpack__", array)
     type_ = capsules.type_of(array.dtype.name)
     strides = _element_strides(array)
     if strides is None:
         check_may_copy("__dlpack__", copy, "its rows end mid-byte, or its strides are negative or split bytes")
     elif not (array.packed or may_pad):
-        check_may_copy("__dlpack__", copy, "the array is unpacked, which only a consumer of DLPack 1.1 can be told")
+        check_may_copy("__dlpack__", copy, "the array is unpacked, which only DLPack 1.1 can describe")
     elif not copy:
         return Export(array.data, type_, array.shape, strides, 0 if array.packed else capsules.PADDED)
     if array.packed and not array.transposed and array.stored_shape[-1] * array.dtype.bits % 8 == 0:
@@ -42,7 +42,7 @@ def offer(array: Array, may_pad: bool, copy: bool | None) -> Export:
 
 
 def pairs(operation: str, array: Array, copy: bool | None) -> Buffer:
-    """FP4 as bytes, each a pair from a stored row."""
+    """Returns FP4 as bytes, each of which holds two neighbours in a stored row."""
     if FOREIGN_CODES[array.dtype].torch != FP4_PAIRS:
         raise InvalidTypeError(f"{operation}: only FP4 comes in pairs, not {array.dtype}", "pass the array itself")
     array = _as_stored(operation, array)
@@ -68,11 +68,11 @@ def pairs(operation: str, array: Array, copy: bool | None) -> Buffer:
 
 
 def unpacked_codes(operation: str, array: Array, copy: bool | None) -> Buffer:
-    """The codes in the logical shape, with the bits above them clear."""
+    """Returns one code per byte, in the logical shape and with the unused high bits clear."""
     array = _as_stored(operation, array)
     bits = array.dtype.bits
     if bits < 8 and array.packed:
-        check_may_copy(operation, copy, f"{array.dtype} is packed here, and takes a byte each there")
+        check_may_copy(operation, copy, f"{array.dtype} is packed, and the result has a byte per element")
         return _logical(array.unpack())
     codes = _logical(array)
     if bits < 8 and array.size and int(codes.max()) >> bits:  # ml_dtypes would read those bits as a sign
@@ -94,7 +94,7 @@ def to_torch(array: Array, copy: bool | None) -> Any:
         raise InvalidTypeError(f"to_torch: torch has no dtype for {array.dtype}", "use codes() or dequantize")
     data = (pairs if name == FP4_PAIRS else unpacked_codes)("to_torch", array, copy)
     if copy is False and frameworks.strides(data) is None:
-        check_may_copy("to_torch", copy, frameworks.ODD_STRIDES)
+        check_may_copy("to_torch", copy, frameworks.UNSUPPORTED_STRIDES)
     return frameworks.view(frameworks.as_torch(data), name)
 
 
@@ -120,7 +120,7 @@ def to_jax(array: Array, copy: bool | None) -> Any:
 
 
 def _as_stored(operation: str, array: Array) -> Array:
-    """A tiled array's bytes as a row-major array, since no consumer can be told of a tiling."""
+    """Relabels a tiled array's bytes as a row-major array, because no consumer understands a tiling."""
     if array.tiling is None:
         return array
     *leading, n_bytes = array.data.shape
@@ -133,13 +133,13 @@ def _as_stored(operation: str, array: Array) -> Array:
 
 
 def _logical(array: Array) -> Buffer:
-    """The bytes of an untiled array that has one for each element, in its shape."""
+    """Returns the bytes of an untiled array that has one byte per element, in its logical shape."""
     data = array.data
     return data.swapaxes(-1, -2) if array.transposed else data if array.shape else data.reshape(())
 
 
 def _element_strides(array: Array) -> tuple[int, ...] | None:
-    """None if strides cannot describe the stored bytes, or would have to step over half-filled ones."""
+    """Returns strides in elements, or None if none describe the bytes or they would skip half-filled bytes."""
     strides, bits = frameworks.strides(array.data), array.dtype.bits
     if strides is None:
         return None

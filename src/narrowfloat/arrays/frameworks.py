@@ -1,6 +1,7 @@
-"""Other frameworks' arrays. We hold torch tensors as they are, and the rest as NumPy (host) or torch (GPU) views.
+"""Converts between frameworks' arrays and buffers.
 
-Nothing here imports a framework that the caller has not already used or asked for.
+A buffer is a NumPy array or a torch tensor. A tensor stays a tensor, and any other array is viewed through NumPy on the
+host and through torch on a GPU. Nothing here imports a framework that the caller has not already used or asked for.
 """
 
 import sys
@@ -16,13 +17,13 @@ from narrowfloat.errors import ExchangeError, InvalidTypeError, InvalidValueErro
 from narrowfloat.formats.codes import FOREIGN_CODES
 from narrowfloat.formats.dtypes import ALL_DTYPES, DType, bfloat16, from_numpy, numpy_dtype
 
-ODD_STRIDES = "its strides are negative, or no multiple of an item"
+UNSUPPORTED_STRIDES = "its strides are negative, or not a multiple of the item size"
 
 
 def to_buffer(operation: str, x: Any) -> tuple[Buffer, str]:
-    """A buffer that shares `x`'s memory, and the name of `x`'s framework.
+    """Returns a buffer that shares the memory of `x`, and the name of its framework.
 
-    No buffer can hold what some DLPack producers have, such as packed FP6. `to_buffer_or_array` takes those too.
+    Some DLPack types, such as packed FP6, fit no buffer. `to_buffer_or_array` accepts those too.
     """
     if isinstance(x, np.ndarray):
         if type(x).__name__ == "MaskedArray":
@@ -62,7 +63,7 @@ def to_buffer(operation: str, x: Any) -> tuple[Buffer, str]:
 
 
 def needs_dlpack(x: Any) -> bool:
-    """Whether a capsule is the way to share `x`'s memory."""
+    """Returns whether sharing the memory of `x` takes a DLPack capsule."""
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     if isinstance(x, np.ndarray) or (torch and isinstance(x, torch.Tensor)):
         return False
@@ -74,12 +75,12 @@ def needs_dlpack(x: Any) -> bool:
 
 
 def is_instance(x: Any, module: str, name: str) -> bool:
-    """Whether `x` is of that module's class, which it cannot be if the module has not been imported."""
+    """Returns whether `x` is an instance of `module.name`, without importing the module."""
     return isinstance(x, getattr(sys.modules.get(module), name, ()))
 
 
 def name_of(x: Any, otherwise: str = "numpy") -> str:
-    """The framework whose array `x` is."""
+    """Returns the name of the framework that `x` belongs to."""
     for name, kind in (("torch", "Tensor"), ("jax", "Array"), ("cupy", "ndarray")):
         if is_instance(x, name, kind):
             return name
@@ -87,7 +88,7 @@ def name_of(x: Any, otherwise: str = "numpy") -> str:
 
 
 def framework_of(source: Any, received: capsules.Received) -> str:
-    """Whose arrays to give back to the owner of a DLPack producer or capsule."""
+    """Returns the framework of results that are computed from a DLPack producer or capsule."""
     if is_instance(source, "jax", "Array"):
         return "jax"
     return "numpy" if received.device == capsules.HOST else name_of(source, "torch")
@@ -104,7 +105,7 @@ def check_may_copy(operation: str, copy: bool | None, reason: str) -> None:
 
 
 def from_buffer(buffer: Buffer, framework: str) -> Any:
-    """`buffer` as an array of `framework`."""
+    """Returns `buffer` as an array of `framework`."""
     if framework == "jax":
         jax = require("jax", "to_jax")
         if buffer.itemsize == 8 and not jax.config.jax_enable_x64 and (name := dtype_name(buffer)) != "complex64":
@@ -118,14 +119,14 @@ def from_buffer(buffer: Buffer, framework: str) -> Any:
 
 
 def to_storage(buffer: Buffer, framework: str) -> Buffer:
-    """`buffer` in the form in which an array of `framework` is held."""
+    """Returns `buffer` as the kind of buffer in which an `Array` of `framework` stores its bytes."""
     if framework == "torch" or (framework != "numpy" and on_gpu(buffer)):
         return as_torch(buffer)
     return share_with_numpy(buffer)
 
 
 def dtype_of(buffer: Buffer) -> DType | None:
-    """None if it is not one of our floats. Torch's FP4 pairs are not."""
+    """Returns the buffer's `DType`, or None if it has none, as integers and torch's FP4 pairs do not."""
     return from_numpy(buffer.dtype) if is_numpy(buffer) else ALL_DTYPES.get(dtype_name(buffer))
 
 
@@ -134,17 +135,17 @@ def dtype_name(buffer: Buffer) -> str:
 
 
 def view(buffer: Buffer, name: str) -> Buffer:
-    """The same bytes under another dtype of the same width."""
+    """Views the same bytes as another dtype of the same width."""
     return buffer.view(numpy_dtype(name) if is_numpy(buffer) else getattr(sys.modules["torch"], name))
 
 
 def address(buffer: Buffer) -> int:
-    """Of the first item."""
+    """Returns the address of the first item."""
     return int(buffer.ctypes.data if is_numpy(buffer) else buffer.data_ptr())
 
 
 def strides(buffer: Buffer) -> tuple[int, ...] | None:
-    """In items. None if they are not such as torch can have."""
+    """Returns the strides in items, or None if they are negative or fractional, which torch does not allow."""
     if not is_numpy(buffer):
         return tuple(buffer.stride())
     in_bytes, size = buffer.strides, buffer.itemsize
@@ -162,7 +163,7 @@ def device_of(buffer: Buffer) -> str:
 
 
 def as_numpy(buffer: Buffer) -> Buffer:
-    """A view to read now. It shares memory on the host, and copies from a GPU.
+    """Returns a NumPy array for immediate use. It shares memory on the host, and is a copy from a GPU.
 
     The view is valid only until the tensor's storage is resized, as FSDP does to free a parameter. `Tensor.numpy` would
     forbid that for good, so it is not used.
@@ -179,7 +180,7 @@ def as_numpy(buffer: Buffer) -> Buffer:
 
 
 def share_with_numpy(buffer: Buffer) -> Buffer:
-    """`as_numpy` for an array that the caller keeps. Torch then refuses to resize the storage under it."""
+    """Like `as_numpy`, for an array that the caller keeps. Torch then refuses to resize its storage."""
     if is_numpy(buffer):
         return buffer
     if dtype_name(buffer) == "bfloat16":
@@ -188,7 +189,7 @@ def share_with_numpy(buffer: Buffer) -> Buffer:
 
 
 def _on_host(tensor: Buffer) -> Buffer:
-    """A tensor on the CPU whose memory holds the values."""
+    """Returns a plain CPU tensor whose memory holds the values."""
     operation = "reading a tensor"
     torch_internals.refuse_jit_trace(operation)
     tensor = torch_internals.unwrap(operation, tensor.cpu().resolve_neg())
@@ -202,7 +203,7 @@ def _on_host(tensor: Buffer) -> Buffer:
 
 
 def as_torch(buffer: Buffer) -> Buffer:
-    """Shares memory, unless strides are negative."""
+    """Returns `buffer` as a tensor, which shares its memory if torch allows its strides."""
     if not is_numpy(buffer):
         return buffer
     torch = require("torch", "to_torch")
@@ -217,7 +218,7 @@ def as_torch(buffer: Buffer) -> Buffer:
 
 
 def move(buffer: Buffer, device: object) -> Buffer:
-    """`buffer` on `device`: a torch tensor, unless it stays on the host."""
+    """Returns `buffer` on `device`. The result is a torch tensor, unless a NumPy array stays on the host."""
     name = f"cuda:{device}" if isinstance(device, int) else str(device)
     if name == "cpu":
         return buffer if is_numpy(buffer) else buffer.cpu()
@@ -231,7 +232,7 @@ def move(buffer: Buffer, device: object) -> Buffer:
 
 
 def move_like(buffer: Buffer, other: Buffer) -> Buffer:
-    """`buffer` as the same kind of buffer as `other`, on its device."""
+    """Returns `buffer` as the same kind of buffer as `other`, on the same device."""
     if is_numpy(other):
         return share_with_numpy(buffer)
     tensor = as_torch(buffer)

@@ -1,4 +1,4 @@
-"""Other libraries' narrow arrays as `Array`s: NumPy's, torch's and JAX's own, and anything that speaks DLPack."""
+"""Views other libraries' narrow arrays as `Array`s: those of NumPy, torch and JAX, and any DLPack producer."""
 
 import math
 from dataclasses import replace
@@ -16,25 +16,32 @@ _REMEDY = "use cast for values, or Array.from_codes for bit patterns"
 
 
 def asarray(obj: Any) -> Array:
-    """A framework's array of a narrow dtype, or any DLPack producer of one, as an `Array` that shares its memory."""
+    """Views a framework's array of a narrow dtype, or a DLPack producer of one, as an `Array`.
+
+    The result shares the memory of `obj` wherever its strides allow. To round ordinary floats, use `cast`.
+    """
     array = to_buffer_or_array("asarray", obj)[0]
     if not isinstance(array, Array):
-        raise InvalidTypeError(f"asarray: {array.dtype} is not a narrow dtype", f"{_REMEDY}")
+        raise InvalidTypeError(f"asarray: {array.dtype} is not a narrow dtype", _REMEDY)
     return array
 
 
 def from_dlpack(obj: Any, /, *, device: object = None, copy: bool | None = None) -> Array:
-    """A DLPack producer or capsule of a narrow dtype as an `Array`. Other dtypes raise `ExchangeError`.
+    """Imports a DLPack producer or capsule of a narrow dtype as an `Array`.
 
     Args:
+        obj: An object with `__dlpack__`, or a capsule.
         device: "cpu", "cuda" or "cuda:N". None leaves the memory where it is.
         copy: True always copies, False raises `ExchangeError` rather than copy, and None copies only if it must.
+
+    Raises:
+        ExchangeError: The dtype is not narrow, or the capsule is malformed.
     """
     if not capsules.is_source(obj):
         raise InvalidTypeError(f"from_dlpack: a {type(obj).__name__} has no __dlpack__", "pass an array or a capsule")
     array = to_buffer_or_array("from_dlpack", obj, copy)[0]
     if not isinstance(array, Array):
-        raise ExchangeError(f"from_dlpack: {array.dtype} is not a narrow dtype", f"{_REMEDY}")
+        raise ExchangeError(f"from_dlpack: {array.dtype} is not a narrow dtype", _REMEDY)
     if device is not None and (moved := array.to(device)) is not array:
         frameworks.check_may_copy("from_dlpack", copy, f"the memory is on {array.device}, not {device}")
         return moved
@@ -42,7 +49,7 @@ def from_dlpack(obj: Any, /, *, device: object = None, copy: bool | None = None)
 
 
 def to_buffer_or_array(operation: str, x: Any, copy: bool | None = None) -> tuple[Array | Buffer, str]:
-    """Like `frameworks.to_buffer`, but anything narrow comes as an `Array`."""
+    """Like `frameworks.to_buffer`, but returns anything narrow as an `Array`."""
     if isinstance(x, Array):
         return x, x.framework
     if not frameworks.needs_dlpack(x):
@@ -55,14 +62,14 @@ def to_buffer_or_array(operation: str, x: Any, copy: bool | None = None) -> tupl
     framework = frameworks.framework_of(x, received)
     if (dtype := received.narrow_dtype) is None:
         return received.view(received.dtype_name, received.shape, received.strides), framework
-    return _narrow(operation, received, dtype, framework, copy), framework
+    return _from_received(operation, received, dtype, framework, copy), framework
 
 
-def _narrow(operation: str, received: Received, dtype: DType, framework: str, copy: bool | None) -> Array:
+def _from_received(operation: str, received: Received, dtype: DType, framework: str, copy: bool | None) -> Array:
     shape, strides, bits = received.shape or (1,), received.strides or (1,), received.item_bits
     if copy is False and received.device != capsules.HOST and min(strides) < 0:
         frameworks.check_may_copy(operation, copy, "torch, which holds GPU memory, has no negative strides")
-    # Rows are stored along the axis whose items are adjacent. That is all that says where pairs lie, as in torch.
+    # Rows are stored along the axis whose items are adjacent. As in torch, nothing else says where pairs are.
     transposed = len(shape) > 1 and strides[-2] == 1 and strides[-1] != 1 and 0 not in shape
     if bits < 8 and len(shape) > 1 and strides[-2] == 1 and shape[-1] == 1:
         transposed = True  # a column, whose stride along the rows means nothing
@@ -94,7 +101,7 @@ def _rows_start_on_bytes(leading: list[int], strides: tuple[int, ...], bits: int
 
 
 def _gather(received: Received, dtype: DType) -> Buffer:
-    """The codes of packed elements at any strides. Only bytes that hold a part of one are read."""
+    """Returns the codes of packed elements that have any strides. It reads only bytes that hold part of one."""
     shape, bits = received.shape, dtype.bits
     low, high = capsules.extent(shape, received.strides)
     start = low * bits // 8

@@ -1,4 +1,4 @@
-"""Integer and slice indices, resolved against a shape."""
+"""Resolves integer and slice indices against a shape."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from narrowfloat.errors import InvalidIndexError
 
 
 def basic_index(owner: str, index: Any, shape: tuple[int, ...]) -> list[int | range] | None:
-    """One integer or range per axis, or None if `index` is more than integers, slices and an ellipsis."""
+    """Returns one integer or range per axis, or None unless `index` has only integers, slices and an ellipsis."""
     items = list(index) if isinstance(index, tuple) else [index]
     if not all(
         item is ... or (isinstance(item, slice | int | np.integer) and not isinstance(item, bool)) for item in items
@@ -30,7 +30,7 @@ def basic_index(owner: str, index: Any, shape: tuple[int, ...]) -> list[int | ra
 
 
 def take_ranges(buffer: Buffer, entries: Sequence[int | range]) -> Buffer:
-    """Indexes the leading axes of `buffer`. Torch has no negative steps, so those gather."""
+    """Indexes the leading axes of `buffer`. A negative step gathers, because torch's slices have none."""
     for axis, entry in reversed(list(enumerate(entries))):
         item: Any = entry
         if isinstance(entry, range):
@@ -40,7 +40,7 @@ def take_ranges(buffer: Buffer, entries: Sequence[int | range]) -> Buffer:
 
 
 def select(buffer: Buffer, index: Any) -> Buffer:
-    """`buffer[index]` by NumPy's rules, and never a NumPy scalar. On a GPU, index arrays follow torch's rules."""
+    """Returns `buffer[index]` by NumPy's rules, but never a NumPy scalar. On a GPU, index arrays follow torch's."""
     items = index if isinstance(index, tuple) else (index,)
     entries = basic_index("Array", tuple(item for item in items if item is not None), tuple(buffer.shape))
     if entries is not None:

@@ -1,4 +1,4 @@
-"""The producer's side of DLPack: `__dlpack__` as the array API standard has it, for anything held in a buffer."""
+"""Implements the array API standard's `__dlpack__` for anything that is held in a buffer."""
 
 import sys
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from narrowfloat.errors import ExchangeError
 
 
 class Export(NamedTuple):
-    """What a capsule will say of `buffer`'s memory. Strides count items, and none is negative."""
+    """The fields of a capsule that describes `buffer`. Strides count items, and none is negative."""
 
     buffer: Buffer
     type: Type
@@ -21,13 +21,13 @@ class Export(NamedTuple):
 
 
 class Producer:
-    """Gives a class the DLPack protocol. It supplies `_memory` and `_export`."""
+    """Implements the DLPack protocol for a subclass that defines `_memory` and `_export`."""
 
     def _memory(self) -> Buffer:
         raise NotImplementedError
 
     def _export(self, device: str | None, may_pad: bool, copy: bool | None) -> Export:
-        """The memory, moved to `device` if there is one, and copied if `copy` or if DLPack cannot describe it."""
+        """Describes the memory, after moving it to any `device` and copying it if `copy` or DLPack demands."""
         raise NotImplementedError
 
     def __dlpack_device__(self) -> Device:
@@ -41,29 +41,31 @@ class Producer:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """A capsule. It is versioned if `max_version` is at least (1, 0), and may be padded only from (1, 1).
+        """Returns a capsule that describes the memory.
 
         Args:
-            stream: the consumer's, which is made to wait for torch's current one. -1 asks for no waiting.
-            dl_device: where the consumer wants the memory.
+            stream: The consumer's stream, which is made to wait for torch's current stream. -1 skips the wait.
+            max_version: The newest DLPack that the consumer reads. The capsule is versioned from (1, 0), and unpacked
+                FP6 and FP4 can be shared from (1, 1).
+            dl_device: The device on which the consumer wants the memory.
             copy: True always copies, False raises `ExchangeError` rather than copy, and None copies only if it must.
         """
         version, target = tuple(max_version or ()), None
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             target = _device_name(dl_device)
             frameworks.check_may_copy("__dlpack__", copy, f"the memory is not on {target}")
-        offer = self._export(target, version >= capsules.VERSION, None if target else copy)
-        device = _device(offer.buffer)
+        export = self._export(target, version >= capsules.VERSION, None if target else copy)
+        device = _device(export.buffer)
         if device != capsules.HOST:
             _make_wait(stream, device)
         elif stream not in (None, -1) and target is None:
             raise ExchangeError(f"__dlpack__: stream is {stream!r}, but the memory is on the CPU", "pass None")
         flags = None
         if version >= (1,):
-            flags = offer.flags | capsules.IS_COPIED * bool(target)
+            flags = export.flags | capsules.IS_COPIED * bool(target)
             flags |= 0 if flags & capsules.IS_COPIED else capsules.READ_ONLY
-        address = frameworks.address(offer.buffer)
-        return _dlpack.produce(offer.buffer, address, device, offer.type, offer.shape, offer.strides, flags)
+        address = frameworks.address(export.buffer)
+        return _dlpack.produce(export.buffer, address, device, export.type, export.shape, export.strides, flags)
 
 
 class View(Producer):
@@ -83,7 +85,7 @@ class View(Producer):
         if device:
             buffer = frameworks.move(buffer, device)
         if frameworks.strides(buffer) is None:
-            frameworks.check_may_copy("__dlpack__", copy, frameworks.ODD_STRIDES)
+            frameworks.check_may_copy("__dlpack__", copy, frameworks.UNSUPPORTED_STRIDES)
             copied = True
         buffer = buffers.copy(buffer) if copied else buffer
         strides = frameworks.strides(buffer) or ()
@@ -108,7 +110,7 @@ def _device_name(device: tuple[int, int]) -> str:
 
 
 def _make_wait(stream: int | None, device: Device) -> None:
-    """Puts what comes next on the consumer's `stream` after what is on torch's current stream."""
+    """Makes the consumer's `stream` wait for the work that is queued on torch's current stream."""
     if stream == -1:
         return
     default, reserved = (1, (0,)) if device[0] == capsules.CUDA else (0, (1, 2))
@@ -122,5 +124,5 @@ def _make_wait(stream: int | None, device: Device) -> None:
     if address == 2:  # CUDA's per-thread stream, for which torch has no handle
         current.synchronize()
     elif address != current.cuda_stream:
-        theirs = cuda.ExternalStream(address, device=device[1]) if address else cuda.default_stream(device[1])
-        theirs.wait_stream(current)
+        consumer = cuda.ExternalStream(address, device=device[1]) if address else cuda.default_stream(device[1])
+        consumer.wait_stream(current)

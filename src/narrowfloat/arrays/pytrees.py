@@ -1,7 +1,7 @@
-"""`Array` and `Quantized` as pytrees of JAX and torch, and under `pickle` and `copy`.
+"""Registers `Array` and `Quantized` as pytrees of JAX and torch, and supports `pickle` and `copy`.
 
-A tree's functions may put anything in place of a leaf: a tracer, a shape, an array of another dtype. So a node takes
-its leaves unseen, and checks one against the shape and dtype that it had only when it is read.
+A tree function may replace a leaf with anything: a tracer, a shape, an array of another dtype. So a node accepts its
+leaves unchecked. It compares a leaf with the original's shape and dtype only when that leaf is read.
 """
 
 import dataclasses
@@ -20,12 +20,12 @@ from narrowfloat.formats.layouts import Tiling
 from narrowfloat.formats.schemes import Scheme
 from narrowfloat.formats.transforms import Hadamard
 
-LeafSpec = tuple[tuple[int, ...], str] | None  # a leaf's shape and dtype; None for a child that is no array
-Context = tuple[tuple[Any, ...], tuple[tuple[str, LeafSpec], ...]]  # the static values, and each child's name and form
+LeafSpec = tuple[tuple[int, ...], str] | None  # a leaf's shape and dtype; None for a child that is not an array
+Context = tuple[tuple[Any, ...], tuple[tuple[str, LeafSpec], ...]]  # the static values, and each child's name and spec
 
 
 class Node:
-    """A frozen dataclass whose fields are children and static values."""
+    """The base of a frozen dataclass whose fields are pytree children and static values."""
 
     _CHILDREN: ClassVar[tuple[str, ...]]
     _STATIC: ClassVar[tuple[str, ...]]
@@ -37,23 +37,23 @@ class Node:
         return leaf
 
     def _flatten(self) -> tuple[list[Any], Context]:
-        children, forms = [], []
+        children, specs = [], []
         for name in self._CHILDREN:
             if name in self.__dict__.get("_leaves", ()):
-                child, form = self.__dict__["_leaves"][name]
+                child, spec = self.__dict__["_leaves"][name]
             elif getattr(self, name) is None:  # torch would count it as a leaf
                 continue
             else:
                 child = self._to_leaf(getattr(self, name))
-                form = _leaf_spec(child)
+                spec = _leaf_spec(child)
             children.append(child)
-            forms.append((name, form))
-        return children, (tuple(getattr(self, name) for name in self._STATIC), tuple(forms))
+            specs.append((name, spec))
+        return children, (tuple(getattr(self, name) for name in self._STATIC), tuple(specs))
 
     @classmethod
     def _unflatten(cls, context: Context, children: Iterable[Any]) -> Self:
         node = object.__new__(cls)
-        leaves = {name: (child, form) for child, (name, form) in zip(children, context[1], strict=True)}
+        leaves = {name: (child, spec) for child, (name, spec) in zip(children, context[1], strict=True)}
         node.__dict__.update(zip(cls._STATIC, context[0], strict=True), _leaves=leaves)
         node.__dict__.update({name: None for name in cls._CHILDREN if name not in leaves})
         return node
@@ -62,10 +62,10 @@ class Node:
         leaves = self.__dict__.get("_leaves", ())
         if name not in leaves:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}", name=name, obj=self)
-        leaf, form = leaves[name]
-        if _leaf_spec(leaf) != form:
+        leaf, spec = leaves[name]
+        if _leaf_spec(leaf) != spec:
             raise InvalidValueError(
-                f"{type(self).__name__}: a tree function turned the leaf {name!r} from {form} into "
+                f"{type(self).__name__}: a tree function turned the leaf {name!r} from {spec} into "
                 f"{_leaf_spec(leaf) or type(leaf).__name__}",
                 "keep its shape and dtype, or read it with tree_leaves",
             )
@@ -87,7 +87,7 @@ class Node:
 
 
 def fill(record: Any, fields: dict[str, Any]) -> None:
-    """Sets the fields of a new frozen record: all at once, or one by one, which is what `torch.compile` can trace."""
+    """Sets the fields of a new frozen dataclass. Under Dynamo it sets them one by one, which can be traced."""
     if torch_internals.has_torch() and torch_internals.torch.compiler.is_dynamo_compiling():
         for name, value in fields.items():
             object.__setattr__(record, name, value)
@@ -97,10 +97,10 @@ def fill(record: Any, fields: dict[str, Any]) -> None:
 
 
 def register_pytrees() -> None:
-    """Makes `Array` and `Quantized` pytrees of JAX and of torch, whichever have been imported.
+    """Registers `Array` and `Quantized` as pytrees of JAX and of torch, whichever have been imported.
 
     Importing narrowfloat does this, and so does making any `Array` or `Quantized`. Call it yourself only if you import
-    the framework after that, and then hand it values that you made before.
+    the framework later, and then pass it values that you made earlier.
     """
     for package in _unregistered:
         if package in sys.modules:
@@ -157,7 +157,7 @@ def _leaf_spec(child: Any) -> LeafSpec:
 
 
 def _without_base(child: Any) -> Any:
-    """A torch view is pickled with all the memory that it is a view of, so it is replaced by a copy."""
+    """Copies a torch view, which would otherwise be pickled with the whole storage of its base."""
     if hasattr(type(child), "untyped_storage") and child.untyped_storage().nbytes() > child.nbytes:
         return child.clone()
     return child

@@ -1,4 +1,4 @@
-"""`Quantized`: elements with the scales that give them their values."""
+"""`Quantized`: narrow elements with their scales."""
 
 from __future__ import annotations
 
@@ -10,7 +10,16 @@ from typing import Any, NoReturn
 import numpy as np
 
 from narrowfloat.arrays import frameworks
-from narrowfloat.arrays.array import Array, arrange, first_values, is_numeric, place, preview, swap_last, with_framework
+from narrowfloat.arrays.array import (
+    Array,
+    arrange,
+    describe_location,
+    first_values,
+    is_numeric,
+    preview,
+    swap_last,
+    with_framework,
+)
 from narrowfloat.arrays.imports import to_buffer_or_array
 from narrowfloat.arrays.indexing import basic_index, take_ranges
 from narrowfloat.arrays.pytrees import Node, fill, register_pytrees
@@ -29,15 +38,19 @@ from narrowfloat.formats.transforms import Hadamard, parse_transform
 class Quantized(Node):
     """An immutable block-scaled tensor. An element's value is `element * (scale * tensor_scale)`.
 
-    The constructor checks shapes and dtypes, and reads no data. With a hardware `layout`, an argument that is not
-    already a tiled `Array` is taken as the stored bytes; to rearrange plain ones, use `with_layout`.
+    `quantize` makes one from values. The constructor wraps existing elements and scales: it checks their shapes and
+    dtypes, and reads no data. With a hardware `layout`, an argument that is not already a tiled `Array` is taken to be
+    the stored bytes. To rearrange plain ones, use `with_layout`.
 
     Attributes:
-        elements: an `Array`.
-        scales: one per block, of the elements' rank. An `Array` if their dtype is narrow, else the framework's array.
-        axis: the blocked axis, counted from the end.
-        tensor_scale: float32 of shape (), or one per leading index; None if the scheme has none.
-        transform: what was applied along `axis` before quantizing. `dequantize` undoes it.
+        elements: The narrow elements, as an `Array`.
+        scales: One scale per block, with as many axes as the elements. It is an `Array` if the scale dtype is narrow,
+            and otherwise an array of the elements' framework.
+        scheme: The `Scheme`, which gives the element dtype, the block shape and the scale dtype.
+        axis: The axis that blocks run along, as a negative index.
+        tensor_scale: A float32 of shape (), or one per leading index. It is None if the scheme has no tensor scale.
+        layout: How the bytes are arranged: "plain", "cublas", "aiter" or "aiter_scales".
+        transform: The transform that was applied along `axis` before quantizing, or None. `dequantize` undoes it.
     """
 
     elements: Array
@@ -63,15 +76,15 @@ class Quantized(Node):
         transform: Hadamard | str | None = None,
     ) -> None:
         scheme = parse_scheme("Quantized", scheme)
-        elements = _part("elements", elements, scheme.element, scheme, None)
+        elements = _check_part("elements", elements, scheme.element, scheme, None)
         axis = check_axis("Quantized", axis, elements.shape)
         tilings = parse_layout("Quantized", layout, scheme, elements.ndim, axis)
-        elements = _in_tiling("elements", elements, elements.shape, axis, tilings.elements, layout)
+        elements = _check_tiling("elements", elements, elements.shape, axis, tilings.elements, layout)
 
-        scales = _part("scales", scales, scheme.scale, scheme, elements)
+        scales = _check_part("scales", scales, scheme.scale, scheme, elements)
         shape = scheme.scales_shape(elements.shape, axis)
         if isinstance(scales, Array):
-            scales = _in_tiling("scales", scales, shape, axis, tilings.scales, layout)
+            scales = _check_tiling("scales", scales, shape, axis, tilings.scales, layout)
         elif math.prod(scales.shape) == math.prod(shape) == 1:
             scales = scales.reshape(shape)
         check_scales_shape("Quantized", tuple(scales.shape), scheme, elements.shape, axis)
@@ -94,11 +107,11 @@ class Quantized(Node):
     def __repr__(self) -> str:
         defaults = {"axis": -1, "layout": "plain", "transform": None}
         notes = "".join(f", {key}={getattr(self, key)!r}" for key in defaults if getattr(self, key) != defaults[key])
-        return f"Quantized({self.scheme}, shape={self.shape}, {place(self.elements)}{notes})"
+        return f"Quantized({self.scheme}, shape={self.shape}, {describe_location(self.elements)}{notes})"
 
     def __str__(self) -> str:
         lines = [repr(self)]
-        for name in self._CHILDREN if place(self.elements) == "device='cpu'" else ():
+        for name in self._CHILDREN if describe_location(self.elements) == "device='cpu'" else ():
             if isinstance(part := getattr(self, name), Array):
                 lines.append(f"  {name}: {preview(part)}")
             elif part is not None:
@@ -107,57 +120,60 @@ class Quantized(Node):
         return "\n".join(lines)
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
-        raise InvalidTypeError("a Quantized does not become a NumPy array by itself", "use dequantize")
+        raise InvalidTypeError("a Quantized is not converted to a NumPy array implicitly", "use dequantize")
 
     def __len__(self) -> int:
         return len(self.elements)
 
     def __iter__(self) -> Iterator[Quantized]:
-        # Python's own fallback would take a refused index for the end, and yield nothing.
+        # Python's own fallback would mistake a refused index for the end, and yield nothing.
         return (self[i] for i in range(len(self)))
 
     def __eq__(self, other: object) -> bool:
-        """It equals itself, so that it can be a key. Comparing values would expand it, and is refused."""
+        """Compares by identity, so that it can be a key. A comparison of values would dequantize it, and is refused."""
         if other is self:
             return True
         if not is_numeric(other):
             return NotImplemented
-        raise self._needs_values("==")
+        raise self._no_values_error("==")
 
     __hash__ = object.__hash__
 
     def __contains__(self, value: object) -> NoReturn:
-        raise self._needs_values("in")
+        raise self._no_values_error("in")
 
     def __bool__(self) -> NoReturn:
-        raise self._needs_values("bool")
+        raise self._no_values_error("bool")
 
-    def _needs_values(self, operation: str) -> InvalidTypeError:
+    def _no_values_error(self, operation: str) -> InvalidTypeError:
         return InvalidTypeError(
-            f"{operation}: {self!r} does not give its values by itself",
+            f"{operation}: {self!r} is not dequantized implicitly",
             "apply it to nf.dequantize(q), or use `is` to test identity",
         )
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The logical shape, in elements."""
         return self.elements.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self.elements.ndim
 
     @property
     def device(self) -> str:
+        """The device that holds the bytes: "cpu" or "cuda:N"."""
         return self.elements.device
 
     @property
     def nbytes(self) -> int:
-        """The bytes stored: elements, scales and tensor scale."""
+        """The number of bytes stored for the elements, the scales and the tensor scale."""
         return sum(part.nbytes for part in (self.elements, self.scales, self.tensor_scale) if part is not None)
 
     @property
     def T(self) -> Quantized:
-        """A free view with the last two axes swapped."""
+        """A view with the last two axes swapped. It copies nothing."""
         if self.ndim < 2:
             return self
         if self.axis < -2 and self.scheme.block[0] != 1 and self.scheme.block != (None, None):
@@ -169,7 +185,7 @@ class Quantized(Node):
         return assemble(self, elements=self.elements.T, scales=scales, axis={-1: -2, -2: -1}.get(self.axis, self.axis))
 
     def __getitem__(self, index: Any) -> Quantized:
-        """Integers and slices. A selection that would split or reorder blocks is refused."""
+        """Indexes with integers and slices. A selection that would split or reorder blocks is refused."""
         entries = basic_index("Quantized", index, self.shape)
         if entries is None:
             raise InvalidIndexError(f"Quantized: cannot index with {index!r}", "use integers and slices")
@@ -201,34 +217,36 @@ class Quantized(Node):
         return result
 
     def _blocks(self, axis: int, entry: int | range) -> int | range:
-        """The scales that go with `entry` of the negative `axis`."""
-        length, side = self.shape[axis], self.scheme.block_shape(self.ndim, self.axis)[axis]
+        """Returns the index of the scales that belong to `entry` along the negative `axis`."""
+        length, block_length = self.shape[axis], self.scheme.block_shape(self.ndim, self.axis)[axis]
         per_block = 2 if self.scheme.signed_scales and axis == self.axis else 1
-        runs = self.transform.size if self.transform and axis == self.axis else 1
-        if side is None and self.scales.shape[axis] > per_block:
-            side = 1  # one scale per leading index
+        transform_size = self.transform.size if self.transform and axis == self.axis else 1
+        if block_length is None and self.scales.shape[axis] > per_block:
+            block_length = 1  # one scale per leading index
         if isinstance(entry, int):
-            if side == 1 or self.scheme.block == (None, None) or self.ndim == 2:
-                return entry // side if side else 0
-        elif side == 1 and runs * per_block == 1:
+            if block_length == 1 or self.scheme.block == (None, None) or self.ndim == 2:
+                return entry // block_length if block_length else 0
+        elif block_length == 1 and transform_size * per_block == 1:
             return entry
-        elif side is None and runs == 1:
+        elif block_length is None and transform_size == 1:
             return range(per_block)
         elif not entry or (
             entry.step == 1
-            and entry.start % math.lcm(side or 1, runs) == 0
-            and (entry.stop % runs == 0 or entry.stop == length)
+            and entry.start % math.lcm(block_length or 1, transform_size) == 0
+            and (entry.stop % transform_size == 0 or entry.stop == length)
         ):
             return (
-                range(entry.start // side * per_block, -(-entry.stop // side) * per_block) if side else range(per_block)
+                range(entry.start // block_length * per_block, -(-entry.stop // block_length) * per_block)
+                if block_length
+                else range(per_block)
             )
         raise InvalidIndexError(
             f"Quantized: {entry} of axis {axis} splits the blocks of {self.scheme}",
-            f"slice with step 1 on multiples of {math.lcm(side or 1, runs)}, or dequantize first",
+            f"slice with step 1 on multiples of {math.lcm(block_length or 1, transform_size)}, or dequantize first",
         )
 
     def with_layout(self, name: str) -> Quantized:
-        """The same tensor with its bytes rearranged: "plain", "cublas", "aiter" or "aiter_scales"."""
+        """Returns the tensor with its bytes rearranged to "plain", "cublas", "aiter" or "aiter_scales"."""
         layout = parse_layout("with_layout", name, self.scheme, self.ndim, self.axis)
         if name == self.layout:
             return self
@@ -242,51 +260,64 @@ class Quantized(Node):
         return assemble(self, elements=elements, scales=scales, layout=name)
 
     def to(self, device: object) -> Quantized:
-        """The tensor on "cpu", "cuda" or "cuda:N". One that moves to a GPU becomes torch's."""
+        """Returns the tensor on "cpu", "cuda" or "cuda:N". After a move to a GPU, its framework is torch."""
         return self._with_elements(self.elements.to(device))
 
     def to_numpy(self, *, copy: bool | None = None) -> Quantized:
-        """The same tensor held in NumPy arrays. `copy` is as in `Array.to_numpy`, for every part."""
+        """Returns a `Quantized` whose framework is NumPy.
+
+        Args:
+            copy: True always copies, False raises `ExchangeError` rather than copy, and None copies only if it must.
+        """
         return self._to_framework("numpy", copy)
 
     def to_torch(self, *, copy: bool | None = None) -> Quantized:
-        """The same tensor held in torch tensors."""
+        """Returns a `Quantized` whose framework is torch. `copy` is as in `to_numpy`."""
         return self._to_framework("torch", copy)
 
     def to_jax(self, *, copy: bool | None = None) -> Quantized:
-        """The same tensor, giving JAX arrays."""
+        """Returns a `Quantized` whose framework is JAX. `copy` is as in `to_numpy`."""
         require("jax", "to_jax")
         return self._to_framework("jax", copy)
 
     def to_parts(self, *, raw: bool = False) -> tuple[dict[str, Any], dict[str, Any]]:
-        """DLPack producers of "elements", "scales" and any "tensor_scale", and a description that JSON can hold.
+        """Takes the tensor apart for exchange with another library, sharing its memory.
 
         Args:
-            raw: give the narrow parts as their stored bytes, in uint8, which every consumer accepts.
+            raw: Whether to return the narrow parts as their stored bytes, in uint8, which every consumer accepts.
+
+        Returns:
+            DLPack producers of "elements", "scales" and any "tensor_scale", and a description that JSON can hold.
         """
-        from narrowfloat.arrays.parts import to_parts
+        from narrowfloat.arrays.description import to_parts
 
         return to_parts(self, raw)
 
     @staticmethod
     def from_parts(parts: Mapping[str, Any], description: Mapping[str, Any]) -> Quantized:
-        """The inverse of `to_parts`, sharing memory. Each part is any array, DLPack producer or capsule."""
-        from narrowfloat.arrays.parts import from_parts
+        """Inverts `to_parts`, sharing memory. Each part may be an array, a DLPack producer or a capsule."""
+        from narrowfloat.arrays.description import fields_from_parts
 
-        return from_parts(parts, description)
+        return Quantized(**fields_from_parts(parts, description))
 
     def to_torchao(self, dtype: DTypeLike = "bfloat16") -> Any:
-        """torchao's `MXTensor` or `NVFP4Tensor`, posing as `dtype`. It shares memory wherever the bytes allow."""
+        """Returns torchao's `MXTensor` or `NVFP4Tensor`, sharing memory wherever the layouts agree.
+
+        Args:
+            dtype: The dtype that the result reports and dequantizes to.
+        """
         from narrowfloat.arrays.torchao_tensors import to_torchao
 
         return to_torchao(self, dtype)
 
     @staticmethod
     def from_torchao(tensor: Any) -> Quantized:
-        """The values of an `MXTensor` or `NVFP4Tensor`, sharing its memory. Its settings for activations are left."""
-        from narrowfloat.arrays.torchao_tensors import from_torchao
+        """Views torchao's `MXTensor` or `NVFP4Tensor` as a `Quantized`. Its activation settings are ignored."""
+        from narrowfloat.arrays.torchao_tensors import fields_from_torchao
 
-        return from_torchao(tensor)
+        fields, transposed = fields_from_torchao(tensor)
+        q = Quantized(**fields)
+        return q.T if transposed else q
 
     def _to_framework(self, framework: str, copy: bool | None) -> Quantized:
         result = self._with_elements(with_framework(self.elements, framework))
@@ -297,16 +328,14 @@ class Quantized(Node):
             return assemble(result, **{name: self._map(part, buffers.copy, framework) for name, part in parts.items()})
         for name, part in parts.items():
             if 0 not in part.shape and _address(part) != _address(getattr(self, name)):
-                frameworks.check_may_copy(
-                    f"to_{framework}", copy, f"{framework} cannot share the {name} where they lie"
-                )
+                frameworks.check_may_copy(f"to_{framework}", copy, f"{framework} cannot share the {name} in place")
         return result
 
     def _with_elements(self, elements: Array) -> Quantized:
-        def bring(part: Any) -> Any:
+        def move(part: Any) -> Any:
             return self._map(part, lambda buffer: frameworks.move_like(buffer, elements.data), elements.framework)
 
-        return assemble(self, elements=elements, scales=bring(self.scales), tensor_scale=bring(self.tensor_scale))
+        return assemble(self, elements=elements, scales=move(self.scales), tensor_scale=move(self.tensor_scale))
 
     @staticmethod
     def _map(part: Any, function: Callable[[Buffer], Buffer], framework: str) -> Any:
@@ -320,7 +349,7 @@ class Quantized(Node):
 
 
 def assemble(like: Quantized | None = None, **fields: Any) -> Quantized:
-    """A `Quantized` from fields that are known to fit together, taking the rest from `like`."""
+    """Builds a `Quantized` without checks from fields that are known to fit. Missing fields come from `like`."""
     result = object.__new__(Quantized)
     if like is not None:
         fields = {name: getattr(like, name) for name in like._CHILDREN + like._STATIC} | fields
@@ -328,8 +357,16 @@ def assemble(like: Quantized | None = None, **fields: Any) -> Quantized:
     return result
 
 
+def rebuild(description: Mapping[str, Any], buffers: Mapping[str, Buffer], framework: str) -> Array | Quantized:
+    """Returns the value that `description.describe` took apart. It reads no data."""
+    from narrowfloat.arrays.description import read_fields
+
+    fields = read_fields(description, buffers, framework)
+    return Quantized(**fields) if "scheme" in fields else fields["elements"]
+
+
 def check_axis(operation: str, axis: Any, shape: tuple[int, ...]) -> int:
-    """`axis` counted from the end."""
+    """Returns `axis` as a negative index."""
     ndim = len(shape) or 1
     if not isinstance(axis, int | np.integer) or not -ndim <= axis < ndim:
         raise InvalidValueError(
@@ -353,7 +390,7 @@ def check_scales_shape(
 def check_tensor_scale(
     operation: str, value: Any, scheme: Scheme, shape: tuple[int, ...], axis: int, like: Buffer
 ) -> Buffer:
-    """`value` as a float32 buffer beside `like`."""
+    """Returns `value` as a float32 buffer of the same kind and device as `like`."""
     if not scheme.tensor_scaled:
         raise InvalidValueError(f"{operation}: {scheme} has no tensor scale", "leave tensor_scale out")
     buffer = frameworks.to_buffer(operation, value)[0]
@@ -375,12 +412,12 @@ def check_tensor_scale(
 @in_default_modes
 @np.errstate(over="ignore")
 def _from_numbers(numbers: Buffer, dtype: DType, like: Buffer) -> Buffer:
-    """Python's floats have no dtype of their own, so they are rounded to the one that is needed."""
+    """Rounds Python floats, which have no dtype of their own, to `dtype`."""
     return frameworks.move_like(numbers.astype(dtype.numpy), like)
 
 
-def _part(name: str, value: Any, dtype: DType, scheme: Scheme, elements: Array | None) -> Any:
-    """`value` checked to have `dtype`, in the framework of the elements."""
+def _check_part(name: str, value: Any, dtype: DType, scheme: Scheme, elements: Array | None) -> Any:
+    """Checks that `value` has `dtype`, and returns it in the framework of the elements."""
     taken = to_buffer_or_array("Quantized", value)[0]
     array, buffer = (taken, taken.data) if isinstance(taken, Array) else (None, taken)
     if elements is not None and isinstance(value, int | float | list | tuple) and not dtype.is_narrow:
@@ -406,8 +443,10 @@ def _part(name: str, value: Any, dtype: DType, scheme: Scheme, elements: Array |
     )
 
 
-def _in_tiling(name: str, part: Array, shape: tuple[int, ...], axis: int, tiling: Tiling | None, layout: str) -> Array:
-    """`part` known to be in `tiling`. If it has none, its bytes are taken to be the stored ones."""
+def _check_tiling(
+    name: str, part: Array, shape: tuple[int, ...], axis: int, tiling: Tiling | None, layout: str
+) -> Array:
+    """Returns `part` in `tiling`. The bytes of a part without a tiling are taken to be tiled already."""
     transposed = axis == -2
     if part.tiling == tiling and (tiling is None or part.transposed == transposed):
         return part

@@ -1,23 +1,28 @@
-"""torchao's `MXTensor` and `NVFP4Tensor`, as of its version 0.18.
+"""Converts to and from torchao's `MXTensor` and `NVFP4Tensor`, as of torchao 0.18.
 
-Both keep blocks along contiguous rows, and say by their strides alone whether they are a transposed view. FP4 is uint8
-pairs and FP6 a uint8 each. Their swizzled scales are our cublas layout, but of all a stack's rows as one matrix.
+Both keep blocks along contiguous rows, and only their strides say whether they are a transposed view. FP4 is stored as
+pairs in uint8, and FP6 as one uint8 each. Their swizzled scales are our cublas layout, except that all the rows of a
+stack are swizzled as one matrix.
 """
+
+from __future__ import annotations
 
 import math
 import sys
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from narrowfloat.arrays import exports, frameworks
 from narrowfloat.arrays.array import Array, arrange
-from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.backends.tiling import untile
 from narrowfloat.errors import InvalidTypeError, InvalidValueError, require
 from narrowfloat.formats import dtypes
 from narrowfloat.formats.layouts import LAYOUTS
 from narrowfloat.formats.schemes import Scheme, nvfp4
 from narrowfloat.formats.spellings import DTypeLike, parse_dtype
+
+if TYPE_CHECKING:
+    from narrowfloat.arrays.quantized import Quantized
 
 _MX_MODULE, _NVFP4_MODULE = (f"torchao.prototype.mx_formats.{name}_tensor" for name in ("mx", "nvfp4"))
 _MX_ELEMENTS = {
@@ -39,7 +44,7 @@ def to_torchao(q: Quantized, dtype: DTypeLike) -> Any:
         raise InvalidValueError(f"to_torchao: torchao would not undo {q.transform}", "quantize without a transform")
     _check_shape(q, is_mx, block)
     if (values := parse_dtype("to_torchao", dtype)[0]).is_narrow:
-        raise InvalidValueError(f"to_torchao: dtype is {values}", "pass that of the values, such as bfloat16")
+        raise InvalidValueError(f"to_torchao: dtype is {values}", "pass the dtype of the values, such as bfloat16")
     require("torchao", "to_torchao")
     torch, module = sys.modules["torch"], require(_MX_MODULE if is_mx else _NVFP4_MODULE, "to_torchao")
 
@@ -50,7 +55,7 @@ def to_torchao(q: Quantized, dtype: DTypeLike) -> Any:
     data = exports.unpacked_codes("to_torchao", elements, None) if scheme.element.bits == 6 else elements.data
     data = frameworks.view(data.contiguous(), scheme.element.name if scheme.element.bits == 8 else "uint8")
     scales = rows.scales.to_torch().contiguous()
-    if swizzled:  # they count a tile of 128 x 4 as 32 x 16
+    if swizzled:  # torchao counts a tile of 128 x 4 as 32 x 16
         scales = scales.view(*scales.shape[:-2], scales.shape[-2] // 4, scales.shape[-1] * 4)
     if q.axis == -2:
         data, scales = data.mT, scales.mT
@@ -67,7 +72,8 @@ def to_torchao(q: Quantized, dtype: DTypeLike) -> Any:
     return module.NVFP4Tensor(data, scales, block, orig_dtype, t, is_swizzled_scales=swizzled)
 
 
-def from_torchao(tensor: Any) -> Quantized:
+def fields_from_torchao(tensor: Any) -> tuple[dict[str, Any], bool]:
+    """Returns the arguments of a `Quantized` blocked along its rows, and whether `tensor` is its transpose."""
     t = None
     if frameworks.is_instance(tensor, _MX_MODULE, "MXTensor"):
         elements_by_name = {name: element for element, name in _MX_ELEMENTS.items()}
@@ -104,8 +110,8 @@ def from_torchao(tensor: Any) -> Quantized:
             assert tiling is not None
             stored = scales.reshape(tiling.padded(math.prod(rows), n_blocks))
             scales, layout = untile(stored, tiling, math.prod(rows), n_blocks).reshape(*rows, n_blocks), "plain"
-    q = Quantized(elements, frameworks.view(scales, scheme.scale.name), scheme, tensor_scale=t, layout=layout)
-    return q.T if transposed else q
+    scales = frameworks.view(scales, scheme.scale.name)
+    return {"elements": elements, "scales": scales, "scheme": scheme, "tensor_scale": t, "layout": layout}, transposed
 
 
 def _mx_scheme(element: dtypes.DType, block: int) -> Scheme:
@@ -113,19 +119,19 @@ def _mx_scheme(element: dtypes.DType, block: int) -> Scheme:
 
 
 def _swizzles_alike(shape: tuple[int, ...]) -> bool:
-    """Whether padding each matrix of a stack, as we do, is the same as padding the whole."""
+    """Returns whether padding each matrix of a stack, as we do, equals padding the stack as one matrix."""
     return math.prod(shape[:-2]) == 1 or shape[-2] % _SWIZZLE_ROWS == 0
 
 
 def _check_shape(q: Quantized, is_mx: bool, block: int) -> None:
     if q.axis < -2 or (is_mx and q.axis == -2 and q.ndim > 2):
-        problem = f"cannot block axis {q.axis} of {q.ndim}; quantize with axis=-1"
+        problem, remedy = f"cannot block axis {q.axis} of {q.ndim}", "quantize with axis=-1"
     elif q.ndim == 0 or 0 in q.shape or q.shape[q.axis] % block:
-        problem = f"takes only whole blocks of {block}; pad the tensor before quantizing"
+        problem, remedy = f"takes only whole blocks of {block}", "pad it before quantizing"
     elif not is_mx and q.ndim not in (2, 3):
-        problem = "has NVFP4 of two or three dimensions only; reshape the tensor before quantizing"
+        problem, remedy = "has NVFP4 of two or three dimensions only", "reshape it before quantizing"
     elif q.axis == -2 and q.shape[-1] == 1:
-        problem = "cannot tell a single column from a row; convert q.T instead"
+        problem, remedy = "cannot tell a single column from a row", "convert q.T instead"
     else:
         return
-    raise InvalidValueError(f"to_torchao: the shape is {q.shape}, and torchao {problem}")
+    raise InvalidValueError(f"to_torchao: the shape is {q.shape}, and torchao {problem}", remedy)

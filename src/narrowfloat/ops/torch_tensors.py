@@ -22,10 +22,13 @@ def needs_gradient(*arguments: Any) -> bool:
 
 def tensors_of(value: Any) -> list[Any]:
     """Returns the torch tensors that an operand is made of."""
-    if isinstance(value, Quantized):
-        return tensors_of(value.elements) + tensors_of(value.scales) + tensors_of(value.tensor_scale)
-    data = value.data if isinstance(value, Array) else value
-    return [data] if torch_internals.has_torch() and isinstance(data, torch_internals.torch.Tensor) else []
+    if value is None or not torch_internals.has_torch():
+        return []
+    tensors = []
+    for part in (value.elements, value.scales, value.tensor_scale) if isinstance(value, Quantized) else (value,):
+        if isinstance(data := part.data if isinstance(part, Array) else part, torch_internals.torch.Tensor):
+            tensors.append(data)
+    return tensors
 
 
 def with_tensors(value: Any, tensors: Iterator[Any]) -> Any:

@@ -60,7 +60,7 @@ def test_any_strides_are_read_through_torch_as_on_a_gpu(type_, axes, padded):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(capsules, "HOST", None)
-        patch.setattr(capsules, "_readable", lambda device: device)
+        patch.setattr(capsules, "_readable_device", lambda device: device)
         patch.setattr(torch, "empty", lambda shape, dtype, device: torch.zeros(shape, dtype=dtype))
         check_strided_import(type_, axes, padded)
 

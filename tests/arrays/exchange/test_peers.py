@@ -50,7 +50,7 @@ CONSUMERS = {
 
 
 def documented():
-    text = (Path(__file__).parents[2] / "docs/guides/exchange.md").read_text().replace("`", "")
+    text = (Path(__file__).parents[3] / "docs/guides/exchange.md").read_text().replace("`", "")
     lines = text[text.index("| producer | consumer |") :].partition("\n\n")[0].splitlines()
     head, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
     assert head[2:] == list(GROUPS)
@@ -121,7 +121,7 @@ def test_copy_true_never_shares(method, dtype, packed):
 @pytest.mark.parametrize(
     ("array", "method", "reason"),
     [
-        (random_array(nf.float6_e2m3fn, (4,)), "to_numpy", "packed here"),
+        (random_array(nf.float6_e2m3fn, (4,)), "to_numpy", "is packed"),
         (random_array(nf.float4_e2m1fn, (4,), False), "to_torch", "unpacked"),
         (nf.asarray(random_array(nf.float8_e5m2, (4, 4)).to_numpy()[::-1]), "to_torch", "negative"),
         (random_array(nf.float8_e5m2, (4,))[1:], "to_jax", "multiple of 64"),

@@ -16,8 +16,8 @@ import numpy as np
 from narrowfloat.architectures import Role
 from narrowfloat.architectures.roles import QUANTIZED_BY_DEFAULT
 from narrowfloat.arrays.array import Array, arrange, swap_last
-from narrowfloat.arrays.description import Description, describe, part_names, rebuild, stored_bytes_shape
-from narrowfloat.arrays.quantized import Quantized, assemble
+from narrowfloat.arrays.description import Description, describe, part_names, stored_bytes_shape
+from narrowfloat.arrays.quantized import Quantized, assemble, rebuild
 from narrowfloat.backends.interface import Buffer
 from narrowfloat.checkpoints.containers import safetensors
 from narrowfloat.checkpoints.containers.interface import Data, File, Tensor, TensorSpec

@@ -72,17 +72,17 @@ def check(
     cache_under = (first, bias) if may_cache else None
     if operation == "grouped_linear":
         offsets = _check_offsets(offsets, x, w)
-    if is_vector := is_matmul and w.value.ndim == 1:
-        w = w._replace(value=w.value[:, None])
+    if is_vector := is_matmul and len(w.shape) == 1:
+        w = w.with_value(w.value[:, None])
     left, right = x, w
 
-    like = w if x.dtype.is_narrow and not w.dtype.is_narrow else x
-    if is_swapped := is_matmul and like is not x and x.value.ndim > 1:
+    like = w if x.is_narrow and not w.is_narrow else x
+    if is_swapped := is_matmul and like is not x and len(x.shape) > 1:
         if activations is None or x.shape[-1] != w.shape[-2]:  # quantizing b may yet give it the transform of a
             check_pair(operation, names, x, w, w_axis)
         names, x, w, w_axis = ("b.T", "a"), w.transposed(), x, -1
 
-    out, narrow_dtype = float32 if like.dtype.is_narrow else like.dtype, None
+    out, narrow_dtype = float32 if like.is_narrow else like.dtype, None
     if out_dtype is not None:
         out = parse_dtype(operation, out_dtype)[0]
         if out.bits > 32:
@@ -98,7 +98,7 @@ def check(
         bias = _check_bias(operation, bias, w)
 
     try:
-        shape = geometry.gemm_shape(operation, left.value.shape, right.value.shape, np.broadcast_shapes)
+        shape = geometry.gemm_shape(operation, left.shape, right.shape, np.broadcast_shapes)
     except ValueError:
         raise InvalidValueError(
             f"{operation}: the leading axes of {left} and of {right} do not broadcast", "reshape one"
@@ -159,11 +159,11 @@ def _to_gemm(call: Call) -> tuple[dispatch.BackendAdapter, Gemm]:
     """Chooses the back end, and describes the call in its terms."""
     x, w, w_axis, bias, offsets, activations, float32_sums, shape, out = call[:9]
     adapter = dispatch.adapter_for(x.buffer)
-    if not (w.dtype.is_narrow or adapter.uses_torch):  # NumPy's BLAS is fast for ordinary floats
+    if not (w.is_narrow or adapter.uses_torch):  # NumPy's BLAS is fast for ordinary floats
         adapter = adapter._replace(backend=backends.load("reference"))
-    if not x.dtype.is_narrow and x.value.ndim > 2:
-        x = x._replace(value=x.value.reshape(-1, x.value.shape[-1]))
-    if offsets is None and w.value.ndim > 2:  # a batch runs as groups of equal size
+    if not x.is_narrow and len(x.shape) > 2:
+        x = x.with_value(x.value.reshape(-1, x.shape[-1]))
+    if offsets is None and len(w.shape) > 2:  # a batch runs as groups of equal size
         offsets = buffers.arange(x.buffer, math.prod(shape[:-2]) + 1) * shape[-2]
     return adapter, Gemm(
         to_operand(x, adapter),
@@ -178,25 +178,25 @@ def _to_gemm(call: Call) -> tuple[dispatch.BackendAdapter, Gemm]:
 
 
 def _is_empty(call: Call) -> bool:
-    return 0 in call.x.value.shape or 0 in call.w.value.shape
+    return 0 in call.x.shape or 0 in call.w.shape
 
 
 def _is_one_gemm(call: Call) -> bool:
     """Returns whether any batch can run as the rows of one GEMM, or as the groups of one grouped GEMM."""
-    x, w = call.x.value, call.w.value
-    if w.ndim == 2 or call.offsets is not None:
-        return x.ndim <= 2 or not call.x.dtype.is_narrow
-    return x.shape[:-2] == w.shape[:-2] and not call.x.dtype.is_narrow
+    x, w = call.x, call.w
+    if len(w.shape) == 2 or call.offsets is not None:
+        return len(x.shape) <= 2 or not x.is_narrow
+    return x.shape[:-2] == w.shape[:-2] and not x.is_narrow
 
 
 def _split_batch(call: Call) -> Iterator[tuple[tuple[int, ...], Call]]:
     """Yields the index of each matrix of a batch, and the call that computes it."""
-    n_axes = max(call.x.value.ndim, call.w.value.ndim) - 2
+    n_axes = max(len(call.x.shape), len(call.w.shape)) - 2
 
     def matrix(operand: Input, index: tuple[int, ...]) -> Input:
         batch = operand.shape[:-2]
         own = tuple(i % length for i, length in zip(index[n_axes - len(batch) :], batch, strict=True))
-        return operand._replace(value=operand.value[own])
+        return operand.with_value(operand.value[own])
 
     whole = call._replace(shape=call.shape[n_axes:], cache_under=None)
     for index in itertools.product(*map(range, call.shape[:n_axes])):
@@ -214,7 +214,7 @@ def _bias_only(call: Call) -> Buffer:
 
 
 def _check_ranks(operation: str, x: Input, w: Input) -> None:
-    x_ndim, w_ndim = x.value.ndim, w.value.ndim
+    x_ndim, w_ndim = len(x.shape), len(w.shape)
     if operation == "linear":
         if w_ndim != 2 or not x_ndim:
             raise InvalidValueError(f"linear: x is {x} and w is {w}", "w must be a matrix and x at least a vector")
@@ -223,12 +223,12 @@ def _check_ranks(operation: str, x: Input, w: Input) -> None:
             raise InvalidValueError(f"grouped_linear: x is {x} and w is {w}", "pass [M, K] and [experts, N, K]")
     elif not (x_ndim and w_ndim):
         raise InvalidValueError(f"matmul: a is {x} and b is {w}", "each must be at least a vector")
-    elif w_ndim == 1 and w.dtype.is_narrow:
+    elif w_ndim == 1 and w.is_narrow:
         raise InvalidValueError(f"matmul: b is {w}", "quantize it as a row, x[None], and use linear")
 
 
 def _quantize_activations(operation: str, activations: str | Scheme, x: Input, w: Input, w_axis: int) -> Input:
-    if x.dtype.is_narrow:
+    if x.is_narrow:
         raise InvalidValueError(
             f"{operation}: the activations are already {x}", f"leave activations={activations!r} out"
         )
@@ -237,7 +237,7 @@ def _quantize_activations(operation: str, activations: str | Scheme, x: Input, w
             raise InvalidValueError(f"{operation}: activations='int8' is for a CPU", "on a GPU pass 'fp8_row'")
         return x
     values = x.value
-    if values.ndim > 2 and w.value.ndim == 2:  # once quantized, they could not be reshaped to rows
+    if values.ndim > 2 and len(w.shape) == 2:  # once quantized, they could not be reshaped to rows
         values = values.reshape(math.prod(values.shape[:-1]), values.shape[-1])
     transform = w.value.transform if isinstance(w.value, Quantized) and w.value.axis == w_axis else None
     return check_input(operation, "x", quantize(values, parse_scheme(operation, activations), transform=transform))
@@ -245,7 +245,7 @@ def _quantize_activations(operation: str, activations: str | Scheme, x: Input, w
 
 def _check_bias(operation: str, value: Any, w: Input) -> Buffer:
     bias = check_input(operation, "bias", value)
-    if bias.dtype.is_narrow:
+    if bias.is_narrow:
         raise InvalidTypeError(f"{operation}: bias is {bias}", "dequantize it first")
     is_on_other_device = frameworks.device_of(bias.buffer) != frameworks.device_of(w.buffer)
     if is_on_other_device or bias.shape not in (w.shape[:-1], w.shape[-2:-1]):

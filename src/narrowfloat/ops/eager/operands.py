@@ -28,14 +28,16 @@ class Input(NamedTuple):
     buffer: Buffer  # the memory of the values, or of the elements if it is narrow
     dtype: DType  # of the values or elements
     framework: str
+    shape: tuple[int, ...]
+    is_narrow: bool
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.value.shape)
+    def with_value(self, value: Any) -> "Input":
+        """Returns the operand for `value`, which is a view of this one's."""
+        return Input(value, self.buffer, self.dtype, self.framework, tuple(value.shape), self.is_narrow)
 
     def transposed(self) -> "Input":
         """Returns the operand with its last two axes swapped."""
-        return self._replace(value=self.value.T if self.dtype.is_narrow else self.value.swapaxes(-1, -2))
+        return self.with_value(self.value.T if self.is_narrow else self.value.swapaxes(-1, -2))
 
     def __str__(self) -> str:
         kind = self.value.scheme if isinstance(self.value, Quantized) else self.dtype
@@ -48,25 +50,25 @@ def check_input(operation: str, name: str, value: Any) -> Input:
         if not isinstance(value, Array):
             dtype = frameworks.dtype_of(value)
             if dtype and 16 <= dtype.bits <= 32:
-                return Input(value, value, dtype, framework)
+                return Input(value, value, dtype, framework, tuple(value.shape), False)
             raise InvalidTypeError(
                 f"{operation}: {name} is {value.dtype}", "sums are float32, so pass float32, float16 or bfloat16"
             )
     elements = value.elements if isinstance(value, Quantized) else value
     if not elements.dtype.signed:
         raise InvalidTypeError(f"{operation}: {name} is {elements.dtype}, which holds scales", "dequantize it first")
-    return Input(value, elements.data, elements.dtype, elements.framework)
+    return Input(value, elements.data, elements.dtype, elements.framework, elements.shape, True)
 
 
 def check_pair(operation: str, names: tuple[str, str], a: Input, b: Input, b_axis: int) -> None:
     """Checks that the last axis of `a` can be contracted with `b_axis` of `b`."""
-    if a.value.shape[-1] != b.value.shape[b_axis]:
-        fits_transposed = a.value.shape[-1] == b.value.shape[-3 - b_axis]
-        problem = f"cannot sum {a.value.shape[-1]} values with {b.value.shape[b_axis]}"
+    if a.shape[-1] != b.shape[b_axis]:
+        fits_transposed = a.shape[-1] == b.shape[-3 - b_axis]
+        problem = f"cannot sum {a.shape[-1]} values with {b.shape[b_axis]}"
         remedy = f"pass {names[1]}.T if it is stored transposed" if fits_transposed else "check the shapes"
     elif frameworks.device_of(a.buffer) != frameworks.device_of(b.buffer):
         problem, remedy = "they are on different devices", "move one with .to(device)"
-    elif not (a.dtype.is_narrow or b.dtype.is_narrow or a.dtype == b.dtype):
+    elif not (a.is_narrow or b.is_narrow or a.dtype == b.dtype):
         raise InvalidTypeError(
             f"{operation}: {names[0]} is {a} and {names[1]} is {b}", "convert one to the other's dtype"
         )
@@ -88,7 +90,7 @@ def _transform(checked: Input, summed_axis: int) -> Any:
 def to_operand(checked: Input, adapter: BackendAdapter, summed_axis: int = -1) -> Operand:
     """Returns the operand as the stack of matrices that a back end takes."""
     value = checked.value
-    if not checked.dtype.is_narrow:
+    if not checked.is_narrow:
         rows, columns = (1, *value.shape)[-2:]
         return Operand(Parts(adapter.send(value).reshape(-1, rows, columns), None, None), None, summed_axis == -2)
     operand: Operand | None = (_OPERANDS.find(value) or {}).get(adapter.uses_torch)
@@ -101,7 +103,7 @@ def to_operand(checked: Input, adapter: BackendAdapter, summed_axis: int = -1) -
 
 def is_cached(checked: Input) -> bool:
     """Returns whether the weight's `Operand` is cached, which means that it views the weight and holds no copy."""
-    return checked.dtype.is_narrow and _OPERANDS.find(checked.value) is not None
+    return checked.is_narrow and _OPERANDS.find(checked.value) is not None
 
 
 def _describe(value: Quantized | Array, adapter: BackendAdapter) -> tuple[Operand, bool]:

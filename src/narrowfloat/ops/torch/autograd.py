@@ -200,15 +200,15 @@ def _operands(inputs: Sequence[Any]) -> list[Any]:
     ]
 
 
-def _forward(*inputs: Any) -> Any:
-    result = inputs[4].run(_operands(inputs))
+def _forward(call: _Arguments, operands: Sequence[Any]) -> Any:
+    result = call.run(operands)
     # Torch forbids in-place changes to a view that was made inside a `Function`.
     return result.detach() if isinstance(result, Tensor) else result
 
 
-def _setup_function(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+def _setup_function(ctx: Any, inputs: Sequence[Any], operands: Sequence[Any], output: Any) -> None:
     """Saves the weight as it is stored. Forward-mode AD needs both operands."""
-    call, operands, needs = inputs[4], _operands(inputs), ctx.needs_input_grad
+    call, needs = inputs[4], ctx.needs_input_grad
     ctx.weight = operands[_setup_backward(ctx, call.operation, inputs, needs[:2] + needs[5:], call.is_grad_enabled)]
     ctx.versions = torch_internals.versions(tensors_of(ctx.weight))
     ctx.offsets, ctx.accumulate = operands[_OFFSETS], call.options[1]
@@ -255,12 +255,20 @@ class _Gemm(_Derivatives):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Any:
-        _setup_function(ctx, inputs, output := _forward(*inputs))
+        call = inputs[4]  # without a transform, the inputs are the caller's own tensors
+        output = _forward(call, call.operands)
+        _setup_function(ctx, inputs, call.operands, output)
         return output
 
 
 class _TransformedGemm(_Derivatives):
-    forward, setup_context = staticmethod(_forward), staticmethod(_setup_function)
+    @staticmethod
+    def forward(*inputs: Any) -> Any:
+        return _forward(inputs[4], _operands(inputs))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        _setup_function(ctx, inputs, _operands(inputs), output)
 
     @staticmethod
     def vmap(info: Any, axes: Sequence[int | None], *inputs: Any) -> tuple[Tensor, int]:
