@@ -18,7 +18,6 @@ from narrowfloat.arrays.pytrees import Context, Node, fill
 from narrowfloat.backends import buffers
 from narrowfloat.backends.float_modes import in_default_modes
 from narrowfloat.backends.interface import Buffer
-from narrowfloat.backends.reference.elements import values_of
 from narrowfloat.backends.tiling import tile, untile
 from narrowfloat.errors import Error, InvalidIndexError, InvalidTypeError, InvalidValueError
 from narrowfloat.formats.dtypes import DType, float4_e2m1fn
@@ -320,6 +319,8 @@ class Array(Node, Producer):
 @in_default_modes
 def _values(array: Array) -> Buffer:
     """Returns the values as float32, which holds every narrow value exactly."""
+    from narrowfloat.backends.reference.elements import values_of  # here, to keep `import narrowfloat` fast
+
     codes = logical_codes(array)[None]  # the extra axis stops NumPy from returning a scalar
     table = frameworks.move_like(values_of(array.dtype), codes)
     return table[codes if buffers.is_numpy(codes) else codes.int()][0, ...]

@@ -14,7 +14,6 @@ from narrowfloat.arrays.quantized import Quantized, assemble, check_axis, check_
 from narrowfloat.backends import buffers
 from narrowfloat.backends.float_modes import in_default_modes
 from narrowfloat.backends.interface import Buffer, Parts, QuantDesc, QuantTask, Rounding
-from narrowfloat.backends.reference.elements import codes_of, values_of
 from narrowfloat.errors import InvalidTypeError, InvalidValueError
 from narrowfloat.formats.dtypes import DType, float32
 from narrowfloat.formats.layouts import parse_layout
@@ -167,6 +166,8 @@ def _check_scales(scales: Any, scheme: Scheme, shape: tuple[int, ...], axis: int
     if found == dtype:
         buffer = buffer if array is None else logical_codes(array)
     elif found and not found.is_narrow and not frameworks.on_gpu(buffer):
+        from narrowfloat.backends.reference.elements import values_of  # here, to keep `import narrowfloat` fast
+
         host = frameworks.as_numpy(buffer)
         rounded = _round_scales(host, dtype)
         before = host.astype(np.float64)
@@ -193,6 +194,8 @@ def _check_scales(scales: Any, scheme: Scheme, shape: tuple[int, ...], axis: int
 @np.errstate(all="ignore")
 def _round_scales(host: Buffer, dtype: DType) -> Buffer:
     """Rounds to the nearest scale. Returns codes if the dtype is narrow, or else values."""
+    from narrowfloat.backends.reference.elements import codes_of
+
     return np.asarray(codes_of(host, dtype, Rounding(), False) if dtype.is_narrow else host.astype(dtype.numpy))
 
 
