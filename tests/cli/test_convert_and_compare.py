@@ -12,7 +12,7 @@ from small_checkpoints import OUT, Q, weights, write
 
 import narrowfloat as nf
 from narrowfloat.checkpoints import compare_checkpoints, quantize_checkpoint
-from narrowfloat.checkpoints.pipeline import slabs
+from narrowfloat.checkpoints.pipeline import chunks
 
 X = np.random.default_rng(0).standard_normal((300, 200), np.float32)
 
@@ -63,7 +63,7 @@ def test_compare_prints_the_worst_first_plots_and_sets_the_status(command, tmp_p
 
 @pytest.mark.parametrize("a_scheme", [None, "fp8_block"])
 def test_the_figures_are_those_of_every_value(tmp_path, monkeypatch, a_scheme):
-    monkeypatch.setattr(slabs, "_SLAB", 5000)
+    monkeypatch.setattr(chunks, "_CHUNK_SIZE", 5000)
     a, b = nf.quantize(X, a_scheme) if a_scheme else X, nf.quantize(X, "mxfp4")
     reference = (nf.dequantize(a) if a_scheme else X).astype(np.float64)
     errors = nf.dequantize(b) - reference

@@ -56,3 +56,30 @@ def test_conversions_are_applied_recorded_and_reversed():
     saving = internals.WeightConversions.for_saving(model)
     assert len(saving.expert_patterns(saving.rename(STACK)[1])) == 2
     assert GATE in internals.revert_conversions(model, {STACK: model.get_parameter(STACK)})
+
+
+def test_tied_weights_can_be_read_and_replaced():
+    model = tiny_models.build("t5")
+    assert internals.tied_weights(model)["encoder.embed_tokens.weight"] == "shared.weight"
+    assert not internals.tied_weights(model.lm_head)
+    internals.set_tied_weights(model, {})
+    model.encoder.embed_tokens.weight = untied = nn.Parameter(model.shared.weight.detach().clone())
+    model.tie_weights()
+    assert model.encoder.embed_tokens.weight is untied
+
+
+def test_ignored_weights_are_those_that_transformers_does_not_save(tmp_path):
+    model = tiny_models.build("llama")
+    assert not internals.is_ignored_on_save(model, "model.norm.weight")
+    model._keys_to_ignore_on_save = {"model.norm.weight"}
+    model.save_pretrained(tmp_path)
+    assert internals.is_ignored_on_save(model, "model.norm.weight")
+    assert b"model.norm.weight" not in (tmp_path / "model.safetensors").read_bytes()
+
+
+def test_an_adapter_that_transformers_added_is_recognized():
+    peft = pytest.importorskip("peft")
+    model = tiny_models.build("llama")
+    assert not internals.has_peft_adapter(model) and internals.commit_hash(model.config) is None
+    model.add_adapter(peft.LoraConfig(target_modules=["q_proj"]))
+    assert internals.has_peft_adapter(model)

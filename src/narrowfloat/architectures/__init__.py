@@ -1,4 +1,4 @@
-"""What we know of model families: one record for each, and patterns of names for whatever a record does not say."""
+"""Describes model families: one record for each, and name patterns as the fallback."""
 
 from collections.abc import Mapping
 from typing import Any

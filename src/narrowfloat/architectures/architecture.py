@@ -17,14 +17,14 @@ class Architecture:
         model_type: the family's name in config.json. It is None for tensors that come without a config.
         is_tested: whether the tests compare our choice of layers with transformers' modules for this family.
         is_decoder: whether it is a plain causal language model.
-        roles: globs for the modules whose role their names would not show.
+        roles: the role of each module that the name patterns would misclassify, by glob.
         kept: globs for linear layers that are too sensitive to quantize by default.
         fused: groups of sibling projections that servers fuse, besides the usual ones.
         has_transposed_experts: whether it stacks its experts as (experts, in, out).
         expert_projections: what each expert calls its gate, up and down projections, if it has modules of its own.
         dialect_names: for each dialect that is known to hold the family's tensors, the parts of their names that it
             replaces. GGUF's names are the `gguf` package's, for `gguf_architecture`.
-        gguf_architecture: the architecture of llama.cpp that computes the same.
+        gguf_architecture: the name of the equivalent architecture in llama.cpp.
     """
 
     model_type: str | None
@@ -49,7 +49,7 @@ class Architecture:
         return (self.has_transposed_experts or f"{name}_bias" in tensors) and is_experts_parameter(name)
 
     def fused_group(self, module: str) -> str:
-        """Returns one name for all the projections that servers are known to fuse, and for any other module its own."""
+        """Returns a key that is equal for the projections that servers are known to fuse, and unique otherwise."""
         parent, dot, last = module.rpartition(".")
         if is_cross_attention_query(module):
             return f"{module}.alone"

@@ -35,5 +35,5 @@ _CROSS_ATTENTION_QUERY = re.compile(
 
 
 def is_cross_attention_query(module: str) -> bool:
-    """Such a projection reads the decoder's states, while its siblings for keys and values read the encoder's."""
+    """Whether a module is a cross-attention query. It reads the decoder's states, while k and v read the encoder's."""
     return bool(_CROSS_ATTENTION_QUERY.search(module))

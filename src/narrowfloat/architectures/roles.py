@@ -1,4 +1,4 @@
-"""The part that a weight plays in a model, as told from the names that most families use."""
+"""Classifies a weight's role in a model from the names that most families use."""
 
 import enum
 import re
@@ -46,8 +46,8 @@ def role_by_name(module: str, *, has_conv1d: bool = False, has_row_per_token: bo
     """Returns the role of a module whose weight is a matrix.
 
     Args:
-        has_conv1d: whether the model uses GPT-2's Conv1D. Other models have its names on ordinary linear layers.
-        has_row_per_token: whether the matrix is as tall as the vocabulary is large.
+        has_conv1d: whether the model uses GPT-2's Conv1D. Other models use the same names for linear layers.
+        has_row_per_token: whether the number of rows equals the vocabulary size.
     """
     if _NORM.search(module):
         return Role.OTHER

@@ -10,10 +10,10 @@ from narrowfloat.checkpoints.dialects.parts import quantization_config
 from narrowfloat.checkpoints.entries import plain_entry
 from narrowfloat.checkpoints.sources.opening import (
     AS_STORED,
-    NAME_DIALECT,
     QUANTIZED_NAME,
     Source,
     holds_codes,
+    name_dialect,
     quantization_evidence,
 )
 from narrowfloat.errors import CheckpointError, check_choice
@@ -30,7 +30,7 @@ def recognize(source: Source) -> str:
     if len(found) == 1:
         return found[0]
     if found:
-        raise CheckpointError(f"{source.path} shows signs of both {found[0]} and {found[1]}", NAME_DIALECT)
+        raise CheckpointError(f"{source.path} shows signs of both {found[0]} and {found[1]}", name_dialect())
 
     method = quantization_config(source).get("quant_method")
     by_name = (maker for name in source.tensors for end, maker in _INTEGER_NAMES.items() if name.endswith(end))
@@ -49,7 +49,7 @@ def recognize(source: Source) -> str:
     ]:
         raise CheckpointError(
             f"{source.path} is quantized, but does not say how: {', and '.join(lacking)}",
-            f"restore that, or {NAME_DIALECT}",
+            f"restore that, or {name_dialect()}",
         )
     if evidence:
         raise CheckpointError(f"{source.path} is quantized in an unknown dialect: {evidence}", AS_STORED)

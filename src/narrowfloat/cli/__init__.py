@@ -1,4 +1,4 @@
-"""The `narrowfloat` command. Each subcommand is one module, thin over a Python function."""
+"""The `narrowfloat` command. Each subcommand is one module, a thin wrapper around a library function."""
 
 from functools import partial
 from typing import Annotated
@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import narrowfloat
-from narrowfloat.cli import compare, convert, endings, generate, info, inspect, options, quantize
+from narrowfloat.cli import compare, convert, exits, generate, info, inspect, options, quantize
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for _command in (quantize.quantize, convert.convert, inspect.inspect, compare.compare, generate.generate, info.info):
@@ -29,5 +29,5 @@ def _options(
 
 
 def main() -> None:
-    """Exits with 0, or after one message with 1 (failure), 2 (usage) or 128 plus the number of a signal."""
-    endings.run(partial(app, prog_name="narrowfloat"))
+    """Runs the command. The exit status is 0, 1 (failure), 2 (usage error), or 128 plus the number of a signal."""
+    exits.run(partial(app, prog_name="narrowfloat"))

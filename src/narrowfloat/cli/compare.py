@@ -51,12 +51,14 @@ def compare(
     on_text = None
     if text_file:
         sources = (a, dialect_a), (b, dialect_b)
-        on_text = _run_both(sources, _read(text_file, max_tokens), max_tokens, window, device=device, dtype=dtype)
+        on_text = _compare_on_text(
+            sources, _read(text_file, max_tokens), max_tokens, window, device=device, dtype=dtype
+        )
     with Progress("Comparing") as progress:
         comparison = compare_checkpoints(
             load(a, dialect=dialect_a), load(b, dialect=dialect_b), progress=progress.update
         )
-    if chart:  # first, since whoever reads the table may stop early
+    if chart:  # before the table, because a closed pipe ends the command
         plot.error_by_layer(comparison, f"{b} against {a}", chart)
     if as_json:
         print(json.dumps(_as_json(comparison, on_text), indent=1, allow_nan=False))
@@ -85,10 +87,10 @@ def _read(file: Path, max_tokens: int) -> str:
         raise InvalidValueError(f"{file} is not UTF-8 text ({error.reason})", "pass a plain text file") from error
 
 
-def _run_both(
+def _compare_on_text(
     sources: Sequence[tuple[str, str | None]], text: str, max_tokens: int, window: int, **loading: Any
 ) -> Any:
-    nft = models.start("compare --text")
+    nft = models.import_torch_api("compare --text")
     (a, dialect_a), (b, dialect_b) = sources
     tokenizer, other = models.tokenizer_of(a, dialect_a), nft.load_tokenizer(b, dialect=dialect_b)
     if other is not None and other.get_vocab() != tokenizer.get_vocab():
@@ -101,7 +103,7 @@ def _run_both(
 
 
 def _as_json(comparison: Comparison, on_text: Any) -> dict[str, Any]:
-    """JSON has no infinity, so an SQNR that is not finite is null, and `identical` says which way."""
+    """Returns the report for --json. JSON has no infinity, so such an SQNR is null, and `identical` marks +inf."""
 
     def finite(number: float) -> float | None:
         return number if math.isfinite(number) else None

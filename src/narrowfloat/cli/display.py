@@ -7,17 +7,17 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-_WIDEST_COLUMN = 100  # a longer cell pushes its own row out, rather than widening all
+_WIDEST_COLUMN = 100  # a longer cell overflows its own row instead of widening the column
 
 
 def console(*, stderr: bool = False) -> Console:
-    # In a pipe or a log, nothing is folded to fit a terminal that is not there.
+    # Output to a pipe or a log is not wrapped.
     width = None if (sys.stderr if stderr else sys.stdout).isatty() else 1000
     return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
 
 
 def printable(text: str) -> str:
-    """`text` with an escape sequence, such as \\x1b, for whatever is invisible or cannot be encoded."""
+    """Returns `text` with an escape sequence, such as \\x1b, for each character that is unprintable or unencodable."""
     if text.isascii() and text.isprintable():
         return text
     visible = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
@@ -44,7 +44,7 @@ def say_loaders(loaders: Sequence[str]) -> None:
 
 
 def print_columns(headings: Sequence[str], rows: Iterable[Sequence[str]], n_numeric: int = 0) -> None:
-    """A plain table, if there are rows. Rich would take minutes over the 100,000 of a large checkpoint."""
+    """Prints a plain table, if there are rows. Rich would take minutes for the 100,000 rows of a large checkpoint."""
     lines = [headings, *([printable(cell) for cell in row] for row in rows)]
     if len(lines) == 1:
         return
@@ -55,7 +55,7 @@ def print_columns(headings: Sequence[str], rows: Iterable[Sequence[str]], n_nume
 
 
 def table(headings: Sequence[str], *sections: Iterable[Sequence[object]], numeric: Iterable[str] = ()) -> Table:
-    """A table with a gap between its sections, and the `numeric` columns aligned on the right."""
+    """Returns a Rich table with a gap between its sections, and the `numeric` columns aligned on the right."""
     result = Table(box=box.SIMPLE, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in headings:
         right = heading in numeric

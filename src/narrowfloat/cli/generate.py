@@ -9,7 +9,7 @@ import typer
 from narrowfloat.checkpoints.sources import hub
 from narrowfloat.cli import display, models, options
 
-_KEPT = "\n\t\u200c\u200d"  # the last two join letters and emoji
+_UNESCAPED = "\n\t\u200c\u200d"  # the last two join letters and emoji
 
 
 @hub.one_commit()
@@ -28,7 +28,7 @@ def generate(
     dialect: options.SourceDialect = None,
 ) -> None:
     """Stream text from a model whose weights stay packed."""
-    nft = models.start("generate")
+    nft = models.import_torch_api("generate")
     tokenizer = models.tokenizer_of(source, dialect)
     model = nft.from_pretrained(source, scheme=scheme, device=device, dtype=dtype, dialect=dialect)
     sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
@@ -37,9 +37,9 @@ def generate(
 
 
 def _write(text: str) -> None:
-    """A model can say anything, so control codes are shown as escapes."""
+    """Prints generated text with control codes escaped, because a model's output is untrusted."""
     for char in text:
-        is_harmless = char in _KEPT or unicodedata.category(char) == "Zs"
+        is_harmless = char in _UNESCAPED or unicodedata.category(char) == "Zs"
         shown = char.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding)
         sys.stdout.write(shown if is_harmless else display.printable(char))
     sys.stdout.flush()

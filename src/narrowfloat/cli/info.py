@@ -34,7 +34,7 @@ def info(
 
 
 def _is_meant_as_scheme(name: str) -> bool:
-    """Either parser explains a wrong name, so this only has to choose between them."""
+    """Whether `name` looks more like a scheme than a dtype. The chosen parser reports any misspelling."""
     with suppress(nf.InvalidValueError):
         parse_dtype("info", name)
         return False
@@ -68,7 +68,7 @@ def _schemes(*schemes: nf.Scheme) -> Table:
 
 
 def _values(dtype: nf.DType) -> Table:
-    """What each code without the sign bit stands for, eight to a row."""
+    """Returns a table of the value of each code that has no sign bit set, eight to a row."""
     headings = ("code", *(f"+{column}" for column in range(8)))
     rows = [
         (f"{start:02X}", *(_number(dtype.value(start + column)) for column in range(8)))
@@ -82,6 +82,6 @@ def _short(dtype: nf.DType) -> str:
 
 
 def _number(value: float) -> str:
-    """Six digits at most, or a power of two where that is exact and they are not."""
+    """Formats a value with at most six digits, or as 2^n if it is a very large or very small power of two."""
     fraction, exponent = math.frexp(value)
     return f"2^{exponent - 1}" if fraction == 0.5 and not -4 < exponent < 18 else f"{value:g}"

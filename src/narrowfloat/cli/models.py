@@ -1,4 +1,4 @@
-"""What the commands that run a model share. torch is imported only when they call it."""
+"""Helpers for the commands that run a model. They import torch only when they are called."""
 
 import os
 import sys
@@ -13,8 +13,8 @@ Dtype = Annotated[
 ]
 
 
-def start(command: str) -> Any:
-    """`narrowfloat.torch`, without transformers' advice, or its progress bars in a log."""
+def import_torch_api(command: str) -> Any:
+    """Imports `narrowfloat.torch`. Silences transformers' warnings, and its progress bars outside a terminal."""
     require("torch", command, extra="models")
     logging = require("transformers", command, extra="models").logging
     if "TRANSFORMERS_VERBOSITY" not in os.environ:

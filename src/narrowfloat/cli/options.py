@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperCommand
 
 from narrowfloat.checkpoints.loaders import LOADERS, OURS
-from narrowfloat.checkpoints.pipeline.jobs import SHARD_BYTES
+from narrowfloat.checkpoints.pipeline.writing import SHARD_BYTES
 from narrowfloat.errors import OPTION_SPELLING
 
 Source = Annotated[str, typer.Argument(metavar="SOURCE", help="A file, a model's folder or a hub id.")]
@@ -39,7 +39,7 @@ def parse_size(text: str) -> int:
 
 
 class Command(TyperCommand):
-    """A command within which the library's messages name its flags, in place of Python's keywords."""
+    """A command that makes the library's messages name command-line flags instead of Python keywords."""
 
     def invoke(self, ctx: Any) -> Any:
         token = OPTION_SPELLING.set(self._spell)

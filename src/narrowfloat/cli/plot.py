@@ -11,14 +11,14 @@ from narrowfloat.checkpoints.storage import staging
 from narrowfloat.cli.display import printable
 from narrowfloat.errors import InvalidValueError, require
 
-_UNDATED = {"png": {}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}  # so a chart has the same bytes again
+_UNDATED = {"png": {}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}  # keeps the bytes reproducible
 _FORMATS = tuple(f".{kind}" for kind in _UNDATED)
 _LAYER = re.compile(r"(?:^|\.)([0-9]{1,9})\.")
 _MOST_IN_LEGEND = 20
 
 
 def check(path: Path) -> None:
-    """Finds what would fail, before the long part."""
+    """Checks the path and that matplotlib is installed, so that neither fails after the slow comparison."""
     if path.suffix.lower() not in _FORMATS or not path.parent.is_dir() or path.is_dir():
         raise InvalidValueError(
             f"compare: cannot plot to {path}", f"name a {', '.join(_FORMATS)} file in an existing folder"
@@ -27,7 +27,7 @@ def check(path: Path) -> None:
 
 
 def error_by_layer(comparison: Comparison, title: str, path: Path) -> None:
-    """A line for each kind of tensor, through each layer's worst SQNR. What is in no layer is a dashed level."""
+    """Plots each layer's worst SQNR, with one line per kind of tensor. Tensors outside the layers are dashed lines."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator

@@ -8,10 +8,10 @@ from narrowfloat.cli import display
 
 
 class Progress:
-    """A bar on a terminal, and a line for each tenth in a log. It starts after any download, which has its own."""
+    """Shows a bar on a terminal, or logs a line every 10%. It starts on the first update, after any download's bar."""
 
     def __init__(self, label: str, unit: str | None = None) -> None:
-        """It counts bytes, unless there is a `unit`."""
+        """Progress is counted in bytes, unless a `unit` is given."""
         self._label, self._unit = label, unit
         columns = (label, BarColumn(), MofNCompleteColumn() if unit else DownloadColumn(), TimeRemainingColumn())
         self._bar = rich.progress.Progress(*columns, console=display.console(stderr=True), transient=True)

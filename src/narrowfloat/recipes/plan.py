@@ -14,7 +14,7 @@ EXCLUDED = "excluded"
 
 @dataclass(frozen=True, slots=True)
 class Candidate:
-    """A tensor of a checkpoint, or a module of a model in memory.
+    """A tensor of a checkpoint, or a module of a model in memory, that may be quantized.
 
     Attributes:
         name: the tensor's name. For a module it is the module's name with ".weight".
@@ -37,11 +37,11 @@ class Candidate:
 
 @dataclass(frozen=True, slots=True)
 class LayerPlan:
-    """What one layer gets.
+    """How one layer is to be quantized.
 
     Attributes:
         group: a key that is equal for the layers that share a tensor scale.
-        tied: the names of all the layers that have its weight, its own included.
+        tied: the names of all the layers that share its weight, including itself.
     """
 
     name: str
@@ -65,7 +65,7 @@ class Plan:
     kept: Mapping[str, str]
 
     def groups(self) -> list[list[LayerPlan]]:
-        """Returns the layers that share each tensor scale. One without is alone, and a tied weight comes once."""
+        """Returns the layers grouped by shared tensor scale. Other layers are alone, and a tied weight appears once."""
         groups: dict[Hashable, list[LayerPlan]] = {}
         for layer in self.layers.values():
             if layer.name == layer.tied[0]:
@@ -82,7 +82,7 @@ def make_plan(
     """Plans the candidates of the given `roles` and those that the recipe includes, except those that it excludes.
 
     Args:
-        stored_as: gives the variant of a scheme that the target holds, such as the same with bfloat16 scales.
+        stored_as: returns the variant of a scheme that the target stores, such as one with bfloat16 scales.
     """
     chosen, kept = select(candidates, recipe.include, recipe.exclude, roles)
     layers, scheme = {}, stored_as(recipe.scheme)

@@ -1,4 +1,4 @@
-"""What the user asked for."""
+"""The user's quantization options, checked and with defaults filled in."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -9,7 +9,7 @@ from narrowfloat.errors import InvalidValueError
 from narrowfloat.formats.schemes import Scheme
 from narrowfloat.recipes import Plan, Recipe
 from narrowfloat.torch import packing
-from narrowfloat.torch.integrations.transformers.save import adopt
+from narrowfloat.torch.integrations.transformers.save import patch_model
 from narrowfloat.torch.nn.modules import is_conv1d
 from narrowfloat.torch.nn.packed_weight import PackedWeight
 from narrowfloat.torch.selection import ModelReport, plan_for, skipped_modules, summarize_reasons
@@ -60,7 +60,7 @@ def quantize_model(
         shared_scale = packing.shared_tensor_scale(weights, group[0]) if len(group) > 1 else None
         for layer in group:
             _replace(model, plan, layer.tied, shared_scale)
-    adopt(model)
+    patch_model(model)
     return ModelReport(tuple(layer.module for layer in plan.layers.values()), skipped)
 
 

@@ -113,3 +113,26 @@ def revert_conversions(model: Any, state: Mapping[str, Tensor]) -> dict[str, Ten
     from transformers.core_model_loading import revert_weight_conversion
 
     return dict(revert_weight_conversion(model, state))
+
+
+def tied_weights(module: nn.Module) -> dict[str, str]:
+    """Maps the name of each tied weight to the weight that it is tied to. Only a `PreTrainedModel` has any."""
+    return dict(getattr(module, "all_tied_weights_keys", {}))
+
+
+def set_tied_weights(model: Any, ties: Mapping[str, str]) -> None:
+    model.all_tied_weights_keys, model._tied_weights_keys = dict(ties), dict(ties)
+
+
+def is_ignored_on_save(model: Any, name: str) -> bool:
+    return name in (model._keys_to_ignore_on_save or ())
+
+
+def has_peft_adapter(model: Any) -> bool:
+    """Returns whether an adapter was added through transformers' own PEFT integration."""
+    return bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
+def commit_hash(config: Any) -> str | None:
+    """Returns the hub commit that the config was loaded from, if transformers recorded it."""
+    return getattr(config, "_commit_hash", None)

@@ -82,8 +82,8 @@ def with_sentencepiece(folder, training=None, **documents):
 
 
 def fields_of(folder):
-    companions = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*.*")}
-    return gguf_tokenizer.fields(companions, json.loads((folder / "config.json").read_text()))
+    extra_files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*.*")}
+    return gguf_tokenizer.fields(extra_files, json.loads((folder / "config.json").read_text()))
 
 
 def without_our_field(fields):

@@ -10,7 +10,7 @@ import numpy as np
 
 import narrowfloat as nf
 from narrowfloat.checkpoints import compare_checkpoints, convert_checkpoint
-from narrowfloat.checkpoints.pipeline import slabs
+from narrowfloat.checkpoints.pipeline import chunks
 
 BENCHMARK = Path(__file__).parents[3] / "benchmarks/checkpoint.py"
 
@@ -23,8 +23,8 @@ def test_memory_stays_within_the_bound_for_an_output_that_exceeds_it(tmp_path):
 
 
 def test_a_stack_of_experts_is_never_unpacked_whole(tmp_path, monkeypatch):
-    """With slabs this small, the bound's 200 MB are not needed."""
-    monkeypatch.setattr(slabs, "_SLAB", 1 << 14)
+    """With chunks this small, the bound's 200 MB are not needed."""
+    monkeypatch.setattr(chunks, "_CHUNK_SIZE", 1 << 14)
     values = np.random.default_rng(0).standard_normal((2, 1024, 2048), np.float32)
     source, name = tmp_path / "a.safetensors", "mlp.experts.down_proj"
     nf.save(source, {f"{name}.weight": (q := nf.quantize(values, "mxfp4")), f"{name}_bias": values[:, :, 0]})

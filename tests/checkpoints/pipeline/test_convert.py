@@ -1,4 +1,4 @@
-"""Changing schemes and expanding, in our own dialect, which holds them all. tests/dialects has the others."""
+"""Changing schemes and dequantizing, in our own dialect, which holds them all."""
 
 import json
 from fractions import Fraction
@@ -12,7 +12,7 @@ from support import assert_same_bits, assert_same_values
 import narrowfloat as nf
 from narrowfloat.checkpoints import convert_checkpoint, quantize_checkpoint
 from narrowfloat.checkpoints.global_scales import GlobalScale
-from narrowfloat.checkpoints.pipeline import slabs
+from narrowfloat.checkpoints.pipeline import chunks
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.standard_normal((300, 200), np.float32)
@@ -20,8 +20,8 @@ EXPERTS = RANDOM.standard_normal((3, 140, 64), np.float32) * np.float32([1, 4, 1
 
 
 @pytest.fixture(autouse=True)
-def small_slabs(monkeypatch):
-    monkeypatch.setattr(slabs, "_SLAB", 4000)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(chunks, "_CHUNK_SIZE", 4000)
 
 
 @pytest.fixture
@@ -128,7 +128,7 @@ def test_losing_precision_has_to_be_asked_for(convert, tmp_path, x, source, targ
 
 
 @pytest.mark.parametrize("to", ["bfloat16", "float16", "float32"])
-def test_expanding(tmp_path, to):
+def test_dequantizing(tmp_path, to):
     wide = {"model.layers.0.mlp.gate.bias": np.float32([1 + 2**-20])}
     config = {"model_type": "llama", "torch_dtype": "bfloat16", "text_config": {"dtype": "bfloat16"}}
     source = write(tmp_path / "source", weights() | wide, config)
@@ -159,7 +159,7 @@ def test_stacked_experts_go_there_and_back(tmp_path):
     assert_same_values(nf.load(tmp_path / "out")[name], nf.dequantize(q).swapaxes(1, 2))
 
 
-def test_a_factor_is_rounded_once_and_only_when_its_form_changes():
+def test_a_global_scale_is_rounded_once_and_only_when_its_convention_changes():
     values = RANDOM.uniform(1, 2, 300).astype(np.float32)
     assert (1 / (1 / values) != values).any() and GlobalScale(values, "divisor").to("divisor") is values
     for value, amax in zip(values, GlobalScale(values, "divisor").to("amax"), strict=True):
@@ -215,7 +215,7 @@ def test_nvfp4_goes_back_to_the_mxfp4_that_it_came_from(convert, x):
 
 @pytest.mark.parametrize("scale", ["p.weight_scale", "p.w_scale", "p.scales"])
 @pytest.mark.parametrize("dialect", [None, "plain"])
-def test_elements_are_never_expanded_without_their_scales(tmp_path, scale, dialect):
+def test_elements_are_never_dequantized_without_their_scales(tmp_path, scale, dialect):
     source = write(tmp_path / "a", {"p.weight": X.astype(ml_dtypes.float8_e4m3fn), scale: np.float32([2**-9])})
     with pytest.raises(nf.CheckpointError, match="is quantized"):
         convert_checkpoint(source, "bfloat16", tmp_path / "out", dialect=dialect)
@@ -240,7 +240,7 @@ def test_parameters_that_are_only_named_like_scales_are_kept(tmp_path, names):
 
 @pytest.mark.parametrize("scheme", ["mxfp4", "mxfp6", "nvfp4", "fp8_block", "fp8_row"])
 @pytest.mark.parametrize("transform", [None, "hadamard"])
-def test_a_transposed_matrix_is_expanded_in_slabs(convert, scheme, transform):
+def test_a_transposed_matrix_is_dequantized_in_chunks(convert, scheme, transform):
     q = nf.quantize(X[:288, :192], scheme, transform=transform).T
-    assert len(list(slabs.slabs(q))) > 1
+    assert len(list(chunks.row_chunks(q))) > 1
     assert_same_values(convert({"p.weight": q}, "float32")[0]["p.weight"], nf.dequantize(q))

@@ -108,7 +108,7 @@ def test_writers_of_one_file_leave_each_other_alone(start):
     assert contents(start) == {"a.safetensors": b"first", "notes.txt": b"mine"}
 
 
-def test_without_locks_no_other_writer_is_taken_for_dead(start, monkeypatch):
+def test_without_locks_no_other_writer_is_assumed_dead(start, monkeypatch):
     def unsupported(*_):
         raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
 
@@ -169,7 +169,7 @@ def test_a_source_that_changes_meanwhile_is_refused(plain, packed, start, job, c
     assert list(contents(start)) == ["notes.txt"]
 
 
-def test_a_companion_that_changes_meanwhile_is_refused(plain, start):
+def test_an_extra_file_that_changes_meanwhile_is_refused(plain, start):
     for change, how in [(overwrite, "written to"), (Path.unlink, "removed")]:
 
         def progress(done, total, change=change):

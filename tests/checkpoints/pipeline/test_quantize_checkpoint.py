@@ -58,7 +58,7 @@ def test_the_output_and_its_report(source, out):
 
 @pytest.mark.parametrize("magnitude", [1e-28, 1, 1e30])
 def test_sqnr_is_that_of_the_bytes_written(tmp_path, out, magnitude):
-    values = np.random.default_rng(0).normal(0, magnitude, (4099, 272)).astype(np.float32)  # several slabs
+    values = np.random.default_rng(0).normal(0, magnitude, (4099, 272)).astype(np.float32)  # several chunks
     report = quantize_checkpoint(write(tmp_path / "source", {Q: values}), "nvfp4", out, scale_rule="amax")
     exact = values.astype(np.float64).ravel()
     errors = decode_nvfp4(stored(out), Q) - exact
@@ -72,7 +72,7 @@ def test_a_large_matrix_is_sampled_for_its_sqnr_but_not_for_nan(tmp_path, out):
     errors = decode_nvfp4(stored(out), Q) - values.ravel()
     assert tensor.sampled
     assert (tensor.signal, tensor.noise) == pytest.approx((values.size, errors @ errors), rel=0.01)
-    values[600, 0] = np.nan  # in the second slab, which is passed over
+    values[600, 0] = np.nan  # in the second chunk, which is passed over
     with pytest.raises(nf.CheckpointError, match="NaN"):
         quantize_checkpoint(write(tmp_path / "damaged", {Q: values}), "nvfp4", tmp_path / "other", scale_rule="amax")
 

@@ -1,4 +1,4 @@
-"""What a job writes beside the main weights: second files of weights, a tokenizer from a header, diffusers' names."""
+"""What a job writes beside the main weights: extra weight files, a tokenizer from a header, diffusers' names."""
 
 import json
 import re
@@ -21,7 +21,7 @@ from narrowfloat.checkpoints import convert_checkpoint, quantize_checkpoint
 DRAFT = "mtp.layers.0.eh_proj.weight"
 
 
-def test_a_second_file_of_weights_is_kept_and_the_config_says_that_it_is_not_quantized(tmp_path):
+def test_an_extra_weight_file_is_kept_and_the_config_says_that_it_is_not_quantized(tmp_path):
     source = write(tmp_path / "source")
     save_file({DRAFT: weights()[Q]}, source / "mtp.safetensors")
     (source / "pytorch_model.bin").write_bytes(b"PK")
@@ -32,7 +32,7 @@ def test_a_second_file_of_weights_is_kept_and_the_config_says_that_it_is_not_qua
     assert list(report.left_out) == ["pytorch_model.bin"] and "pytorch_model.bin" in report.notes[-1]
 
 
-def test_a_quantized_second_file_is_converted_with_the_model(tmp_path):
+def test_a_quantized_extra_weight_file_is_converted_with_the_model(tmp_path):
     def fp8(name):
         return {name: np.full((2, 128), 3, ml_dtypes.float8_e4m3fn), f"{name}_scale_inv": np.float32([[0.5]])}
 
@@ -43,7 +43,7 @@ def test_a_quantized_second_file_is_converted_with_the_model(tmp_path):
     out = convert_checkpoint(tmp_path / "between", "float32", tmp_path / "out").output
     for file, name in (("model.safetensors", DOWN), ("mtp.safetensors", DRAFT)):
         assert {key: each.tolist() for key, each in load_file(out / file).items()} == {name: [[1.5] * 128] * 2}
-    with pytest.raises(nf.CheckpointError, match=r"no place for the second file of weights mtp\.safetensors"):
+    with pytest.raises(nf.CheckpointError, match=r"no place for the extra weight file mtp\.safetensors"):
         convert_checkpoint(source, "comfyui", tmp_path / "one", requantize=True)
 
 

@@ -115,8 +115,8 @@ def test_what_the_hub_lacks_is_named(hub, name, message):
 
 def test_other_copies_are_named_and_never_downloaded(hub):
     source = nf.load("owner/name").source
-    assert (set(source.companions), set(source.left_out)) == (CARRIED, LEFT_OUT)
-    assert all(json.loads(path.read_text())["name"] == name for name, path in source.companions.items())
+    assert (set(source.extra_files), set(source.left_out)) == (CARRIED, LEFT_OUT)
+    assert all(json.loads(path.read_text())["name"] == name for name, path in source.extra_files.items())
     assert LEFT_OUT.isdisjoint(hub.sent)
 
 
@@ -146,7 +146,7 @@ def test_the_remedy_for_an_adapter_works(hub, tmp_path):
     with pytest.raises(nf.CheckpointError, match=f"compare: .*pass {base},"):
         compare_checkpoints("owner/name", base)
     assert compare_checkpoints(base, base).sqnr == np.inf
-    assert set(nf.load(base).source.companions) == CARRIED
+    assert set(nf.load(base).source.extra_files) == CARRIED
 
 
 def move_main_after_each_answer(hub, tmp_path):
@@ -167,7 +167,7 @@ def test_a_push_during_the_download_changes_nothing(hub, tmp_path):
     hub.fault = lambda kind, file: kind == "file" and hub.push("owner/name", second) and None
     loaded = nf.load("owner/name")
     assert loaded["x"][0, 0] == loaded["y"][0, 0] == 1
-    assert json.loads(loaded.source.companions["tokenizer.json"].read_text())["value"] == 1
+    assert json.loads(loaded.source.extra_files["tokenizer.json"].read_text())["value"] == 1
 
 
 @pytest.mark.parametrize("status", [429, 503])
@@ -180,12 +180,12 @@ def test_a_busy_hub_is_asked_again(hub, status):
 
     hub.fault = fault
     assert inspect_checkpoint("owner/name")["totals"]["tensors"] == 2
-    assert set(nf.load("owner/name").source.companions) == CARRIED
+    assert set(nf.load("owner/name").source.extra_files) == CARRIED
 
 
 def test_a_listing_that_keeps_failing_leaves_no_file_out(hub):
     hub.fault = lambda kind, file: 503 if kind == "tree" else None
-    assert set(nf.load("owner/name").source.companions) == CARRIED
+    assert set(nf.load("owner/name").source.extra_files) == CARRIED
 
 
 def test_an_interrupted_download_is_never_taken_for_the_model(hub, disconnect):
@@ -209,7 +209,7 @@ def test_what_we_fetched_opens_offline_whatever_failed_since(hub, tmp_path, disc
     assert value_of("owner/name") == 1
     disconnect()
     source = nf.load("owner/name").source
-    assert (set(source.companions), set(source.left_out), value_of("owner/name")) == (CARRIED, LEFT_OUT, 1)
+    assert (set(source.extra_files), set(source.left_out), value_of("owner/name")) == (CARRIED, LEFT_OUT, 1)
     assert inspect_checkpoint("owner/name")["totals"]["tensors"] == 2
 
 
@@ -227,7 +227,7 @@ def test_what_transformers_cached_opens_offline(hub, disconnect, is_listed):
     cache_as_transformers_does(is_listed, "tokenizer.json")
     disconnect()
     source = nf.load("owner/name").source
-    assert set(source.companions) == {"tokenizer.json"} and value_of("owner/name") == 1
+    assert set(source.extra_files) == {"tokenizer.json"} and value_of("owner/name") == 1
     assert any("could not be reached" in reason for reason in source.left_out.values())
 
 

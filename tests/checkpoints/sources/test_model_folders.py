@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import narrowfloat as nf
 from narrowfloat.checkpoints import compare_checkpoints, convert_checkpoint, quantize_checkpoint
-from narrowfloat.checkpoints.sources import manifest
+from narrowfloat.checkpoints.sources import filenames, manifest
 from narrowfloat.checkpoints.sources.opening import open_source
 from narrowfloat.cli import app
 
@@ -60,43 +60,43 @@ NO_PART = [".git/HEAD", ".cache/huggingface/x.lock", ".x.0.partial/new", "._mode
 
 
 @pytest.mark.parametrize("n_shards", [1, 2])
-def test_each_file_has_its_part(tmp_path, n_shards):
+def test_each_file_is_read_copied_or_left_out(tmp_path, n_shards):
     folder = write(tmp_path / "model", n_shards=n_shards)
     add(folder, *CARRIED, *LEFT_OUT, *NO_PART)
     source = open_source(folder)
     assert_is_the_model(source)
-    assert source.companions == {name: folder / name for name in CARRIED}
+    assert source.extra_files == {name: folder / name for name in CARRIED}
     assert set(source.left_out) == set(LEFT_OUT)
 
 
-def test_a_nested_quantized_copy_is_left_out_and_a_nested_stage_is_not(folder):
+def test_a_nested_quantized_copy_is_left_out_and_a_nested_component_is_not(folder):
     write(folder / "fp8", config=CONFIG | {"quantization_config": {"quant_method": "fp8"}})
     write(folder / "draft", config=CONFIG | {"num_hidden_layers": 1})
     write(folder / "second_encoder")
     source = open_source(folder)
     assert {name.partition("/")[0] for name in source.left_out} == {"fp8"}
-    assert {"draft/model.safetensors", "second_encoder/model.safetensors"} <= set(source.companions)
+    assert {"draft/model.safetensors", "second_encoder/model.safetensors"} <= set(source.extra_files)
 
 
 def test_a_copy_under_a_name_of_its_own_is_known_by_its_tensors(folder):
     shutil.copy(folder / "model.safetensors", folder / "backup.safetensors")
     save_file(OTHER, folder / "head.safetensors")
     source = open_source(folder)
-    assert set(source.left_out) == {"backup.safetensors"} and "head.safetensors" in source.companions
+    assert set(source.left_out) == {"backup.safetensors"} and "head.safetensors" in source.extra_files
 
 
-def test_links_are_followed_but_not_in_circles(folder, tmp_path):
+def test_links_are_followed_but_not_in_cycles(folder, tmp_path):
     add(tmp_path, "pooling/config.json")
     for name, target in {"1_Pooling": tmp_path / "pooling", "up": tmp_path, "self": folder, "gone": "nothing"}.items():
         (folder / name).symlink_to(target)
     source = open_source(folder)
-    assert set(source.companions) == {"tokenizer.json", "1_Pooling/config.json"}
+    assert set(source.extra_files) == {"tokenizer.json", "1_Pooling/config.json"}
     assert set(source.left_out) == {"up", "self", "gone"}
 
 
-def test_only_a_pointer_that_loaders_need_is_refused(folder):
+def test_only_an_lfs_pointer_that_loaders_need_is_refused(folder):
     add(folder, "banner.png", "assets/tokenizer.json", "pytorch_model.bin", text=POINTER)
-    assert "banner.png" in open_source(folder).companions
+    assert "banner.png" in open_source(folder).extra_files
     add(folder, "tokenizer.model", text=POINTER)
     with pytest.raises(nf.CheckpointError, match="git lfs pull"):
         open_source(folder)
@@ -112,7 +112,7 @@ def test_usual_names_open_with_their_folder(folder, name):
     for path in (folder, folder / name):
         source = open_source(path)
         assert_is_the_model(source)
-        assert set(source.companions) == {"tokenizer.json", "head.safetensors"}
+        assert set(source.extra_files) == {"tokenizer.json", "head.safetensors"}
         assert source.weights_stem == ("diffusion_pytorch_model" if "diffusion" in name else "model")
     assert open_source(folder / "head.safetensors").config is None
 
@@ -145,7 +145,7 @@ def test_a_folder_in_capitals(tmp_path):
         path.rename(path.with_name(path.name.upper()))
     source = open_source(folder)
     assert_is_the_model(source)
-    assert (source.companions, source.left_out) == ({"tokenizer.json": folder / "TOKENIZER.JSON"}, {})
+    assert (source.extra_files, source.left_out) == ({"tokenizer.json": folder / "TOKENIZER.JSON"}, {})
 
 
 @pytest.mark.parametrize("name", ["tuned.safetensors", "weights/tuned.safetensors"])
@@ -214,7 +214,7 @@ def test_model_files_are_only_those_that_loaders_read(tmp_path):
 def test_tokenizer_files_are_known_by_their_real_names():
     ours = ["tokenizer.json", "Vocab.txt", "spiece.model", "tokenizer.model.v3", "additional_chat_templates/a.jinja"]
     strangers = ["my_tokens.json", "vocab_notes.txt", "word2vec.model", "old/tokenizer.json", "tokenizer.json.bak"]
-    assert list(filter(manifest.is_tokenizer_file, ours + strangers)) == ours
+    assert list(filter(filenames.is_tokenizer_file, ours + strangers)) == ours
 
 
 @contextmanager

@@ -29,7 +29,7 @@ class Encoder:
     Attributes:
         config: The model's config without its quantization settings. It is empty if the source has no config.
         dtype: The dtype of the model's unquantized weights.
-        companions: The source's other files, such as its tokenizer's, by name.
+        extra_files: The source's other files, such as its tokenizer's, by name.
         source_file: The source's first tensor file, whose header may hold a tokenizer or a config.
         stem: The base name of the source's tensor files, such as "model".
     """
@@ -45,11 +45,11 @@ class Encoder:
         self,
         config: Mapping[str, Any],
         dtype: DType,
-        companions: Mapping[str, Path],
+        extra_files: Mapping[str, Path],
         source_file: Path | None = None,
         stem: str = "model",
     ) -> None:
-        self.config, self.dtype, self.companions = config, dtype, companions
+        self.config, self.dtype, self.extra_files = config, dtype, extra_files
         self.source_file, self.stem = source_file, stem
         self.architecture = architectures.find(config)
 

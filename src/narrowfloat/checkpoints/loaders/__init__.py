@@ -1,4 +1,4 @@
-"""What other programs' loaders take, refuse or misread. An output is checked against them before it is written."""
+"""Checks an output, before it is written, against what other programs' loaders accept, refuse or misread."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -37,7 +37,7 @@ class LoaderError(CheckpointError):
 
     Attributes:
         fault: what goes wrong.
-        other_loaders: those that would load the same output.
+        other_loaders: the loaders that would load the same output.
     """
 
     def __init__(self, fault: Fault, other_loaders: Sequence[str]) -> None:
@@ -47,12 +47,12 @@ class LoaderError(CheckpointError):
 
 @dataclass(frozen=True)
 class Verdict:
-    """An output that its loaders accept.
+    """The result of checking an output that its loaders accept.
 
     Attributes:
-        output: with any small changes that they need.
-        loaders: those of them that load it.
-        faults: of every loader that does not load it, by that loader's name.
+        output: the output, with any small changes that the loaders need.
+        loaders: the target loaders that load it.
+        faults: the worst fault of each known loader that does not load it, by the loader's name.
     """
 
     output: Output
@@ -61,19 +61,19 @@ class Verdict:
     notes: tuple[str, ...]
 
     def with_settings(self, documents: Mapping[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-        """`documents`, with a config.json that each loader either loads correctly or refuses."""
+        """Returns `documents`, with config.json changed so that each loader either loads it correctly or raises."""
         if (config := documents.get(manifest.CONFIG)) is None:
             return dict(documents)
         result: Mapping[str, Any] = config
         for name, loader in LOADERS.items():
             result = loader.configure(self.output, result)
             if name in self.faults and self.faults[name].is_silent:
-                result = loader.block(result, any(each != OURS for each in self.loaders))
+                result = loader.make_unloadable(result, any(each != OURS for each in self.loaders))
         return {**documents, manifest.CONFIG: dict(result)}
 
 
 def parse_loaders(operation: str, loaders: str | Sequence[str] | None) -> tuple[str, ...]:
-    """The loaders that a user named; none stands for the dialect's usual ones."""
+    """Returns the loaders that the user named. An empty tuple stands for the dialect's usual loaders."""
     if not isinstance(loaders, str | Sequence | set | frozenset | None):
         raise InvalidTypeError(f"{operation}: loaders is {loaders!r}", "pass a list of names, such as ['vllm']")
     names = [loaders] if isinstance(loaders, str) else loaders or ()
@@ -81,7 +81,7 @@ def parse_loaders(operation: str, loaders: str | Sequence[str] | None) -> tuple[
 
 
 def targets(dialect: str, named: Sequence[str]) -> tuple[str, ...]:
-    """The loaders for which an output is written."""
+    """Returns the loaders that an output is written for: the `named` ones, or else the dialect's usual ones."""
     return tuple(named) or _USUAL.get(dialect, (OURS,))
 
 
@@ -98,16 +98,16 @@ def check(output: Output, named: Sequence[str] = ()) -> Verdict:
         is_required = bool(named) or name == wanted[0]
         if fault and (has_config or named) and (fault.is_silent or is_required):
             raise LoaderError(fault, [each for each in LOADERS if each not in faults])
-    taking = tuple(name for name in wanted if name not in faults)
-    notes = [note for name in taking if name != OURS for note in LOADERS[name].notes(output)]
+    accepting = tuple(name for name in wanted if name not in faults)
+    notes = [note for name in accepting if name != OURS for note in LOADERS[name].notes(output)]
     notes += [f"{faults[name].reason}, so it will not load this output." for name in wanted if name in faults]
     if not (has_config or named):
-        taking = tuple(name for name in taking if name == OURS or not LOADERS[name].NEEDS_CONFIG)
-    return Verdict(output, taking, faults, tuple(notes))
+        accepting = tuple(name for name in accepting if name == OURS or not LOADERS[name].NEEDS_CONFIG)
+    return Verdict(output, accepting, faults, tuple(notes))
 
 
 def refusal(operation: str, error: LoaderError, named: Sequence[str], alternatives: Sequence[str]) -> CheckpointError:
-    """The error for a user, given the other options that would work. Naming another loader comes first."""
+    """Returns the error for the user. Its remedy lists other loaders first, and then the `alternatives`."""
     others = [option("loaders", [name]) + " instead" * bool(named) for name in (*error.other_loaders, OURS)]
     options = [*others[:-1], *alternatives, others[-1]]
     return CheckpointError(f"{operation}: {error.problem}", f"pass {', or '.join(options)}")
@@ -118,10 +118,12 @@ def _worst(loader: Loader, output: Output, has_config: bool) -> Fault | None:
 
 
 def _faults(loader: Loader, output: Output, has_config: bool) -> Iterator[Fault]:
-    """Tensors without a model's config are for no loader in particular, so only the dialect counts."""
+    """Yields the loader's faults. Without a model config, only the dialect can be checked."""
     if output.dialect not in loader.DIALECTS:
         yield loader.other_dialect(output)
     elif has_config:
         if output.foreign_layout:
-            yield Fault(f"{loader.NAME} would not find this model's tensors, since {output.foreign_layout}", True)
+            yield Fault(
+                f"{loader.NAME} would not find this model's tensors, since {output.foreign_layout}", is_silent=True
+            )
         yield from loader.faults(output)

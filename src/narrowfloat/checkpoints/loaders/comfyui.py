@@ -1,4 +1,4 @@
-"""ComfyUI 0.33. Its models have no config, so these are notes and never refusals."""
+"""Describes ComfyUI 0.33's loader. Its models have no config, so this gives notes and never refuses an output."""
 
 from collections.abc import Iterator
 
@@ -27,6 +27,7 @@ class ComfyUi(Loader):
             yield f"The source has no input scale for {listed(found)}, so ComfyUI casts activations with a scale of 1."
         if any(each.scheme == schemes.nvfp4 for each in weights):
             yield (
-                "ComfyUI tells a model by the shapes of a few weights, mostly outside its blocks, and NVFP4 halves "
-                f"them. If it does not know this, quantize it again with {option('exclude', ['PATTERN'])} on those."
+                "ComfyUI detects a model's type from the shapes of a few weights, mostly outside its blocks, and NVFP4 "
+                "halves those shapes. If it does not recognize this model, quantize it again with "
+                f"{option('exclude', ['PATTERN'])} on those weights."
             )

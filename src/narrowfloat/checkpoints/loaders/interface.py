@@ -1,4 +1,4 @@
-"""What is asked of each loader: will it load this output, and with the right values?"""
+"""The interface for describing a loader: whether it loads an output, and whether it gets the right values."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,8 +18,8 @@ class Output:
     """A checkpoint that is about to be written.
 
     Attributes:
-        tensor_scale: gives a weight's tensor scale if it is kept from the source. A new one is always shared by the
-            projections that servers fuse, and is None here.
+        tensor_scale: returns a weight's tensor scale if it is kept from the source. For a newly computed scale it
+            returns None, because the projections that servers fuse always share that.
         foreign_layout: why the tensors are not named and arranged as the model's config implies, if they are not.
     """
 
@@ -39,8 +39,8 @@ class Fault(NamedTuple):
 
     Attributes:
         reason: a sentence whose subject is the loader, without its full stop.
-        is_silent: whether the loader would go on with wrong values, instead of raising an error.
-        layers: those without whose quantization the problem might go away.
+        is_silent: True if the loader would load wrong values, and False if it would raise an error.
+        layers: the layers that cause the fault. Leaving them unquantized may avoid it.
     """
 
     reason: str
@@ -49,34 +49,34 @@ class Fault(NamedTuple):
 
 
 class Loader:
-    """A program that loads checkpoints. As it stands, it loads every output in one of its `DIALECTS` correctly."""
+    """A program that loads checkpoints. By default it loads every output in one of its `DIALECTS` correctly."""
 
     NAME: ClassVar[str]
     DIALECTS: ClassVar[tuple[str, ...]]
     NEEDS_CONFIG: ClassVar[bool] = True
 
     def faults(self, output: Output) -> Iterator[Fault]:
-        """What goes wrong with an output in one of its `DIALECTS`."""
+        """Yields what goes wrong when it loads an output in one of its `DIALECTS`."""
         return iter(())
 
     def other_dialect(self, output: Output) -> Fault:
-        """What goes wrong with an output in any other dialect."""
+        """Returns what goes wrong when it is given an output in any other dialect."""
         return Fault(f"{self.NAME} does not read the {output.dialect} dialect")
 
     def adapt(self, output: Output) -> OutputModel:
-        """The model with any small change that makes this loader take it. Its weights keep their values."""
+        """Returns the output's model with any small change that this loader needs. The weights keep their values."""
         return output.model
 
     def configure(self, output: Output, config: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The output's config.json, with any settings that this loader needs in order to load it correctly."""
+        """Returns the output's config with any settings that this loader needs in order to load it correctly."""
         return config
 
-    def block(self, config: Mapping[str, Any], has_other_loader: bool) -> Mapping[str, Any]:
-        """The config.json of an output that this loader would misread, changed so that it raises an error instead."""
+    def make_unloadable(self, config: Mapping[str, Any], has_other_loader: bool) -> Mapping[str, Any]:
+        """Returns the config of an output that this loader would misread, changed so that the loader raises instead."""
         return config
 
     def notes(self, output: Output) -> Iterator[str]:
-        """What a user of this loader should know about an output that it loads, in whole sentences."""
+        """Yields whole sentences on what a user of this loader should know about an output that it loads."""
         return iter(())
 
 

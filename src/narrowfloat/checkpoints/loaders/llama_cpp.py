@@ -1,4 +1,4 @@
-"""llama.cpp. It runs the architectures for which we write its names and fields, if no tensor is missing."""
+"""Describes llama.cpp's loader, which needs its own tensor names and metadata, and every tensor of the model."""
 
 from collections.abc import Iterator
 
@@ -23,10 +23,14 @@ class LlamaCpp(Loader):
             yield Fault(f"llama.cpp needs the tensor {missing!r}, which the model lacks")
         unknown = (name for name in names if not (llama.their_name(name) or encoder.is_dropped(name)))
         if name := next(unknown, None):
-            yield Fault(f"llama.cpp refuses the tensor {name!r}, which is no part of a Llama")
+            yield Fault(f"llama.cpp refuses the tensor {name!r}, which is not part of a Llama")
         in_mlp = (each for each in model.weights if each.scheme == nvfp4 and ".mlp." in each.name)
         if biased := [weight for weight in in_mlp if f"{weight.module}.bias" in names]:
-            yield Fault(f"llama.cpp applies NVFP4's tensor scale to the bias too, in {listed(biased)}", True, biased)
+            yield Fault(
+                f"llama.cpp applies NVFP4's tensor scale to the bias too, in {listed(biased)}",
+                is_silent=True,
+                layers=biased,
+            )
         if encoder.has_tokenizer():
             try:
                 encoder.tokenizer_fields()

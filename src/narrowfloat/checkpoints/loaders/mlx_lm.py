@@ -1,4 +1,4 @@
-"""mlx-lm 0.32. It checks that the tensors' names are exactly its model's."""
+"""Describes mlx-lm 0.32's loader, which requires the tensors' names to match its model's exactly."""
 
 from collections.abc import Iterator
 
@@ -16,12 +16,14 @@ class MlxLm(Loader):
         model, model_type = output.model, output.architecture.model_type
         stacked = [each for each in model.weights if is_experts_parameter(each.module)]
         if stacked and model_type != "gpt_oss":
-            yield Fault(f"mlx-lm has other names for the experts {listed(stacked)}", False, stacked)
+            yield Fault(f"mlx-lm has other names for the experts {listed(stacked)}", layers=stacked)
         if model_type == "gpt_oss" and any(is_experts_parameter(each.name) for each in model.kept):
             yield Fault("mlx-lm loads gpt-oss only if its experts are quantized")
         split = [each for each in model.weights if each.module.endswith(".kv_b_proj")]
         if split and model_type != "deepseek_v2":
-            yield Fault(f"mlx-lm takes {listed(split)} for integers as it splits them", True, split)
+            yield Fault(
+                f"mlx-lm misreads {listed(split)} as integers when it splits them", is_silent=True, layers=split
+            )
 
     def notes(self, output: Output) -> Iterator[str]:
         architecture = output.architecture

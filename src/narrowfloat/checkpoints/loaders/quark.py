@@ -1,4 +1,4 @@
-"""AMD Quark 0.13's own loader, `import_model_from_safetensors`."""
+"""Describes AMD Quark 0.13's own loader, `import_model_from_safetensors`."""
 
 from collections.abc import Iterator
 
@@ -16,7 +16,11 @@ class Quark(Loader):
     def faults(self, output: Output) -> Iterator[Fault]:
         model, is_gpt_oss = output.model, output.architecture.model_type == "gpt_oss"
         if found := [weight for weight in model.weights if weight.role is Role.EMBEDDING]:
-            yield Fault(f"Quark loads only linear layers quantized, not the embedding {listed(found)}", True, found)
+            yield Fault(
+                f"Quark loads only linear layers quantized, not the embedding {listed(found)}",
+                is_silent=True,
+                layers=found,
+            )
         stacks: list[Layer | OutputWeight] = [each for each in model.weights if len(each.shape) > 2 and not is_gpt_oss]
         if stacks := stacks + [layer for layer in model.kept if is_experts_parameter(layer.name)]:
-            yield Fault(f"Quark expects a module for each expert, not stacks such as {listed(stacks)}", True)
+            yield Fault(f"Quark expects a module for each expert, not stacks such as {listed(stacks)}", is_silent=True)

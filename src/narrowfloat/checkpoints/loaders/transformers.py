@@ -1,4 +1,7 @@
-"""transformers 5.27, with compressed-tensors 0.21. The tests load what is refused here, to show that it goes wrong."""
+"""Describes the loader of transformers 5.27 with compressed-tensors 0.21.
+
+The tests load the outputs that are refused here, to show that they do go wrong.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -40,7 +43,7 @@ _REARRANGED = {
     "sarvam_moe": r"query_key_value",
     **dict.fromkeys(("inkling2", "inkling2_text", "inkling2_loop", "inkling2_loop_text"), r"lm_head"),
 }
-# These tensors are concatenated by a step that takes them for experts.
+# These tensors are concatenated by a step that treats them as experts.
 _CONCATENATED = re.compile(r"(\.[qkv]_conv1d|\.ngram_embedding\.shard_\d+|\bmoe\.(gate|up)_proj)\.weight$")
 
 
@@ -55,14 +58,14 @@ class Transformers(Loader):
             yield from _fp8_faults(output) if output.dialect == "fp8" else _compressed_tensors_faults(output)
         elif output.dialect == "gpt-oss":
             kept = kept_experts(output.model)
-            if apart := [weight for weight in output.model.weights if weight.module.rpartition(".")[0] in kept]:
-                reason = f"transformers needs both projections of a block's experts quantized, not only {listed(apart)}"
-                yield Fault(reason, True, apart)
+            if found := [weight for weight in output.model.weights if weight.module.rpartition(".")[0] in kept]:
+                reason = f"transformers needs both projections of a block's experts quantized, not only {listed(found)}"
+                yield Fault(reason, is_silent=True, layers=found)
         elif output.dialect == "quark":
             is_lost = (Role.EXPERT, Role.STACKED_EXPERTS, Role.EMBEDDING)
             if lost := [each for each in output.model.weights if each.scheme.tensor_scaled or each.role in is_lost]:
                 reason = f"transformers loses the scales of Quark's NVFP4, experts and embeddings: {listed(lost)}"
-                yield Fault(reason, True, lost)
+                yield Fault(reason, is_silent=True, layers=lost)
 
     def other_dialect(self, output: Output) -> Fault:
         # It skips a quant_method that it does not know, and then loads elements without their scales, or nothing.
@@ -73,8 +76,8 @@ class Transformers(Loader):
             return config
         return {**config, "quantization_config": {**config["quantization_config"], "dequantize": True}}
 
-    def block(self, config: Mapping[str, Any], has_other_loader: bool) -> Mapping[str, Any]:
-        """transformers refuses a `transformers_weights` that is no file's name, and quotes it in its error."""
+    def make_unloadable(self, config: Mapping[str, Any], has_other_loader: bool) -> Mapping[str, Any]:
+        """Sets `transformers_weights` to a message. No file has that name, so transformers raises and quotes it."""
         if "_class_name" in config:  # diffusers would pass the key to the model's constructor
             return config
         marker = {"transformers_weights": manifest.NOT_FOR_TRANSFORMERS}
@@ -115,44 +118,54 @@ def _conversion_faults(output: Output) -> Iterator[Fault]:
             yield Fault(f"transformers raises an error on any quantized {model_type} model")
         pattern = _REARRANGED.get(model_type)
         if pattern and (found := [each for each in weights if re.search(rf"(^|\.)({pattern})$", each.module)]):
-            yield Fault(f"transformers rearranges {listed(found)} as it loads, and loses the scales", True, found)
+            yield Fault(
+                f"transformers rearranges {listed(found)} as it loads, and loses the scales",
+                is_silent=True,
+                layers=found,
+            )
     if found := [weight for weight in weights if re.search(r"weight\b", weight.module)]:
         reason = f"transformers loses the scales of a module that is itself named like a weight: {listed(found)}"
-        yield Fault(reason, True, found)
+        yield Fault(reason, is_silent=True, layers=found)
     if found := [weight for weight in weights if _CONCATENATED.search(weight.name)]:
-        yield Fault(f"transformers cannot concatenate the quantized {listed(found)}", True, found)
+        yield Fault(f"transformers cannot concatenate the quantized {listed(found)}", is_silent=True, layers=found)
 
 
 def _stacking_faults(model: OutputModel) -> Iterator[Fault]:
     if stacked := [weight for weight in model.weights if len(weight.shape) > 2]:
         reason = f"transformers decodes experts only if each has its own tensors, not stacks such as {listed(stacked)}"
-        yield Fault(reason, True, stacked)
+        yield Fault(reason, is_silent=True, layers=stacked)
     experts = [weight for weight in model.weights if weight.role is Role.EXPERT]
     blocks = {parts.experts_of(weight.module) for weight in experts}
-    if apart := [each for each in model.kept if each.role is Role.EXPERT and parts.experts_of(each.module) in blocks]:
-        reason = f"transformers needs all the experts of a block quantized, or none, but {listed(apart)} would be kept"
-        yield Fault(reason, True, experts)
+    if found := [each for each in model.kept if each.role is Role.EXPERT and parts.experts_of(each.module) in blocks]:
+        reason = f"transformers needs all the experts of a block quantized, or none, but {listed(found)} would be kept"
+        yield Fault(reason, is_silent=True, layers=experts)
 
 
 def _compressed_tensors_faults(output: Output) -> Iterator[Fault]:
-    """transformers stacks each block's experts as it loads them, with a decoder of its own that knows few schemes."""
+    """Yields faults that mostly concern experts, which transformers stacks with a decoder that knows few schemes."""
     model = output.model
     experts = [weight for weight in model.weights if weight.role is Role.EXPERT]
     dense = {described(weight.scheme) for weight in model.weights if weight.role is not Role.EXPERT}
     if len(dense) > 1 and not _loads_into_modules(output):
-        yield Fault(f"transformers decodes this model's layers by one scheme, but they have {len(dense)}", True)
+        yield Fault(
+            f"transformers decodes this model's layers by one scheme, but they have {len(dense)}", is_silent=True
+        )
     if len(found := {described(each.scheme) for each in experts}) > 1:
-        yield Fault(f"transformers decodes all experts by one scheme, but they have {len(found)}", True)
+        yield Fault(f"transformers decodes all experts by one scheme, but they have {len(found)}", is_silent=True)
     scheme = described((experts or model.weights)[0].scheme)
     if experts and scheme and scheme not in _EXPERT_SCHEMES:
         fault = "drops the tensor scales" if scheme.tensor_scaled else "misapplies the scales"
-        yield Fault(f"transformers {fault} of {scheme} experts, such as {experts[0].name!r}", True, experts)
+        yield Fault(
+            f"transformers {fault} of {scheme} experts, such as {experts[0].name!r}", is_silent=True, layers=experts
+        )
     joined = [each for each in model.kept if each.role is Role.EXPERT or _CONCATENATED.search(each.name)]
     if joined and scheme and scheme.element.bits < 8:
         yield Fault(f"in {scheme}, transformers expects all that it joins to be packed, but not {listed(joined)}")
     is_llama4 = output.architecture.model_type in ("llama4", "llama4_text")
     if is_llama4 and any(layer.role is Role.STACKED_EXPERTS for layer in model.kept):
-        yield Fault("transformers expects a compressed Llama 4 to have a module for each expert, not stacks", True)
+        yield Fault(
+            "transformers expects a compressed Llama 4 to have a module for each expert, not stacks", is_silent=True
+        )
 
 
 def _fp8_faults(output: Output) -> Iterator[Fault]:
@@ -162,12 +175,18 @@ def _fp8_faults(output: Output) -> Iterator[Fault]:
             "without FP8 kernels transformers infers the block size from the shapes, which goes wrong where the last "
             f"block is short: {listed(ragged)}"
         )
-        yield Fault(reason, True, ragged)
+        yield Fault(reason, is_silent=True, layers=ragged)
     if found := [weight for weight in weights if weight.role in (Role.EMBEDDING, Role.ROUTER)]:
-        yield Fault(f"transformers' FP8 kernels do not scale embeddings or most routers: {listed(found)}", True, found)
+        yield Fault(
+            f"transformers' FP8 kernels do not scale embeddings or most routers: {listed(found)}",
+            is_silent=True,
+            layers=found,
+        )
     elements = {weight.scheme.element for weight in weights if weight.role is Role.EXPERT}
     if dtypes.float4_e2m1fn in elements and (len(elements) > 1 or not has_exponents(output.model)):
-        yield Fault("transformers' kernels need all experts to be FP4, or none, and then e8m0 scales throughout", True)
+        yield Fault(
+            "transformers' kernels need all experts to be FP4, or none, and then e8m0 scales throughout", is_silent=True
+        )
 
 
 def _has_short_blocks(weight: OutputWeight) -> bool:

@@ -1,4 +1,4 @@
-"""vLLM 0.36. It does not check that every parameter of a quantized model was loaded, so a missing scale is silent."""
+"""Describes vLLM 0.36's loader. It does not check that every parameter was loaded, so a missing scale is silent."""
 
 import re
 from collections import defaultdict
@@ -29,14 +29,14 @@ class Vllm(Loader):
         if "image_size" in config and "vocab_size" not in config and "text_config" not in config:
             yield Fault("vLLM does not serve a model that takes only images")
         if output.dialect == "gpt-oss" and (kept := kept_experts(output.model)):
-            yield Fault(f"vLLM takes all of gpt-oss's experts for quantized, but {min(kept)!r} would be kept")
+            yield Fault(f"vLLM assumes that all gpt-oss experts are quantized, but {min(kept)!r} would be kept")
         if output.dialect in (PLAIN, "gpt-oss"):
             return
         yield from _fusion_faults(output)
         if found := [weight for weight in weights if weight.role in (Role.EMBEDDING, Role.ROUTER, Role.HEAD)]:
-            is_taken = output.dialect == "modelopt" and all(weight.role is Role.HEAD for weight in found)
-            if not is_taken:
-                yield Fault(f"vLLM has no loader for a quantized {found[0].role}: {listed(found)}", False, found)
+            is_supported = output.dialect == "modelopt" and all(weight.role is Role.HEAD for weight in found)
+            if not is_supported:
+                yield Fault(f"vLLM has no loader for a quantized {found[0].role}: {listed(found)}", layers=found)
         yield from {
             "compressed-tensors": _compressed_tensors_faults,
             "fp8": _fp8_faults,
@@ -45,7 +45,7 @@ class Vllm(Loader):
         }[output.dialect](output)
 
     def adapt(self, output: Output) -> OutputModel:
-        """vLLM has no weight-only FP8 for Quark. Dynamic activations need no calibration, and no tensor."""
+        """Adds dynamic activation quantization, which needs no calibration: vLLM has no weight-only FP8 for Quark."""
         if output.dialect != "quark":
             return output.model
         weights = [
@@ -54,8 +54,8 @@ class Vllm(Loader):
         ]
         return replace(output.model, weights=weights)
 
-    def block(self, config: Mapping[str, Any], has_other_loader: bool) -> Mapping[str, Any]:
-        """vLLM refuses a quant_method that it does not know. So would any other loader."""
+    def make_unloadable(self, config: Mapping[str, Any], has_other_loader: bool) -> Mapping[str, Any]:
+        """Sets a `quant_method` that vLLM does not know. Other loaders would refuse it too, so none may be a target."""
         if has_other_loader or "quant_method" not in (settings := config.get("quantization_config", {})):
             return config
         hidden = {"quant_method": "narrowfloat", parts.HIDDEN_METHOD: settings["quant_method"]}
@@ -64,14 +64,14 @@ class Vllm(Loader):
     def notes(self, output: Output) -> Iterator[str]:
         weights = output.model.weights
         if output.dialect == "quark" and any(each.activations and not each.has_input_scale for each in weights):
-            yield "vLLM and Quark will quantize the activations too, with scales that they find as they go."
+            yield "vLLM and Quark will quantize the activations too, with scales computed at run time."
         implied = (each for each in weights if output.dialect == "modelopt" and implied_activations(each))
         if first := next((each for each in implied if not each.activations), None):
             yield f"{algorithm_name(first)} has servers quantize activations too, as {implied_activations(first)}."
 
 
 def _unequal_tensor_scales(output: Output) -> list[OutputWeight]:
-    """The projections that vLLM joins into one matrix with one tensor scale, though theirs differ."""
+    """Returns the projections whose tensor scales differ although vLLM fuses them into a matrix with one scale."""
     groups = defaultdict(list)
     for weight in output.model.weights:
         if weight.scheme.tensor_scaled and len(weight.shape) == 2:
@@ -81,11 +81,11 @@ def _unequal_tensor_scales(output: Output) -> list[OutputWeight]:
 
 
 def _fusion_faults(output: Output) -> Iterator[Fault]:
-    """vLLM joins sibling projections, such as q, k and v, into one matrix."""
+    """Yields the faults that come from vLLM fusing sibling projections, such as q, k and v, into one matrix."""
     model = output.model
     if unequal := _unequal_tensor_scales(output):
         reason = f"vLLM keeps one tensor scale for the projections that it fuses, but they differ in {listed(unequal)}"
-        yield Fault(reason, True, unequal)
+        yield Fault(reason, is_silent=True, layers=unequal)
     kinds: dict[str, set[Scheme | None]] = defaultdict(set)
     for weight in model.weights:
         kinds[output.architecture.fused_group(weight.module)].add(_with_float32_scales(weight.scheme))
@@ -94,34 +94,36 @@ def _fusion_faults(output: Output) -> Iterator[Fault]:
             kinds[output.architecture.fused_group(layer.module)].add(None)
     if mixed := [weight for weight in model.weights if len(kinds[output.architecture.fused_group(weight.module)]) > 1]:
         reason = f"vLLM fuses {listed(mixed)} with projections that are kept, or are in another scheme"
-        yield Fault(reason, False, mixed)
+        yield Fault(reason, layers=mixed)
 
 
 def _compressed_tensors_faults(output: Output) -> Iterator[Fault]:
     model = output.model
     if found := [weight for weight in model.weights if len(weight.shape) > 2]:
-        yield Fault(f"vLLM needs a module for each expert, not stacks such as {listed(found)}", False, found)
+        yield Fault(f"vLLM needs a module for each expert, not stacks such as {listed(found)}", layers=found)
     if stacks := [layer for layer in model.kept if layer.role is Role.STACKED_EXPERTS]:
-        yield Fault(f"vLLM takes the unquantized stacks of experts for quantized: {listed(stacks)}")
+        yield Fault(f"vLLM treats unquantized stacks of experts as quantized: {listed(stacks)}")
     experts = [weight for weight in model.weights if weight.role is Role.EXPERT]
     if found := list(filter(_is_weight_only_fp8, experts)):
-        yield Fault(f"vLLM needs quantized activations for FP8 experts: {listed(found)}", False, found)
+        yield Fault(f"vLLM needs quantized activations for FP8 experts: {listed(found)}", layers=found)
     if found := [weight for weight in experts if weight.scheme.element.bits == 6]:
-        yield Fault(f"vLLM needs the Humming kernels for FP6 experts: {listed(found)}", False, found)
+        yield Fault(f"vLLM needs the Humming kernels for FP6 experts: {listed(found)}", layers=found)
     fp8 = [weight for weight in model.weights if weight.scheme.element.bits == 8 and weight.scheme != schemes.mxfp8]
     if found := [weight for weight in fp8 if weight.scheme.block[0] == 1 and weight.scheme.block[1]]:
-        yield Fault(f"vLLM has no FP8 weights in groups: {listed(found)}", False, found)
+        yield Fault(f"vLLM has no FP8 weights in groups: {listed(found)}", layers=found)
     blocked = [weight for weight in fp8 if weight.scheme.block[0] not in (1, None)]
     if found := [each for each in blocked if each.scheme.block != (128, 128) and not each.activations]:
-        yield Fault(f"vLLM takes weight-only FP8 blocks for 128x128: {listed(found)}", True, found)
+        yield Fault(
+            f"vLLM assumes that weight-only FP8 blocks are 128x128: {listed(found)}", is_silent=True, layers=found
+        )
     if found := [weight for weight in blocked if any(length % 128 for length in weight.shape)]:
-        yield Fault(f"vLLM needs whole 128x128 blocks, unlike {listed(found)}", False, found)
+        yield Fault(f"vLLM needs whole 128x128 blocks, unlike {listed(found)}", layers=found)
 
 
 def _fp8_faults(output: Output) -> Iterator[Fault]:
     weights = [weight for weight in output.model.weights if weight.scheme != schemes.mxfp4]
     if found := [weight for weight in output.model.weights if len(weight.shape) > 2]:
-        yield Fault(f"vLLM needs a module for each expert, not stacks such as {listed(found)}", False, found)
+        yield Fault(f"vLLM needs a module for each expert, not stacks such as {listed(found)}", layers=found)
     if any(weight.scheme.block == (None, None) for weight in weights):
         yield Fault("vLLM has other names than transformers for the fp8 dialect's per-tensor scales")
     elif any(weight.scheme.block[0] != weight.scheme.block[1] for weight in weights):
@@ -133,7 +135,7 @@ def _fp8_faults(output: Output) -> Iterator[Fault]:
 
 
 def _misaligned_blocks(output: Output, weights: list[OutputWeight]) -> Iterator[Fault]:
-    """The blocks of a fused matrix run on from one projection into the next, so only the last may be ragged."""
+    """Yields a fault if any fused projection but the last ends in a partial block, which shifts the next one's."""
     groups = defaultdict(list)
     for weight in weights:
         groups[output.architecture.fused_group(weight.module)].append(weight)
@@ -142,7 +144,7 @@ def _misaligned_blocks(output: Output, weights: list[OutputWeight]) -> Iterator[
     )
     if found := [each for group in ordered for each in group[:-1] if each.shape[-2] % (each.scheme.block[0] or 1)]:
         reason = f"vLLM misplaces the scales of fused projections whose last block is short: {listed(found)}"
-        yield Fault(reason, True, found)
+        yield Fault(reason, is_silent=True, layers=found)
 
 
 def _modelopt_faults(output: Output) -> Iterator[Fault]:
@@ -151,31 +153,31 @@ def _modelopt_faults(output: Output) -> Iterator[Fault]:
     experts = [weight for weight in weights if weight.role in _EXPERTS]
     allowed = (*_MODELOPT_EXPERTS, *["FP8_PB_WO"] * is_mixed)
     if found := [weight for weight in experts if algorithm_name(weight) not in allowed]:
-        yield Fault(f"vLLM has no {algorithm_name(found[0])} for experts: {listed(found)}", False, found)
+        yield Fault(f"vLLM has no {algorithm_name(found[0])} for experts: {listed(found)}", layers=found)
     if experts and output.architecture.model_type == "gpt_oss":
-        yield Fault("vLLM's ModelOpt experts have no biases, which gpt-oss needs", False, experts)
+        yield Fault("vLLM's ModelOpt experts have no biases, which gpt-oss needs", layers=experts)
     stacks = [weight for weight in weights if len(weight.shape) > 2]
     if found := [each for each in stacks if not output.architecture.is_transposed_stack(each.module)]:
-        yield Fault(f"vLLM needs a module for each expert, not stacks such as {listed(found)}", False, found)
+        yield Fault(f"vLLM needs a module for each expert, not stacks such as {listed(found)}", layers=found)
     if found := [weight for weight in stacks if weight.per_matrix]:
-        yield Fault(f"vLLM expects one scale for a stack of experts, unlike {listed(found)}", False, found)
+        yield Fault(f"vLLM expects one scale for a stack of experts, unlike {listed(found)}", layers=found)
     if not is_mixed and (found := [weight for weight in weights if _MODELOPT_TOWER.search(weight.module)]):
-        yield Fault(f"vLLM takes a vision tower for unquantized: {listed(found)}", False, found)
+        yield Fault(f"vLLM assumes that a vision tower is unquantized: {listed(found)}", layers=found)
     if found := [each for each in weights if each.scheme == schemes.fp8_block and each.shape[-1] % 128]:
-        yield Fault(f"vLLM needs widths that divide by 128, unlike {listed(found)}", False, found)
+        yield Fault(f"vLLM needs widths that divide by 128, unlike {listed(found)}", layers=found)
     yield from _misaligned_blocks(output, [weight for weight in weights if weight.scheme == schemes.fp8_block])
 
 
 def _quark_faults(output: Output) -> Iterator[Fault]:
     weights = output.model.weights
     if found := [weight for weight in weights if weight.scheme.tensor_scaled and not weight.has_input_scale]:
-        yield Fault(f"vLLM needs calibrated activations for Quark's NVFP4: {listed(found)}", False, found)
+        yield Fault(f"vLLM needs calibrated activations for Quark's NVFP4: {listed(found)}", layers=found)
     if found := list(filter(_is_weight_only_fp8, weights)):
-        yield Fault(f"vLLM needs quantized activations for Quark's FP8: {listed(found)}", False, found)
+        yield Fault(f"vLLM needs quantized activations for Quark's FP8: {listed(found)}", layers=found)
     if output.architecture.model_type == "mixtral":
         yield Fault("vLLM does not know Quark's names for Mixtral's experts")
     elif output.architecture.model_type != "gpt_oss" and (found := [each for each in weights if len(each.shape) > 2]):
-        yield Fault(f"vLLM needs a module for each expert, not stacks such as {listed(found)}", False, found)
+        yield Fault(f"vLLM needs a module for each expert, not stacks such as {listed(found)}", layers=found)
 
 
 def _is_weight_only_fp8(weight: OutputWeight) -> bool:

@@ -1,1 +1,1 @@
-"""The jobs over whole checkpoints: quantize, convert and compare."""
+"""Quantizes, converts and compares whole checkpoints."""

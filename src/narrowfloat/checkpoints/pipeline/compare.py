@@ -1,4 +1,4 @@
-"""How far one checkpoint's values are from another's, whatever their dialects."""
+"""Compares the values of two checkpoints, which may be in different dialects."""
 
 import math
 import os
@@ -16,8 +16,8 @@ from narrowfloat.checkpoints.dialects.interface import SCALE_NAME
 from narrowfloat.checkpoints.entries import Entry
 from narrowfloat.checkpoints.loading import Checkpoint, load
 from narrowfloat.checkpoints.pipeline import tasks
+from narrowfloat.checkpoints.pipeline.chunks import row_chunks, values_of
 from narrowfloat.checkpoints.pipeline.recoding import scale_values
-from narrowfloat.checkpoints.pipeline.slabs import slabs, values_of
 from narrowfloat.checkpoints.pipeline.sqnr import decibels, sum_of_squares
 from narrowfloat.checkpoints.sources import hub
 from narrowfloat.formats.dtypes import ALL_DTYPES, DType, float32, float64
@@ -27,11 +27,12 @@ _TASK_BYTES = 1 << 28
 
 @dataclass(frozen=True, slots=True)
 class Difference:
-    """One tensor of either checkpoint.
+    """How one tensor differs between checkpoints A and B.
 
     Attributes:
         kinds: its scheme, or else its dtype, in A and in B; None where it is missing.
-        signal: the sum of the squares of its values in A, as `noise` is that of the differences.
+        signal: the sum of the squares of its values in A.
+        noise: the sum of the squares of the differences.
         problem: what is wrong beyond rounding, if anything. Its `sqnr` is then minus infinity.
     """
 
@@ -53,8 +54,8 @@ class Comparison:
     """The result of `compare_checkpoints`.
 
     Attributes:
-        tensors: the worst first.
-        unmatched_scales: scales of activations and caches that only one side has, as is usual.
+        tensors: the difference for each tensor, the worst first.
+        unmatched_scales: the activation and KV cache scales that only one checkpoint has. They are not errors.
     """
 
     dialects: tuple[str, str]
@@ -63,23 +64,23 @@ class Comparison:
 
     @property
     def sqnr(self) -> float:
-        """In dB, of all the tensors that differ and have no problem, taken as one vector."""
+        """The SQNR in dB of all the tensors that differ and have no problem, taken as one vector."""
         counted = [each for each in self.tensors if each.noise and not each.problem]
         return decibels(sum(each.signal for each in counted), sum(each.noise for each in counted))
 
     def below(self, min_sqnr: float) -> list[Difference]:
-        """The tensors that fall short of `min_sqnr`, which those with a problem always do."""
+        """Returns the tensors whose SQNR is below `min_sqnr`, and all those that have a problem."""
         return [each for each in self.tensors if each.problem or each.sqnr < min_sqnr]
 
 
 class _Side(NamedTuple):
     entry: Entry
-    turned: bool  # whether its last two axes are the other way round in a model that is not quantized
+    transposed: bool  # whether the unquantized model has its last two axes swapped
 
     @property
     def shape(self) -> tuple[int, ...]:
         shape = self.entry.shape
-        return (*shape[:-2], shape[-1], shape[-2]) if self.turned else shape
+        return (*shape[:-2], shape[-1], shape[-2]) if self.transposed else shape
 
 
 _Pair = tuple[str, _Side | None, _Side | None]
@@ -92,7 +93,7 @@ def compare_checkpoints(
     executor: Executor | None = None,
     progress: tasks.Progress | None = None,
 ) -> Comparison:
-    """Measures every value of `b` against `a`, the reference. Pass what `load` gives to name a dialect yourself.
+    """Measures every value of `b` against the reference `a`. To name a dialect, pass the result of `load`.
 
     Tensors are matched by the names that they have in a model that is not quantized. `executor` and `progress` are as
     in `quantize_checkpoint`.
@@ -127,7 +128,7 @@ def compare_checkpoints(
 
 def _sides(checkpoint: Checkpoint) -> dict[str, _Side]:
     places = ((checkpoint.unquantized(name), entry) for name, entry in checkpoint.entries.items())
-    return {name: _Side(entry, turned) for (name, turned), entry in places}
+    return {name: _Side(entry, transposed) for (name, transposed), entry in places}
 
 
 def _compare_all(pairs: list[_Pair]) -> list[Difference]:
@@ -147,16 +148,16 @@ def _compare(name: str, a: _Side | None, b: _Side | None) -> Difference:
     for label, value in zip("AB", values, strict=True):
         if (is_scale or isinstance(value, Quantized)) and not _is_finite(value):
             return Difference(name, a.shape, kinds, problem=f"non-finite scales in {label}")
-    if a.turned != b.turned:  # an ordinary array turns for nothing
-        plain = int(a.turned)
+    if a.transposed != b.transposed:  # transpose the unquantized side, which is free
+        plain = int(a.transposed)
         values[plain] = values[plain].mT if isinstance(values[plain], np.ndarray) else values[plain].T
 
     dtype = float32 if {a.entry.dtype, b.entry.dtype} <= ALL_DTYPES.keys() - {"float64"} else float64
     signal = noise = largest = 0.0
-    for x, y in _in_step(*(_vectors(value, dtype) for value in values)):
+    for x, y in _aligned_pieces(*(_vectors(value, dtype) for value in values)):
         errors = np.abs(x - y)
         if not math.isfinite(errors.max()):
-            same = (x == y) | (np.isnan(x) & np.isnan(y))  # as a mask's infinities are
+            same = (x == y) | (np.isnan(x) & np.isnan(y))  # such as the infinities of a mask
             x, errors = np.where(np.isfinite(x), x, 0), np.where(same, 0, errors)
             if not math.isfinite(errors.max()):
                 return Difference(name, a.shape, kinds, problem="NaN or infinity on one side")
@@ -170,21 +171,21 @@ def _kind(side: _Side | None) -> str | None:
 
 
 def _is_finite(value: Any) -> bool:
-    """Of a `Quantized`, only the scales are looked at."""
+    """Whether every value is finite. For a `Quantized`, only the scales are checked."""
     parts = [scale_values(value), value.tensor_scale] if isinstance(value, Quantized) else [values_of(value)]
     return all(np.isfinite(part).all() for part in parts if part is not None)
 
 
 def _vectors(value: Any, dtype: DType) -> Iterator[NDArray[Any]]:
     is_complex = isinstance(value, np.ndarray) and value.dtype.kind == "c"
-    for slab in slabs(value):
-        yield (slab.astype(np.complex128) if is_complex else values_of(slab, dtype)).reshape(-1)
+    for chunk in row_chunks(value):
+        yield (chunk.astype(np.complex128) if is_complex else values_of(chunk, dtype)).reshape(-1)
 
 
-def _in_step(
+def _aligned_pieces(
     left: Iterable[NDArray[Any]], right: Iterator[NDArray[Any]]
 ) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
-    """Pieces of equal length from two streams of vectors."""
+    """Yields pairs of equally long pieces from two streams of vectors."""
     y = np.empty(0)
     for x in left:
         while x.size:

@@ -1,4 +1,4 @@
-"""The files of a model other than its main weights and its config, on their way into a copy of it."""
+"""Handles the files that are copied with a model: those other than its main weights and its config."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -14,31 +14,31 @@ from narrowfloat.checkpoints.sources.opening import Source, holds_codes, quantiz
 from narrowfloat.errors import CheckpointError
 
 
-def second_weights(source: Source) -> dict[str, File]:
-    """The safetensors files beside the main weights, such as a speculative head. The model's config covers them too."""
+def extra_weight_files(source: Source) -> dict[str, File]:
+    """Returns the safetensors files beside the main weights, such as a speculative head. The config covers them too."""
     found = {}
-    for name, path in source.companions.items():
+    for name, path in source.extra_files.items():
         if "/" not in name and name.lower().endswith(".safetensors"):
-            with suppress(CheckpointError):  # a file that we cannot read is carried as it is
+            with suppress(CheckpointError):  # a file that we cannot read is copied as it is
                 found[name] = containers.read(path)
     return found
 
 
-def second_layers(checkpoint: Checkpoint) -> list[Layer]:
-    """The tensors of the second weight files, which the config has to list as not quantized."""
-    files = second_weights(checkpoint.source).values()
+def extra_layers(checkpoint: Checkpoint) -> list[Layer]:
+    """Returns the tensors of the extra weight files, which the config has to list as not quantized."""
+    files = extra_weight_files(checkpoint.source).values()
     specs = {name: tensor.spec for file in files for name, tensor in file.tensors.items() if name not in checkpoint}
     return layers.classify(specs, checkpoint.config or {})
 
 
-def with_quantized_second_weights(checkpoint: Checkpoint) -> tuple[Checkpoint, dict[str, str]]:
-    """Adds the second weight files that are in the checkpoint's dialect, since a copy would no longer fit the config.
+def with_quantized_extra_weights(checkpoint: Checkpoint) -> tuple[Checkpoint, dict[str, str]]:
+    """Returns the checkpoint with its quantized extra weight files merged in, and the file name of each added tensor.
 
-    Also gives the name of the file for each of their stored tensors.
+    Those files have to be converted too, because an unchanged copy would not match the new config.
     """
-    source, homes = checkpoint.source, dict[str, str]()
-    for name, file in second_weights(source).items():
-        alone = Source(source.companions[name], {source.companions[name]: file}, file.tensors, {}, {})
+    source, file_of_tensor = checkpoint.source, dict[str, str]()
+    for name, file in extra_weight_files(source).items():
+        alone = Source(source.extra_files[name], {source.extra_files[name]: file}, file.tensors, {}, {})
         if narrowfloat.recognizes(alone) or not (holds_codes(alone) and quantization_evidence(alone)):
             continue
         if twice := source.tensors.keys() & file.tensors.keys():
@@ -46,24 +46,24 @@ def with_quantized_second_weights(checkpoint: Checkpoint) -> tuple[Checkpoint, d
                 f"{alone.path} is quantized, and has the tensor {min(twice)!r} that the model has too",
                 "move it out of the folder, and convert it on its own",
             )
-        companions = {key: path for key, path in source.companions.items() if key != name}
+        extra_files = {key: path for key, path in source.extra_files.items() if key != name}
         source = replace(
-            source, files=source.files | alone.files, tensors=source.tensors | file.tensors, companions=companions
+            source, files=source.files | alone.files, tensors=source.tensors | file.tensors, extra_files=extra_files
         )
-        homes |= dict.fromkeys(file.tensors, name)
-    return (interpret(source, checkpoint.dialect) if homes else checkpoint), homes
+        file_of_tensor |= dict.fromkeys(file.tensors, name)
+    return (interpret(source, checkpoint.dialect) if file_of_tensor else checkpoint), file_of_tensor
 
 
 def embedded_files(checkpoint: Checkpoint) -> dict[str, bytes]:
-    """The tokenizer's files and the like from the checkpoint's own header, unless its folder has a tokenizer."""
-    companions = checkpoint.source.companions
-    if any(map(filenames.is_vocabulary, companions)):
+    """Returns the tokenizer files that are embedded in the checkpoint's header, unless its folder has a tokenizer."""
+    extra_files = checkpoint.source.extra_files
+    if any(map(filenames.is_vocabulary, extra_files)):
         return {}
-    return {name: content for name, content in loading.embedded_files(checkpoint).items() if name not in companions}
+    return {name: content for name, content in loading.embedded_files(checkpoint).items() if name not in extra_files}
 
 
 def notes_on_left_out(left_out: Mapping[str, str]) -> Iterator[str]:
-    """A sentence for each reason. A subfolder of which several files were left out is named once."""
+    """Yields one sentence for each reason. Several left-out files of one subfolder are counted instead of named."""
     for reason in dict.fromkeys(left_out.values()):
         folders: dict[str, list[str]] = {}
         for name in (name for name, why in left_out.items() if why == reason):

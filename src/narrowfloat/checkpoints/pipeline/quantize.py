@@ -1,4 +1,4 @@
-"""Quantizes a checkpoint: plans everything from the headers, and then streams the tensors through one at a time."""
+"""Quantizes a checkpoint: plans from the headers, and then processes one tensor at a time."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -18,12 +18,12 @@ from narrowfloat.checkpoints.layers import Layer
 from narrowfloat.checkpoints.loaders import LoaderError, Verdict, check, parse_loaders, refusal, targets
 from narrowfloat.checkpoints.loaders.interface import Output, listed
 from narrowfloat.checkpoints.loading import Checkpoint, interpret
-from narrowfloat.checkpoints.pipeline import extras, planning
-from narrowfloat.checkpoints.pipeline.jobs import SHARD_BYTES, Job, Work
+from narrowfloat.checkpoints.pipeline import extras, preparation
 from narrowfloat.checkpoints.pipeline.quantizer import Quantizer
 from narrowfloat.checkpoints.pipeline.report import Report
 from narrowfloat.checkpoints.pipeline.steps import Copy, Quantize, Step
 from narrowfloat.checkpoints.pipeline.tasks import Progress
+from narrowfloat.checkpoints.pipeline.writing import SHARD_BYTES, CheckpointWriter, OutputContents
 from narrowfloat.checkpoints.sources import opening
 from narrowfloat.errors import CheckpointError, check_choice, option
 from narrowfloat.formats.schemes import SCHEMES, Scheme
@@ -59,18 +59,18 @@ def quantize_checkpoint(
         exclude: globs for tensors to keep as they are, which win over `include`.
         loaders: the programs that must load the output, such as "vllm". By default, the dialect's usual ones.
         executor: writes each shard as a task. Its workers must see `source` and `output` at the same paths.
-        progress: called with the source's bytes done and in all, once before the first tensor and after each.
+        progress: called with the source bytes done and their total, before the first tensor and after each one.
 
     Raises:
         CheckpointError: if the source is unreadable or not finite, or the loaders would not load the result correctly.
     """
     recipe, device = Recipe.parse("quantize", scheme, scale_rule, include, exclude), check_device("quantize", device)
     target = _Target(check_choice("quantize", "dialect", dialect, DIALECTS), parse_loaders("quantize", loaders))
-    job = Job(Path(output).expanduser(), max_shard_bytes, executor, progress)
-    job.check("quantize")
+    writer = CheckpointWriter(Path(output).expanduser(), max_shard_bytes, executor, progress)
+    writer.check("quantize")
 
     checkpoint = _open_unquantized(source)
-    layers = planning.classify(checkpoint)
+    layers = preparation.classify(checkpoint)
     try:
         plan, verdict = _plan(checkpoint, layers, recipe, target)
     except LoaderError as error:
@@ -85,15 +85,17 @@ def quantize_checkpoint(
         entries, transposed = [checkpoint.entries[name] for name in names], group[0].role is Role.STACKED_EXPERTS
         steps.append(Quantize([weights[name] for name in names], entries, names, quantizer, transposed))
 
-    documents = planning.documents(checkpoint, verdict)
-    embedded = planning.files_from_header("quantize", checkpoint, target.dialect, target.loaders)
-    work = Work(encoder, model, steps, documents, embedded, verify=planning.reads_back("quantize", verdict.output))
-    tensors, n_resumed = job.run(checkpoint.source, work, (target.dialect, recipe))
+    documents = preparation.documents(checkpoint, verdict)
+    embedded = preparation.files_from_header("quantize", checkpoint, target.dialect, target.loaders)
+    contents = OutputContents(
+        encoder, model, steps, documents, embedded, verify=preparation.read_back_check("quantize", verdict.output)
+    )
+    tensors, n_resumed = writer.write(checkpoint.source, contents, (target.dialect, recipe))
     left_out = checkpoint.source.left_out
     notes = (*_notes(encoder.architecture, model), *encoder.notes(model), *verdict.notes)
     notes += tuple(extras.notes_on_left_out(left_out))
     return Report(
-        job.output,
+        writer.output,
         target.dialect,
         recipe.scheme,
         recipe.scale_rule,
@@ -114,7 +116,7 @@ class _Target:
 
 
 def _open_unquantized(source: str | os.PathLike[str]) -> Checkpoint:
-    """Refuses a source with quantized elements, which would otherwise be taken for weights."""
+    """Opens the source. Refuses a quantized one, whose elements would be mistaken for weights."""
     opened = opening.open_source(source)
     opened.check_no_adapter("quantize")
     evidence = opening.quantization_evidence(opened)
@@ -130,14 +132,14 @@ def _open_unquantized(source: str | os.PathLike[str]) -> Checkpoint:
 
 
 def _plan(checkpoint: Checkpoint, layers: list[Layer], recipe: Recipe, target: _Target) -> tuple[Plan, Verdict]:
-    """Plans the layers, and checks that the dialect holds them and that the loaders take them."""
-    encoder = planning.make_encoder(DIALECTS[target.dialect].Encoder, checkpoint)
+    """Plans the layers, and checks that the dialect can store them and that the loaders accept them."""
+    encoder = preparation.make_encoder(DIALECTS[target.dialect].Encoder, checkpoint)
     candidates = [_candidate(layer, encoder.architecture, checkpoint) for layer in layers]
     plan = make_plan(recipe, candidates, encoder.ROLES, encoder.for_quantizing)
     if not plan.layers:
         raise _nothing_to_quantize(plan, encoder)
     weights = [_weight(encoder, layer, checkpoint.entries[name].shape) for name, layer in plan.layers.items()]
-    _check_held(target.dialect, encoder, recipe.scheme, weights)
+    _check_storable(target.dialect, encoder, recipe.scheme, weights)
     model = OutputModel(weights, [layer for layer in layers if layer.name in plan.kept])
     return plan, check(Output(target.dialect, encoder, model), target.loaders)
 
@@ -155,7 +157,7 @@ def _weight(encoder: Encoder, layer: LayerPlan, shape: tuple[int, ...]) -> Outpu
     if layer.role is Role.STACKED_EXPERTS:  # the source has these as (experts, in, out)
         name, shape = f"{name}.weight", (shape[0], shape[2], shape[1])
     axis = -2 if layer.role is Role.CONV1D else -1
-    return planning.to_be_quantized(encoder, OutputWeight(name, shape, layer.scheme, layer.role, axis))
+    return preparation.to_be_quantized(encoder, OutputWeight(name, shape, layer.scheme, layer.role, axis))
 
 
 def _nothing_to_quantize(plan: Plan, encoder: Encoder) -> CheckpointError:
@@ -172,27 +174,29 @@ def _nothing_to_quantize(plan: Plan, encoder: Encoder) -> CheckpointError:
     )
 
 
-def _check_held(dialect: str, encoder: Encoder, scheme: Scheme, weights: list[OutputWeight]) -> None:
+def _check_storable(dialect: str, encoder: Encoder, scheme: Scheme, weights: list[OutputWeight]) -> None:
     """Refuses weights that the dialect cannot store in `scheme`."""
 
     def refused(candidate: Scheme) -> Iterator[OutputWeight]:
         stored = encoder.for_quantizing(candidate)
-        return (each for each in weights if stored not in planning.schemes_for(encoder, replace(each, scheme=stored)))
+        return (
+            each for each in weights if stored not in preparation.schemes_for(encoder, replace(each, scheme=stored))
+        )
 
-    if not (misfits := list(refused(scheme))):
+    if not (unfit := list(refused(scheme))):
         return
     our_dialect = f"pass {option('dialect', 'narrowfloat')}"
-    if misfits[0].role is Role.CONV1D:
+    if unfit[0].role is Role.CONV1D:
         raise CheckpointError(
-            f"loaders of {dialect} would not scale {listed(misfits)}, stored (in, out) like GPT-2's Conv1D", our_dialect
+            f"loaders of {dialect} would not scale {listed(unfit)}, stored (in, out) like GPT-2's Conv1D", our_dialect
         )
     fitting = [name for name, other in SCHEMES.items() if next(refused(other), None) is None]
     remedies = [f"choose from {', '.join(fitting)}"] if fitting else []
-    if len(patterns := _patterns(misfits)) <= 3 and misfits != weights:
+    if len(patterns := _patterns(unfit)) <= 3 and unfit != weights:
         remedies.append(f"pass {option('exclude', patterns)}")
     raise CheckpointError(
-        f"{dialect} has no {scheme} for {misfits[0].name!r}, of shape {misfits[0].shape}"
-        + f", and {len(misfits) - 1} more" * (len(misfits) > 1),
+        f"{dialect} has no {scheme} for {unfit[0].name!r}, of shape {unfit[0].shape}"
+        + f", and {len(unfit) - 1} more" * (len(unfit) > 1),
         ", or ".join([*remedies, our_dialect]),
     )
 
@@ -213,8 +217,8 @@ def _alternatives(
         names.sort(key=lambda name: abs(SCHEMES[name].element.bits - recipe.scheme.element.bits))
         found.append(option("scheme", names[0]) + f" (or {', '.join(names[1:])})" * (len(names) > 1))
     patterns = _patterns(error.fault.layers)
-    everyone = targets(target.dialect, target.loaders)
-    if 0 < len(patterns) <= 4 and accepting(exclude=(*recipe.exclude, *patterns)) == everyone:
+    all_loaders = targets(target.dialect, target.loaders)
+    if 0 < len(patterns) <= 4 and accepting(exclude=(*recipe.exclude, *patterns)) == all_loaders:
         found.append(option("exclude", patterns))
     others = ("compressed-tensors", "fp8", "modelopt", "gguf", "mlx") if target.loaders else ("compressed-tensors",)
     found += [option("dialect", name) for name in others if accepting(name)][:1]

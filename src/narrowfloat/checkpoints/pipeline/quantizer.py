@@ -14,7 +14,7 @@ from narrowfloat.checkpoints import global_scales
 from narrowfloat.checkpoints.dialects.interface import OutputWeight
 from narrowfloat.checkpoints.dialects.parts import scales_data
 from narrowfloat.checkpoints.global_scales import GlobalScale, ScaleConvention
-from narrowfloat.checkpoints.pipeline.slabs import slabs, values_of
+from narrowfloat.checkpoints.pipeline.chunks import row_chunks, values_of
 from narrowfloat.checkpoints.pipeline.sqnr import decibels, measure
 from narrowfloat.errors import CheckpointError, option
 from narrowfloat.formats.schemes import Scheme
@@ -22,7 +22,9 @@ from narrowfloat.ops.dequantize import dequantize
 from narrowfloat.ops.quantize import quantize, tensor_scale
 
 
-class Errors(NamedTuple):
+class ErrorSums(NamedTuple):
+    """The sums of squares of a weight and of its errors, and whether they were estimated from a sample."""
+
     signal: float
     noise: float
     sampled: bool
@@ -30,13 +32,15 @@ class Errors(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Quantizer:
-    """Its sources are held in NumPy, with the shape of the `OutputWeight` that they are to become."""
+    """Quantizes weights by one scale rule on one device. Sources are in host memory, shaped as their `OutputWeight`."""
 
     rule: str
     device: str
 
-    def tensor_scale(self, weight: OutputWeight, sources: Iterable[Any], form: ScaleConvention) -> GlobalScale | None:
-        """The one that `sources` share, such that a reader recovers exactly the number that was used."""
+    def tensor_scale(
+        self, weight: OutputWeight, sources: Iterable[Any], convention: ScaleConvention
+    ) -> GlobalScale | None:
+        """Returns the tensor scale that `sources` share, rounded so that storing it in `convention` loses nothing."""
         if not weight.scheme.tensor_scaled:
             return None
         found = [
@@ -47,13 +51,13 @@ class Quantizer:
             for source in sources
         ]
         largest = np.max(np.array(found, np.float32), axis=0 if weight.per_matrix else None)
-        return global_scales.storable(np.reshape(largest, weight.tensor_scale_shape), form)
+        return global_scales.storable(np.reshape(largest, weight.tensor_scale_shape), convention)
 
     def quantize(
-        self, name: str, weight: OutputWeight, source: Any, factor: GlobalScale | None
-    ) -> tuple[Quantized, Errors]:
+        self, name: str, weight: OutputWeight, source: Any, global_scale: GlobalScale | None
+    ) -> tuple[Quantized, ErrorSums]:
         scheme, matrices = weight.scheme, list(_matrices(weight, source))
-        t = factor.to("multiplier") if factor else None
+        t = global_scale.to("multiplier") if global_scale else None
         pieces, errors = [], []
         shared = None if weight.per_matrix else self._spanning_scales(weight, matrices)
         for index, matrix in enumerate(matrices):
@@ -64,20 +68,23 @@ class Quantizer:
                 pieces.append(_finite(name, piece.to_numpy()))
                 errors.append(measure(values, piece))
         signals, noises, sampled = zip(*errors, strict=True)
-        total = Errors(sum(signals), sum(noises), any(sampled))
+        total = ErrorSums(sum(signals), sum(noises), any(sampled))
         _check_in_range(name, scheme, total)
-        return _joined(weight, pieces, len(matrices), t), total
+        return _concatenate(weight, pieces, len(matrices), t), total
 
     def _pieces(self, weight: OutputWeight, matrix: Any) -> Iterator[Any]:
-        """Runs of whole blocks' rows, on the device. A mapped matrix takes no memory, and so comes whole."""
+        """Yields chunks of whole block rows, on the device. A memory-mapped matrix needs no copy, so it comes whole."""
         if isinstance(matrix, np.ndarray):
             yield frameworks.move(matrix, self.device)
         else:
             rows = weight.scheme.block[0] or (len(matrix) if weight.scheme.scale.is_narrow else 1)
-            yield from (frameworks.move(values_of(slab), self.device) for slab in slabs(matrix, rows))
+            yield from (frameworks.move(values_of(chunk), self.device) for chunk in row_chunks(matrix, rows))
 
     def _spanning_scales(self, weight: OutputWeight, matrices: list[Any]) -> Any:
-        """The scales of blocks that span several pieces; None if none does. No rule gives less for a larger block."""
+        """Returns the scales of blocks that span several pieces, or None if no block does.
+
+        Each is the maximum over the pieces, because no scale rule gives a larger block a smaller scale.
+        """
         scheme = weight.scheme
         spans_matrices = scheme.block == (None, None) and len(matrices) > 1
         spans_rows = scheme.block[0] is None and len(matrices) == 1 and not isinstance(matrices[0], np.ndarray)
@@ -88,13 +95,14 @@ class Quantizer:
 
 
 def _matrices(weight: OutputWeight, source: Any) -> Iterator[Any]:
-    """Each as (out, in), so that blocks run along the axis that a product sums."""
+    """Yields each matrix as (out, in), so that blocks run along the matmul's reduction axis."""
     for index in np.ndindex(weight.shape[:-2]):
         matrix = source[index] if index else source
         yield matrix.T if weight.axis == -2 else matrix
 
 
 def _finite(name: str, piece: Quantized) -> Quantized:
+    """Returns `piece`, after checking that its scales are finite."""
     scales = dequantize(piece.scales) if piece.scheme.scale.is_narrow else np.asarray(piece.scales)
     if not np.isfinite(scales).all():  # a block with NaN or infinity gets a NaN scale
         raise CheckpointError(
@@ -104,7 +112,7 @@ def _finite(name: str, piece: Quantized) -> Quantized:
     return piece
 
 
-def _check_in_range(name: str, scheme: Scheme, errors: Errors) -> None:
+def _check_in_range(name: str, scheme: Scheme, errors: ErrorSums) -> None:
     """Refuses a weight whose scales did not fit their dtype, which shows as far more error than rounding makes.
 
     Rounding alone leaves an SQNR of about 6 dB for each bit of the mantissa plus 14. This allows 6 dB less.
@@ -122,7 +130,7 @@ def _check_in_range(name: str, scheme: Scheme, errors: Errors) -> None:
         )
 
 
-def _joined(weight: OutputWeight, pieces: list[Quantized], n_matrices: int, t: Any) -> Quantized:
+def _concatenate(weight: OutputWeight, pieces: list[Quantized], n_matrices: int, t: Any) -> Quantized:
     scheme, whole = weight.scheme, pieces[0]
     if len(pieces) > 1 or len(weight.shape) > 2:
         *leading, rows, columns = weight.shape

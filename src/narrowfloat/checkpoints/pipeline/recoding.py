@@ -1,4 +1,4 @@
-"""Moving a tensor to another scheme without changing any value."""
+"""Re-encodes a quantized tensor in another scheme without changing any value."""
 
 import enum
 import math
@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 from narrowfloat.arrays.array import Array, arrange
 from narrowfloat.arrays.quantized import Quantized, assemble
 from narrowfloat.checkpoints.entries import Entry
-from narrowfloat.checkpoints.pipeline.slabs import slabs
+from narrowfloat.checkpoints.pipeline.chunks import row_chunks
 from narrowfloat.formats.dtypes import ALL_DTYPES, DType, float8_e8m0fnu
 from narrowfloat.formats.schemes import Scheme
 from narrowfloat.ops.dequantize import dequantize
 
 
 class Change(enum.IntEnum):
-    """What it takes to go from one scheme to another, the least first."""
+    """The change that is needed to go from one scheme to another, in increasing order of cost."""
 
     NONE = 0
     WIDER_SCALES = 1
@@ -60,7 +60,7 @@ def _merges(source: Scheme, target: Scheme) -> bool:
 
 
 def _holds(wide: DType, narrow: DType) -> bool:
-    """Whether every finite value of one is a value of the other."""
+    """Whether `wide` can represent every finite value of `narrow`."""
     return (
         wide.mantissa_bits >= narrow.mantissa_bits
         and wide.max >= narrow.max
@@ -69,24 +69,24 @@ def _holds(wide: DType, narrow: DType) -> bool:
 
 
 def stored_plainly(value: Quantized) -> Quantized:
-    """The same tensor, packed, in the plain layout, and with blocks that run along the stored rows."""
+    """Returns the same tensor packed, in the plain layout, and with blocks that run along the stored rows."""
     value = value if value.layout == "plain" else value.with_layout("plain")
-    turned, scales = value.axis == -2, value.scales
+    transposed, scales = value.axis == -2, value.scales
     if isinstance(scales, Array):
-        scales = arrange(scales, True, turned, None)
-    return assemble(value, elements=arrange(value.elements, True, turned, None), scales=scales)
+        scales = arrange(scales, True, transposed, None)
+    return assemble(value, elements=arrange(value.elements, True, transposed, None), scales=scales)
 
 
 def needs_new_tensor_scale(source: Scheme, target: Scheme) -> bool:
-    """Whether `rescale` has to be given one, from `power_of_two_scale`."""
+    """Whether `rescale` needs a tensor scale from `power_of_two_scale`."""
     return target.tensor_scaled and not source.tensor_scaled and not _holds(target.scale, source.scale)
 
 
 @np.errstate(all="ignore")
 def power_of_two_scale(value: Quantized, target: Scheme, skip_zeros: bool = False) -> float:
-    """The tensor scale that puts the largest block scale in the top binade of `target`'s.
+    """Returns the tensor scale that puts the largest block scale in the top binade of `target`'s scale dtype.
 
-    Leaving out blocks of zeros takes a pass over the elements.
+    `skip_zeros` ignores the scales of all-zero blocks, which costs a pass over the elements.
     """
     value = stored_plainly(value.T if value.axis == -2 else value)
     counted: Any = ~_zero_blocks(value) if skip_zeros else True
@@ -103,9 +103,9 @@ def power_of_two_scale(value: Quantized, target: Scheme, skip_zeros: bool = Fals
 
 @np.errstate(all="ignore")
 def rescale(value: Quantized, target: Scheme, tensor_scale: float = 1.0) -> Scales | None:
-    """The scales that give `value`'s elements the same values in `target`; None if there are none.
+    """Returns the scales that give `value`'s elements the same values in `target`, or None if there are none.
 
-    Its `change` must be less than requantizing. `tensor_scale` is used if only `target` has one.
+    The `change` between the schemes must be less than `REQUANTIZING`. `tensor_scale` is used if only `target` has one.
     """
     value = stored_plainly(value.T if value.axis == -2 else value)
     source, t = value.scheme, value.tensor_scale
@@ -124,7 +124,7 @@ def rescale(value: Quantized, target: Scheme, tensor_scale: float = 1.0) -> Scal
     new = np.float32(1 if source.tensor_scaled or t is None else t)
     stored = (scales / new).astype(target.scale.numpy)
     wrong = (stored.astype(np.float32) * new != scales) & ~np.isnan(scales)
-    stored[wrong] = 1  # which will do for a block of zeros. Producers give those any scale, often the least
+    stored[wrong] = 1  # any scale suits an all-zero block, and other tools often give those the smallest
     if by_table:
         stored, wrong = (_look_up(table, value.scales.data).reshape(value.scales.shape) for table in (stored, wrong))
     if wrong.any() and (wrong & ~_zero_blocks(value)).any():
@@ -142,7 +142,7 @@ def rescale(value: Quantized, target: Scheme, tensor_scale: float = 1.0) -> Scal
 
 
 def _merged(value: Quantized, codes: NDArray[np.uint8], target: Scheme) -> NDArray[np.uint8] | None:
-    """The e8m0 code that the blocks of `value` within each of `target`'s agree on. Blocks of zeros have no say."""
+    """Returns one e8m0 code per `target` block, or None if the nonzero blocks of `value` within one disagree."""
     count = (target.block[1] or 1) // (value.scheme.block[1] or 1)
 
     def agreed(candidates: NDArray[np.uint8], is_exempt: Any) -> NDArray[np.uint8] | None:
@@ -160,7 +160,7 @@ def _merged(value: Quantized, codes: NDArray[np.uint8], target: Scheme) -> NDArr
 
 
 def recode(value: Quantized, target: Scheme, scales: Scales) -> Quantized:
-    """`value` in `target`, with what `rescale` gave."""
+    """Returns `value` in the scheme `target`, given the `scales` from `rescale`."""
     if value.axis == -2:
         return recode(value.T, target, scales).T
     elements, element = value.elements, target.element
@@ -168,8 +168,8 @@ def recode(value: Quantized, target: Scheme, scales: Scales) -> Quantized:
         table = _all_values(value.scheme.element).astype(element.numpy).view(np.uint8)
         data = np.empty((*value.shape[:-1], element.row_bytes(value.shape[-1])), np.uint8)
         start = 0
-        for slab in slabs(elements):
-            piece = Array.from_codes(table[slab.codes()], element).pack().data.reshape(-1)
+        for chunk in row_chunks(elements):
+            piece = Array.from_codes(table[chunk.codes()], element).pack().data.reshape(-1)
             data.reshape(-1)[start : start + piece.size] = piece
             start += piece.size
         elements = Array(data, element, value.shape)
@@ -177,7 +177,7 @@ def recode(value: Quantized, target: Scheme, scales: Scales) -> Quantized:
 
 
 def _all_values(dtype: DType) -> NDArray[np.float32]:
-    """Those of a narrow dtype, by code."""
+    """Returns every value of a narrow dtype, indexed by code."""
     return np.arange(1 << dtype.bits, dtype=np.uint8).view(dtype.numpy).astype(np.float32)
 
 
@@ -205,10 +205,10 @@ def scale_values(value: Quantized) -> NDArray[np.float32]:
 
 
 def _zero_blocks(value: Quantized) -> NDArray[np.bool_]:
-    """Which blocks hold only zeros, in the shape of the scales."""
+    """Returns a mask of the all-zero blocks, in the shape of the scales."""
     element, (height, width), pieces = value.scheme.element, value.scheme.block, []
-    for slab in slabs(value.elements):
-        found = slab.codes() & (element.magnitude_mask if element.has_negative_zero else 255)
+    for chunk in row_chunks(value.elements):
+        found = chunk.codes() & (element.magnitude_mask if element.has_negative_zero else 255)
         found = np.maximum.reduceat(found, range(0, found.shape[-1], width or found.shape[-1]), -1)
         pieces.append(found.reshape(-1))
     found = np.concatenate(pieces).reshape(*value.shape[:-1], -1)

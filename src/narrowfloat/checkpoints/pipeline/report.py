@@ -1,4 +1,4 @@
-"""What a job did."""
+"""The reports that quantizing and converting return."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -11,10 +11,10 @@ from narrowfloat.formats.schemes import Scheme
 
 @dataclass(frozen=True, slots=True)
 class TensorReport:
-    """One tensor of the source.
+    """What happened to one tensor of the source.
 
-    `signal` and `noise` are sums of squares, and zero for a tensor that was kept. If `sampled`, they are estimates.
-    `scheme` names the one that it was written in. `inexact` says how converting changed it, if it did.
+    `signal` and `noise` are the sums of squares of its values and errors, and zero if it was kept. If `sampled`, they
+    are estimates. `scheme` is the scheme that it was written in. `inexact` says how converting changed it, if it did.
     """
 
     name: str
@@ -41,7 +41,7 @@ class Report:
 
     `resumed_shards` is the number of files that an earlier, stopped run had finished. `loaders` are those
     that the output was written for and that load it. `left_out` gives the reason for each file of the source that was
-    neither replaced nor carried over.
+    neither replaced nor copied.
     """
 
     output: Path

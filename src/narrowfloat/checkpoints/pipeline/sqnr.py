@@ -1,4 +1,4 @@
-"""How much of a tensor's signal survived."""
+"""Measures the signal-to-quantization-noise ratio (SQNR)."""
 
 import math
 from typing import Any
@@ -9,9 +9,9 @@ from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.formats.dtypes import bfloat16
 from narrowfloat.ops.dequantize import dequantize
 
-_HOST_SLAB = 1 << 19  # elements: few enough to stay in cache, and enough to outweigh Python's share
-_DEVICE_SLAB = 1 << 26
-_MAX_SLABS = 8
+_HOST_CHUNK = 1 << 19  # elements: few enough to stay in cache, and enough to outweigh Python's overhead
+_DEVICE_CHUNK = 1 << 26
+_MAX_CHUNKS = 8
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -22,18 +22,18 @@ def decibels(signal: float, noise: float) -> float:
 
 @np.errstate(all="ignore")
 def measure(values: Any, weight: Quantized) -> tuple[float, float, bool]:
-    """The sums of the squares of a matrix and of its errors, and whether they are estimated from some of its rows.
+    """Returns the sums of squares of a matrix and of its errors, and whether they were estimated from a sample.
 
-    The work is done where the matrix is, a slab of rows at a time. On the host a slab takes three times as long to
-    measure as to quantize, so of a large matrix only a few, evenly spaced, are measured.
+    It runs on the matrix's device, one chunk of rows at a time. On the CPU, measuring a chunk takes three times as long
+    as quantizing it, so a large matrix is sampled at a few evenly spaced chunks.
     """
     rows, columns = weight.shape
     side = weight.scheme.block[0] or 1
-    slab = _HOST_SLAB if isinstance(values, np.ndarray) else _DEVICE_SLAB
-    step = side * max(1, slab // (side * columns))
+    chunk = _HOST_CHUNK if isinstance(values, np.ndarray) else _DEVICE_CHUNK
+    step = side * max(1, chunk // (side * columns))
     starts = range(0, rows, step)
     signal = noise = n_rows = 0.0
-    for start in starts[:: math.ceil(len(starts) / _MAX_SLABS)]:
+    for start in starts[:: math.ceil(len(starts) / _MAX_CHUNKS)]:
         original = _as_float32(values[start : start + step].reshape(-1))
         error = dequantize(weight[start : start + step]).reshape(-1)
         error -= original

@@ -1,4 +1,4 @@
-"""The work on each tensor. A step is planned from headers, may be pickled, and holds one tensor at a time."""
+"""The steps that write tensors. Each is built from headers, can be pickled, and loads one tensor at a time."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,9 +16,9 @@ from narrowfloat.checkpoints.entries import Entry
 from narrowfloat.checkpoints.global_scales import GlobalScale, ScaleConvention
 from narrowfloat.checkpoints.layers import Layer
 from narrowfloat.checkpoints.pipeline import recoding
+from narrowfloat.checkpoints.pipeline.chunks import row_chunks, values_of
 from narrowfloat.checkpoints.pipeline.quantizer import Quantizer
 from narrowfloat.checkpoints.pipeline.report import TensorReport
-from narrowfloat.checkpoints.pipeline.slabs import slabs, values_of
 from narrowfloat.errors import CheckpointError, option
 from narrowfloat.formats.dtypes import float16, float64
 from narrowfloat.formats.schemes import Scheme
@@ -40,7 +40,7 @@ class Step(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class _Unquantized:
-    """A step that makes no quantized weight of its one tensor."""
+    """A step that reads one tensor and writes no quantized weight."""
 
     entry: Entry
 
@@ -65,7 +65,7 @@ class _Kept(_Unquantized):
 
 @dataclass(frozen=True, slots=True)
 class _Quantized:
-    """A step that makes `weights` of `entries`. A server may fuse them, so they get one tensor scale."""
+    """A step that writes `entries` as the quantized `weights`. They share a tensor scale, as a server may fuse them."""
 
     weights: Sequence[OutputWeight]
     entries: Sequence[Entry]
@@ -87,32 +87,32 @@ class Copy(_Kept):
 
 
 @dataclass(frozen=True, slots=True)
-class Expand(_Kept):
-    """Writes a tensor's values in the ordinary dtype of `layer`, with the last two axes swapped if `turned`."""
+class Dequantize(_Kept):
+    """Dequantizes or casts a tensor to the dtype of `layer`. If `transposed`, its last two axes are swapped."""
 
     name: str
-    turned: bool = False
+    transposed: bool = False
 
     def run(self, encoder: Encoder, file: Writer) -> Iterator[TensorReport]:
         value, dtype = self.entry.read(), FLOATS[self.layer.spec.dtype]
-        chunks = map(self._rounded, slabs(value.T if self.turned else value))
+        chunks = map(self._rounded, row_chunks(value.T if self.transposed else value))
         _write(file, encoder.encode_kept(self.layer, chunks))
         report = _report(self.name, self.layer.role, self.entry, self.specs(encoder))
         yield report if recoding.decodes_exactly(self.entry, dtype) else replace(report, inexact=f"rounded to {dtype}")
 
     @np.errstate(all="ignore")
-    def _rounded(self, slab: Any) -> NDArray[Any]:
+    def _rounded(self, chunk: Any) -> NDArray[Any]:
         dtype = FLOATS[self.layer.spec.dtype]
-        values = values_of(slab, dtype)
+        values = values_of(chunk, dtype)
         may_overflow = dtype == float16 and (values.view(np.uint16) & 0x7FFF).max(initial=0) >= _FLOAT16_INFINITY
-        if may_overflow and (np.isinf(values) > np.isinf(values_of(slab, float64))).any():
+        if may_overflow and (np.isinf(values) > np.isinf(values_of(chunk, float64))).any():
             raise CheckpointError(f"tensor {self.name!r} has values beyond float16's range", "convert to bfloat16")
         return values
 
 
 @dataclass(frozen=True, slots=True)
-class MoveScale(_Unquantized):
-    """Writes the scale of activations or of a cache in its place."""
+class WriteStaticScale(_Unquantized):
+    """Writes an activation or KV cache scale with the name, dtype and convention that the dialect uses."""
 
     name: str
     place: StoredScale
@@ -121,10 +121,10 @@ class MoveScale(_Unquantized):
         return {self.place.name: self.place.spec}
 
     def run(self, encoder: Encoder, file: Writer) -> Iterator[TensorReport]:
-        factor, dtype = factor_of(self.entry), FLOATS[self.place.spec.dtype]
-        values = factor.to(self.place.convention)
+        global_scale, dtype = static_scale_of(self.entry), FLOATS[self.place.spec.dtype]
+        values = global_scale.to(self.place.convention)
         file.write(self.place.name, stored := values.astype(dtype.numpy))
-        inexact = _rounding(factor, self.place.convention)
+        inexact = _rounding(global_scale, self.place.convention)
         if not np.array_equal(stored.astype(np.float32), values, equal_nan=True):
             inexact = f"rounded to {dtype}"
         yield replace(_report(self.name, Role.OTHER, self.entry, self.specs(encoder)), inexact=inexact)
@@ -132,29 +132,31 @@ class MoveScale(_Unquantized):
 
 @dataclass(frozen=True, slots=True)
 class Quantize(_Quantized):
-    """Quantizes them afresh. `names` are theirs in the source."""
+    """Quantizes a group of weights from their values. `names` are their names in the source."""
 
     names: Sequence[str]
     quantizer: Quantizer
-    turned: bool = False  # whether the source's last two axes are swapped on the way
+    transposed: bool = False  # whether to swap the source's last two axes first
 
     def run(self, encoder: Encoder, file: Writer) -> Iterator[TensorReport]:
         first = self.weights[0]
-        factor = self.quantizer.tensor_scale(first, map(self._read, self.entries), encoder.scale_convention(first))
+        global_scale = self.quantizer.tensor_scale(
+            first, map(self._read, self.entries), encoder.scale_convention(first)
+        )
         for weight, name, entry in zip(self.weights, self.names, self.entries, strict=True):
-            value, errors = self.quantizer.quantize(name, weight, self._read(entry), factor)
-            _write(file, encoder.encode(weight, value, factor))
+            value, errors = self.quantizer.quantize(name, weight, self._read(entry), global_scale)
+            _write(file, encoder.encode(weight, value, global_scale))
             report = _report(name, weight.role, entry, encoder.specs(weight), weight)
             yield replace(report, **errors._asdict(), inexact="requantized" if entry.scheme else "")
 
     def _read(self, entry: Entry) -> Any:
         values = entry.read()
-        return values.swapaxes(-1, -2) if self.turned else values
+        return values.swapaxes(-1, -2) if self.transposed else values
 
 
 @dataclass(frozen=True, slots=True)
 class Convert(_Quantized):
-    """Keeps their values. If those do not fit, `quantizer` redoes them all."""
+    """Converts a group of weights losslessly. If that is impossible, `quantizer` requantizes the whole group."""
 
     quantizer: Quantizer | None
 
@@ -166,17 +168,19 @@ class Convert(_Quantized):
             return
         for weight, entry, scales in zip(self.weights, self.entries, new_scales, strict=True):
             value = entry.read() if scales is None else recoding.recode(entry.read(), weight.scheme, scales)
-            value, factor, inexact = recoding.stored_plainly(value), None, ""
+            value, global_scale, inexact = recoding.stored_plainly(value), None, ""
             if value.tensor_scale is not None:
-                form = encoder.scale_convention(weight)
-                factor = entry.factor() if entry.factor else GlobalScale(np.asarray(value.tensor_scale))
-                inexact = _rounding(factor, form)
-                factor = GlobalScale(np.broadcast_to(factor.to(form), weight.tensor_scale_shape), form)
-            _write(file, encoder.encode(weight, value, factor))
+                convention = encoder.scale_convention(weight)
+                global_scale = entry.factor() if entry.factor else GlobalScale(np.asarray(value.tensor_scale))
+                inexact = _rounding(global_scale, convention)
+                global_scale = GlobalScale(
+                    np.broadcast_to(global_scale.to(convention), weight.tensor_scale_shape), convention
+                )
+            _write(file, encoder.encode(weight, value, global_scale))
             yield replace(_report(weight.name, weight.role, entry, encoder.specs(weight), weight), inexact=inexact)
 
     def _new_scales(self) -> list[recoding.Scales | None] | None:
-        """For each weight its scales, if the scheme changes. None if some do not fit and may be requantized."""
+        """Returns each weight's new scales (None where the scheme is unchanged), or None to requantize the group."""
         source, target = self.entries[0].scheme, self.weights[0].scheme
         assert source
         if source == target:
@@ -184,33 +188,39 @@ class Convert(_Quantized):
         is_shared = recoding.needs_new_tensor_scale(source, target)
         for shared in self._tensor_scales(target) if is_shared else [1.0]:
             found = [recoding.rescale(entry.read(), target, shared) for entry in self.entries]
-            misfits = [weight for weight, scales in zip(self.weights, found, strict=True) if scales is None]
-            if not misfits:
+            unfit = [weight for weight, scales in zip(self.weights, found, strict=True) if scales is None]
+            if not unfit:
                 return found
         if not self.quantizer:
             why = " under the tensor scale that fused projections share" * (is_shared and len(self.entries) > 1)
             raise CheckpointError(
-                f"the {source} scales of {misfits[0].name!r} do not fit {target}{why}, so it would lose precision",
+                f"the {source} scales of {unfit[0].name!r} do not fit {target}{why}, so it would lose precision",
                 f"pass {option('requantize')}, or choose a dialect that has {source}",
             )
         return None
 
     def _tensor_scales(self, target: Scheme) -> Iterator[float]:
-        """Those to try. The first is cheap, and fails only if the largest scale is that of a block of zeros."""
+        """Yields the tensor scales to try. The first is cheap, and fails only if the largest block scale is unused.
+
+        A scale is unused if its block is all zeros.
+        """
         for skip_zeros in (False, True):
             yield max(recoding.power_of_two_scale(entry.read(), target, skip_zeros) for entry in self.entries)
 
 
-def factor_of(entry: Entry) -> GlobalScale:
-    """The scale of activations or of a cache, in its stored form."""
+def static_scale_of(entry: Entry) -> GlobalScale:
+    """Returns an activation or KV cache scale in the convention in which it was stored."""
     return entry.factor() if entry.factor else GlobalScale(np.asarray(entry.read(), np.float32))
 
 
-def _rounding(factor: GlobalScale, form: ScaleConvention) -> str:
-    error = factor.error(form)
+def _rounding(global_scale: GlobalScale, convention: ScaleConvention) -> str:
+    """Describes the rounding that storing the scale in `convention` causes. Returns "" if it is exact."""
+    error = global_scale.error(convention)
     if error > 2**-23:
-        raise CheckpointError(f"the tensor scale {factor.values} is out of float32's range as a {form}", "repair it")
-    return f"its {factor.convention} was rounded to a {form}, in float32's last bit" if error else ""
+        raise CheckpointError(
+            f"the tensor scale {global_scale.values} is out of float32's range as a {convention}", "repair it"
+        )
+    return f"its {global_scale.convention} was rounded to a {convention}, in float32's last bit" if error else ""
 
 
 def _write(file: Writer, parts: Mapping[str, Data]) -> None:

@@ -1,4 +1,4 @@
-"""Independent pieces of work, done here or on any executor."""
+"""Runs independent tasks, in this thread or on an executor."""
 
 import pickle
 from collections.abc import Callable, Generator, Sequence
@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 def check_executor(operation: str, executor: object) -> None:
     if hasattr(executor, "get_executor"):
-        raise InvalidTypeError(f"{operation}: a Dask client is no Executor", "pass client.get_executor(pure=False)")
+        raise InvalidTypeError(f"{operation}: a Dask client is not an Executor", "pass client.get_executor(pure=False)")
     if executor is not None and not callable(getattr(executor, "submit", None)):
         raise InvalidTypeError(f"{operation}: executor is {executor!r}", "pass a concurrent.futures.Executor")
 
@@ -21,7 +21,7 @@ def check_executor(operation: str, executor: object) -> None:
 def run(
     executor: Executor | None, function: Callable[..., Result], tasks: Sequence[tuple[Any, ...]]
 ) -> Generator[tuple[int, Result], None, None]:
-    """Each task's index and result, as it finishes. Once this is closed, no task is running or waiting."""
+    """Yields each task's index and result as it finishes. Closing the generator cancels or waits for the rest."""
     if executor is None:
         yield from enumerate(function(*task) for task in tasks)
         return
@@ -38,7 +38,8 @@ def run(
 class _Call:
     """A task whose arguments travel as bytes, and are unpickled only when it runs.
 
-    So a scheduler need not see the files, and a worker that does not see them fails the task rather than itself.
+    Unpickling opens the source files. So the scheduler needs no access to them, and on a worker that cannot open them
+    the task fails instead of the worker.
     """
 
     def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...] | bytes) -> None:

@@ -1,10 +1,10 @@
-"""What a file's name says about its part in a model. Letter case never matters."""
+"""Classifies a model's files by their names, ignoring letter case."""
 
 import re
 from typing import NamedTuple
 
 MODEL_STEMS = ("model", "diffusion_pytorch_model", "pytorch_model", "consolidated")
-"""What a model's own weights are called, in the order in which they are looked for."""
+"""The standard stems of a model's weight files, in order of preference."""
 PICKLES = ("bin", "pt", "pth", "ckpt", "pkl")
 EXPORTS = ("gguf", "ggml", "llamafile", "onnx", "onnx_data", "tflite", "mlmodel")
 """The suffixes of models that were converted for another runtime."""
@@ -28,8 +28,8 @@ class WeightFile(NamedTuple):
 
     Attributes:
         variant: a precision such as "fp16", or "" for the usual weights.
-        suffix: that of the weights, for an index too.
-        shard: its number, and how many there are.
+        suffix: the weights' file extension. For an index it is the extension of the shards.
+        shard: the shard's number and the number of shards, or None if the name has neither.
     """
 
     name: str
@@ -42,7 +42,7 @@ class WeightFile(NamedTuple):
 
     @property
     def has_model_stem(self) -> bool:
-        """Whether some framework calls a model's own weights so."""
+        """Whether the stem is one that some framework uses for a model's main weights."""
         return self.stem in MODEL_STEMS or self.stem in _OTHER_FRAMEWORKS_STEMS
 
     @property
@@ -55,12 +55,12 @@ class WeightFile(NamedTuple):
 
     @property
     def family(self) -> tuple[str, str, str, str]:
-        """What an index and its shards have in common."""
+        """The parts of the name that an index and its shards have in common."""
         return self.folder, self.stem, self.variant, self.suffix
 
 
 def weight_file(name: str) -> WeightFile | None:
-    """Parses the relative name of a file of weights, or of an index of such files. Any other name gives None."""
+    """Parses the relative name of a weight file or of a shard index. Returns None for any other name."""
     folder, _, base = name.rpartition("/")
     number = _SHARD_NUMBER.search(base.lower())
     first, *rest = _SHARD_NUMBER.sub("", base.lower()).split(".")

@@ -27,7 +27,7 @@ _UNLISTED = "any file that the cache lacks"
 
 
 class Fetched(NamedTuple):
-    """A model's files in `folder`. `where` names that folder on the hub, in a form that can be passed as a source."""
+    """A model whose files are in the local `folder`. `where` is its name on the hub, usable as a source."""
 
     folder: Path
     files: manifest.Manifest
@@ -35,12 +35,12 @@ class Fetched(NamedTuple):
 
 
 class _Commit(NamedTuple):
-    """One state of a repository.
+    """One commit of a repository.
 
     Attributes:
         repo: the repository's full name, which the hub knows even if the user gave an older one.
-        names: all its files, or None if only the cache is at hand and that has no listing.
-        failure: why the hub gave no answer, if it gave none.
+        names: all its files, or None if the hub is unreachable and the cache has no listing.
+        failure: the error from the request to the hub, if the commit was resolved from the cache instead.
     """
 
     sha: str
@@ -54,7 +54,7 @@ _COMMITS: ContextVar[dict[tuple[str, str], _Commit] | None] = ContextVar("commit
 
 @contextmanager
 def one_commit() -> Iterator[None]:
-    """Within this, a name that is opened again means the same commit, even if its branch has moved meanwhile."""
+    """Pins hub names: within this context a name always resolves to the same commit, even if its branch moves."""
     outer = _COMMITS.get()
     token = _COMMITS.set({} if outer is None else outer)
     try:
@@ -64,9 +64,10 @@ def one_commit() -> Iterator[None]:
 
 
 def fetch(name: HubName, headers_into: Path | None = None) -> Fetched:
-    """Downloads the weights and their companions into the hub's cache. Files that are left out are not downloaded.
+    """Downloads the weights and the extra files into the hub's cache. Files that are left out are not downloaded.
 
-    `headers_into` gets only the documents and the weights' headers instead, in sparse files of the full size.
+    With `headers_into`, it fetches only the configs and the weights' headers, into that folder. The headers are stored
+    as sparse files of the full size.
     """
     import huggingface_hub as hub
     from huggingface_hub import errors
@@ -81,7 +82,7 @@ def fetch(name: HubName, headers_into: Path | None = None) -> Fetched:
 
     def fetch_one(file: str) -> Path:
         if not commit.failure:
-            with _explained(name):
+            with _translating_errors(name):
                 _download(name.repo, prefix + file, commit.sha)
         elif "/" not in file and not (folder / file).exists():
             raise _incomplete(name, commit, file)
@@ -90,15 +91,15 @@ def fetch(name: HubName, headers_into: Path | None = None) -> Fetched:
     if commit.names is None and not any(map(filenames.weight_file, names)) and not named:
         raise _incomplete(name, commit, "the weights")
     files = manifest.of_file(where, named, names, fetch_one, may_be_shard=bool(headers_into)) if named else None
-    files = files or manifest.survey(where, names, fetch_one, named)
+    files = files or manifest.of_folder(where, names, fetch_one, named)
     if headers_into:
-        files = replace(files, companions={})
+        files = replace(files, extra_files={})
     if commit.failure:
-        return Fetched(folder, _cached_part(name, commit, folder, files, is_whole=not headers_into), where)
+        return Fetched(folder, _restrict_to_cache(name, commit, folder, files, is_whole=not headers_into), where)
 
-    weights = [each for each in files.weights if each in names]  # the opener names one that an index lists in vain
-    small = [*files.documents.values(), *filter(None, [files.adapter, files.entry if files.weight_map else None])]
-    with _explained(name):
+    weights = [each for each in files.weights if each in names]  # `open_source` reports a shard that is missing
+    small = [*files.documents.values(), *filter(None, [files.adapter, files.main_file if files.weight_map else None])]
+    with _translating_errors(name):
         if headers_into:
             for each in [*small, *weights]:
                 (headers_into / each).parent.mkdir(parents=True, exist_ok=True)
@@ -107,7 +108,7 @@ def fetch(name: HubName, headers_into: Path | None = None) -> Fetched:
                 else:
                     _copy_header(hub.hf_hub_url(name.repo, prefix + each, revision=commit.sha), headers_into / each)
             return Fetched(headers_into, files, where)
-        wanted = [prefix + each for each in (*small, *weights, *files.companions.values())]
+        wanted = [prefix + each for each in (*small, *weights, *files.extra_files.values())]
         # This works in parallel and caches the listing, but a busy hub makes it raise, or return without some files.
         with suppress(errors.HfHubHTTPError):
             hub.snapshot_download(name.repo, revision=commit.sha, allow_patterns=list(map(glob.escape, wanted)))
@@ -127,11 +128,11 @@ def cached_commit(repo: str) -> str | None:
     return None
 
 
-def fetch_companions(repo: str, sha: str) -> tuple[dict[str, Path], dict[str, str]]:
-    """Downloads a commit's companions, but not its weights. Without a network, it gives those that the cache has.
+def fetch_extra_files(repo: str, sha: str) -> tuple[dict[str, Path], dict[str, str]]:
+    """Downloads a commit's extra files, but not its weights. Without a network, it uses those in the cache.
 
     Returns:
-        The companions by name, and the reason for each file that is left out.
+        The extra files by name, and the reason for each file that is left out.
     """
     name = HubName(repo, sha, "")
     commit, snapshot = _commit(name), _cache(repo) / "snapshots" / sha
@@ -140,7 +141,7 @@ def fetch_companions(repo: str, sha: str) -> tuple[dict[str, Path], dict[str, st
 
     def fetch_one(file: str) -> Path:
         if not commit.failure:
-            with _explained(name):
+            with _translating_errors(name):
                 _download(repo, file, sha)
         return snapshot / file
 
@@ -154,7 +155,7 @@ def fetch_companions(repo: str, sha: str) -> tuple[dict[str, Path], dict[str, st
 
 
 def _download(repo: str, file: str, sha: str) -> None:
-    """The client retries every request but a download that is answered with a server's error, such as 503."""
+    """Downloads one file and retries server errors such as 503, which the hub's client does not retry for downloads."""
     import huggingface_hub as hub
     from huggingface_hub import errors
 
@@ -178,7 +179,7 @@ def _pinned_commit(name: HubName) -> _Commit:
 
 
 def _commit(name: HubName) -> _Commit:
-    """Asks the hub as `model_info` would, but retries a busy one. Without a network the cache answers at once."""
+    """Resolves a name as `model_info` would, but retries if the hub is busy. On failure it falls back to the cache."""
     import huggingface_hub as hub
     from huggingface_hub import constants, errors, utils
 
@@ -194,7 +195,7 @@ def _commit(name: HubName) -> _Commit:
         utils.hf_raise_for_status(response)
         info = response.json()
         return _Commit(info["sha"], info.get("id", name.repo), [each["rfilename"] for each in info["siblings"]])
-    except Exception as error:  # the hub's own, its HTTP library's and the operating system's share no base class
+    except Exception as error:  # errors from the hub's client, its HTTP library and the OS share no base class
         failure = error
     try:
         sha = hub.HfApi().resolve_revision(name.repo, revision=name.revision, local_files_only=True).resolved
@@ -218,7 +219,7 @@ def _cache(repo: str) -> Path:
 
 
 def _record_branch(name: HubName, commit: _Commit) -> None:
-    """Points the cache's branch at the commit, only now that it is whole, so the model opens offline at any time."""
+    """Points the cache's branch at the commit. This runs last, so that an offline load never sees a partial model."""
     ref = _cache(name.repo) / "refs" / (name.revision or _MAIN)
     with suppress(OSError, CheckpointError):  # a shared cache may be read-only
         if name.revision != commit.sha and not (ref.exists() and ref.read_text() == commit.sha):
@@ -228,7 +229,7 @@ def _record_branch(name: HubName, commit: _Commit) -> None:
 
 
 def _split_path(name: HubName, commit: _Commit, names: Collection[str]) -> tuple[str, str | None]:
-    """The subfolder, and the file in it if one was named."""
+    """Splits the name's path into a subfolder and, if it names one, a file."""
     if name.path in names:
         subfolder, _, file = name.path.rpartition("/")
         return subfolder, file
@@ -242,22 +243,22 @@ def _split_path(name: HubName, commit: _Commit, names: Collection[str]) -> tuple
     raise CheckpointError(f"{name} does not exist here, and {name.repo} on the hub has no {name.path}", remedy)
 
 
-def _cached_part(
+def _restrict_to_cache(
     name: HubName, commit: _Commit, folder: Path, files: manifest.Manifest, is_whole: bool
 ) -> manifest.Manifest:
-    """`files` less what the cache lacks, if that is nothing that a loader reads. transformers caches no README."""
+    """Returns `files` without those that are not cached, such as a README. Raises if a loader needs one of them."""
     for file in (*files.weights, *files.documents.values()):
         if not (folder / file).exists():
             raise _incomplete(name, commit, file)
-    if not (is_whole and (files.documents or files.companions)):
+    if not (is_whole and (files.documents or files.extra_files)):
         return files
-    present = {key: file for key, file in files.companions.items() if (folder / file).exists()}
-    missing = [key for key in files.companions if key not in present]
-    is_busy = _is_busy(commit.failure)  # so it will soon give them all
+    present = {key: file for key, file in files.extra_files.items() if (folder / file).exists()}
+    missing = [key for key in files.extra_files if key not in present]
+    is_busy = _is_busy(commit.failure)  # a later attempt will get every file, so none is left out
     for key in missing:
         if is_busy or _is_read_by_loaders(key, present):
-            raise _incomplete(name, commit, files.companions[key])
-    left_out = {files.companions[key]: "not in the cache, and the hub could not be reached" for key in missing}
+            raise _incomplete(name, commit, files.extra_files[key])
+    left_out = {files.extra_files[key]: "not in the cache, and the hub could not be reached" for key in missing}
     if commit.names is None:
         config = files.documents.get(manifest.CONFIG)
         reads_text = config is not None and not {"vocab_size", "text_config"}.isdisjoint(
@@ -268,13 +269,13 @@ def _cached_part(
         if reads_text and not any(map(filenames.is_vocabulary, present)):
             raise _incomplete(name, commit, "a tokenizer")
         left_out[_UNLISTED] = "the hub could not be reached to list them"
-    return replace(files, companions=present, left_out=files.left_out | left_out)
+    return replace(files, extra_files=present, left_out=files.left_out | left_out)
 
 
 def _is_read_by_loaders(name: str, present: Collection[str]) -> bool:
     if filenames.is_vocabulary(name) and name != "tokenizer.json":
         return "tokenizer.json" not in present  # which transformers prefers to the older files
-    if manifest.companions([name]) or name == "modules.json":
+    if manifest.tokenizer_and_generation_files([name]) or name == "modules.json":
         return True
     if "/" in name:
         return "modules.json" in present and PurePosixPath(name).suffix in (".json", ".safetensors", ".bin")
@@ -313,7 +314,7 @@ def _copy_header(url: str, path: Path) -> None:
 
 
 @contextmanager
-def _explained(name: HubName) -> Iterator[None]:
+def _translating_errors(name: HubName) -> Iterator[None]:
     try:
         yield
     except CheckpointError:
@@ -333,8 +334,8 @@ def _not_fetched(name: HubName, error: BaseException) -> CheckpointError:
         error = error.__cause__
     if isinstance(error, errors.GatedRepoError):
         return CheckpointError(
-            f"{name.repo} is gated, and the hub says: {_reason(error)} "
-            f"Ask for access at https://huggingface.co/{name.repo}, and run `hf auth login`"
+            f"{name.repo} is gated ({_reason(error)})",
+            f"ask for access at https://huggingface.co/{name.repo}, and run `hf auth login`",
         )
     if isinstance(error, errors.RevisionNotFoundError):
         return CheckpointError(
@@ -368,7 +369,7 @@ def _incomplete(name: HubName, commit: _Commit, lacking: str) -> CheckpointError
 
 
 def _status(error: Any) -> int:
-    """The HTTP status of the hub's answer, or 0 if there was none."""
+    """Returns the HTTP status of the hub's response, or 0 if there was none."""
     return int(getattr(getattr(error, "response", None), "status_code", 0))
 
 
@@ -377,7 +378,7 @@ def _is_busy(error: BaseException | None) -> bool:
 
 
 def _reason(error: BaseException) -> str:
-    """The hub's own words, which are not on the first line of its client's message."""
+    """Returns the server's own message, which the hub's client does not put on the first line of its error."""
     said = getattr(error, "server_message", None)
     if status := _status(error):
         return f"{status} {said or ''}".strip()

@@ -1,4 +1,4 @@
-"""The ways in which people name a model on the Hugging Face hub."""
+"""Parses the ids and URLs that name a model on the Hugging Face hub."""
 
 import re
 from pathlib import Path
@@ -18,7 +18,7 @@ _FILE_SUFFIXES = (".safetensors", ".ptd", ".pte", ".gguf", ".json")
 
 
 class HubName(NamedTuple):
-    """A repository, a branch, tag or commit if one was given, and a subfolder or a file if one was."""
+    """A repository, with an optional revision (branch, tag or commit) and an optional subfolder or file."""
 
     repo: str
     revision: str | None = None
@@ -30,7 +30,7 @@ class HubName(NamedTuple):
 
 
 def parse(text: str) -> HubName | None:
-    """What `text`, which is no path here, names on the hub. None if it can only be a mistyped path."""
+    """Parses `text`, which is not an existing local path. Returns None if it can only be a mistyped path."""
     text = text.rstrip("/")
     is_address = _ADDRESS.match(text)
     if not is_address:

@@ -1,4 +1,4 @@
-"""Which of a folder's files make up a model. The same rules serve a folder here and a repository on the hub."""
+"""Decides which of a folder's files make up a model. The same rules serve local folders and hub repositories."""
 
 import os
 import re
@@ -8,10 +8,9 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from narrowfloat.checkpoints.containers import gguf
-from narrowfloat.checkpoints.sources import leftovers
-from narrowfloat.checkpoints.sources.filenames import MODEL_STEMS, PICKLES, WeightFile, weight_file
-from narrowfloat.checkpoints.sources.filenames import is_tokenizer_file as is_tokenizer_file
-from narrowfloat.checkpoints.sources.leftovers import ADAPTER_CONFIG
+from narrowfloat.checkpoints.sources import left_out_files
+from narrowfloat.checkpoints.sources.filenames import MODEL_STEMS, PICKLES, WeightFile, is_tokenizer_file, weight_file
+from narrowfloat.checkpoints.sources.left_out_files import ADAPTER_CONFIG
 from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.errors import CheckpointError
 
@@ -22,86 +21,85 @@ GGUF = "model.gguf"
 INDEX = WEIGHTS + ".index.json"
 CALIBRATION = "narrowfloat_calibration.json"
 DOCUMENTS = (CONFIG, "hf_quant_config.json", CALIBRATION)
-"""The files that say what the weights mean."""
+"""The JSON files that describe the weights."""
 NOT_FOR_TRANSFORMERS = (
     "transformers would load wrong values from this checkpoint; use narrowfloat.torch.from_pretrained"
 )
 """A value for the config's `transformers_weights` that names no file, and so stops transformers."""
-SHARD = re.compile(r"-(\d+)-of-(?!0*1\.)(\d+)\.safetensors$", re.IGNORECASE)
 
 DIFFUSERS_STEM = "diffusion_pytorch_model"
 _LOADERS_STEMS = ("model", DIFFUSERS_STEM)
 _VARIANTS = ("", "fp32", "bf16", "fp16")  # in the order in which they are looked for
-_NO_PART = re.compile(
+_IGNORED = re.compile(
     r"(^|/)(\.(git|hg|svn|cache|huggingface|venv|ipynb_checkpoints|DS_Store)|__pycache__|\._[^/]*|\.[^/]*\.partial)(/|$)"
 )
 
 Fetch = Callable[[str], Path]
-"""Gives one of a folder's files by its relative name, downloading it if need be."""
+"""Returns the path of a file, given its relative name, and downloads it first if necessary."""
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """The part that each file of a folder has. All names are relative to the folder.
+    """A folder's files, classified by purpose. All names are relative to the folder.
 
     Attributes:
-        entry: the file that holds the weights or lists them, or else the first shard.
-        weight_map: what `entry` lists, if it is an index.
-        weights: the files of tensors. One that the index lists may be missing.
-        documents: the file for each of `DOCUMENTS` that there is.
-        companions: the files to carry over, by their names in a copy.
-        left_out: the reason for each file that is neither read nor carried over.
-        stem: what the weights' files are called in a copy.
+        main_file: the file that holds the weights or lists them, or else the first shard.
+        weight_map: what `main_file` lists, if it is an index.
+        weights: the weight files. A shard that the index lists is included even if it is missing.
+        documents: the actual name of each file in `DOCUMENTS` that the folder has.
+        extra_files: the other files to copy with the model, by their names in the copy.
+        left_out: the reason for each file that is neither read nor copied.
+        stem: the stem of the weight files' names in a copy.
         adapter: the config of a PEFT adapter that loaders would apply to the model.
     """
 
-    entry: str
+    main_file: str
     weight_map: dict[str, str]
     weights: list[str]
     documents: dict[str, str]
-    companions: dict[str, str]
+    extra_files: dict[str, str]
     left_out: dict[str, str]
     stem: str = "model"
     adapter: str | None = None
 
 
-def survey(where: str, names: Iterable[str], fetch: Fetch, named: str | None = None) -> Manifest:
-    """Sorts the files of the folder `where`. `named` is the file of weights or the index that the user chose."""
-    names = sorted(name for name in names if not _NO_PART.search(name))
+def of_folder(where: str, names: Iterable[str], fetch: Fetch, named: str | None = None) -> Manifest:
+    """Returns the manifest of the folder `where`. `named` is the weight file or index that the user chose, if any."""
+    names = sorted(name for name in names if not _IGNORED.search(name))
     documents = {document: name for document in DOCUMENTS if (name := _find(document, names))}
     has_safetensors = any(file.suffix == "safetensors" for file in _weight_files([named] if named else names))
     config = _config(names, fetch) if has_safetensors else {}
-    entry = named or entry_point(where, names, config)
-    weight_map = read_index(fetch(entry)) if is_index(entry) else {}
-    weights, reasons = shards(entry, weight_map, names), {}
-    if entry.lower().endswith(".gguf"):  # which has its own config
+    main_file = named or find_main_file(where, names, config)
+    weight_map = read_index(fetch(main_file)) if is_index(main_file) else {}
+    weights, reasons = shards(main_file, weight_map, names), {}
+    if main_file.lower().endswith(".gguf"):  # which has its own config
         reasons = {
             documents.pop(each): "the GGUF file has its own config" for each in DOCUMENTS[:2] if each in documents
         }
-    others = set(names) - {entry, *weights, *documents.values(), *reasons}
-    reasons |= leftovers.left_out(others, entry, config, fetch)
+    others = set(names) - {main_file, *weights, *documents.values(), *reasons}
+    reasons |= left_out_files.find(others, main_file, config, fetch)
     carried = {_name_in_copy(name, others): name for name in sorted(others - reasons.keys())}
-    own = weight_file(entry)
+    own = weight_file(main_file)
     stem = DIFFUSERS_STEM if own and own.stem == DIFFUSERS_STEM else "model"
     adapter = None if named else _find(ADAPTER_CONFIG, names)
-    return Manifest(entry, weight_map, weights, documents, carried, reasons, stem, adapter)
+    return Manifest(main_file, weight_map, weights, documents, carried, reasons, stem, adapter)
 
 
 def other_files(names: Iterable[str], fetch: Fetch) -> tuple[list[str], dict[str, str]]:
-    """Returns the companions and the left-out files of a model whose weights another program has read."""
-    others = {name for name in names if not _NO_PART.search(name) and name not in DOCUMENTS}
-    reasons = leftovers.left_out(others, "", jsonfile.read_object(fetch(CONFIG)), fetch)
+    """Returns the extra files and the left-out files of a model whose weights another program has read."""
+    others = {name for name in names if not _IGNORED.search(name) and name not in DOCUMENTS}
+    reasons = left_out_files.find(others, "", jsonfile.read_object(fetch(CONFIG)), fetch)
     own = {file.name for file in _weight_files(reasons) if file.family == ("", "model", "", "safetensors")}
     return sorted(others - reasons.keys()), {name: why for name, why in reasons.items() if name not in own}
 
 
 def list_files(folder: Path) -> list[str]:
-    """The relative names of all that `folder` holds. A subfolder that cannot be entered is named as a file is."""
+    """Returns the relative names of all files under `folder`. An unreadable subfolder is listed as a file."""
     names, pending = [], [(folder, "", {folder.resolve()})]
     while pending:
         current, prefix, ancestors = pending.pop()
         for path in current.iterdir():
-            if _NO_PART.search(path.name):
+            if _IGNORED.search(path.name):
                 continue
             is_open = os.access(path, os.R_OK | os.X_OK) and path.is_dir()
             if is_open and not any(each.is_relative_to(path.resolve()) for each in ancestors):  # a link may lead back
@@ -112,9 +110,9 @@ def list_files(folder: Path) -> list[str]:
 
 
 def model_files(folder: Path) -> list[str]:
-    """The weights and the index that loaders would read in `folder`, or [] if it holds no model of theirs.
+    """Returns the weight files and the index that loaders would read in `folder`, or [] if there are none.
 
-    These are safetensors files, or else model.gguf. A variant, a pickle or a file with a name of its own never counts.
+    These are safetensors files, or else model.gguf. Variants, pickles and files with nonstandard names never count.
     """
     names = [path.name for path in folder.glob("*") if not path.is_dir()]
     files = [file for file in _weight_files(names) if file.stem in _LOADERS_STEMS and not file.variant]
@@ -123,15 +121,17 @@ def model_files(folder: Path) -> list[str]:
     except CheckpointError:
         config = {}
     try:
-        entry = _configured_weights(str(folder), config) or entry_point(str(folder), [file.name for file in files])
-        weights = shards(entry, read_index(folder / entry) if is_index(entry) else {}, names)
+        main_file = _configured_weights(str(folder), config) or find_main_file(
+            str(folder), [file.name for file in files]
+        )
+        weights = shards(main_file, read_index(folder / main_file) if is_index(main_file) else {}, names)
     except (CheckpointError, FileNotFoundError):
         return []
-    return sorted(name for name in {entry, *weights} if weight_file(name) and (folder / name).is_file())
+    return sorted(name for name in {main_file, *weights} if weight_file(name) and (folder / name).is_file())
 
 
 def of_file(where: str, name: str, names: Collection[str], fetch: Fetch, may_be_shard: bool = False) -> Manifest | None:
-    """The manifest of the file `name` on its own, or None if it opens with its folder, `where`, which holds `names`."""
+    """Returns the manifest of the single file `name`, or None if it should be opened with its folder `where`."""
     file = weight_file(name)
     if name.lower().endswith(".json") and not is_index(name):
         raise CheckpointError(f"{where}/{name} is not a file of tensors", "pass one, or the model's folder")
@@ -144,7 +144,7 @@ def of_file(where: str, name: str, names: Collection[str], fetch: Fetch, may_be_
 
 
 def _belongs_to_folder(file: WeightFile, names: Collection[str], fetch: Fetch) -> bool:
-    """Whether `file` holds the weights that its folder describes, and does not just lie beside a model."""
+    """Whether `file` holds the weights that its folder's config describes, rather than unrelated tensors."""
     if file.suffix == "gguf":
         return file.stem == "model" and CALIBRATION in names
     if file.suffix != "safetensors" or file.is_adapter:
@@ -158,15 +158,15 @@ def _belongs_to_folder(file: WeightFile, names: Collection[str], fetch: Fetch) -
     try:
         config = jsonfile.read_object(config_path) if config_path else {}
         is_usual = file.has_model_stem or "transformers_weights" in config or _find(ADAPTER_CONFIG, names)
-        return bool(is_usual) and entry_point("", names, config) == file.name
-    except (CheckpointError, OSError):  # then the folder is no model's
+        return bool(is_usual) and find_main_file("", names, config) == file.name
+    except (CheckpointError, OSError):  # the folder does not hold a model
         return False
 
 
-def entry_point(where: str, names: Collection[str], config: Mapping[str, Any] | None = None) -> str:
-    """The file that holds the weights or lists them, or else the first of a whole set of shards.
+def find_main_file(where: str, names: Collection[str], config: Mapping[str, Any] | None = None) -> str:
+    """Returns the file that holds the weights or lists them, or else the first of a complete set of shards.
 
-    As in transformers, the config's `transformers_weights` comes first, and a whole file wins over a stale index.
+    As in transformers, the config's `transformers_weights` comes first, and an unsharded file wins over a stale index.
     """
     if configured := _configured_weights(where, config or {}):
         if configured not in names:
@@ -197,26 +197,32 @@ def entry_point(where: str, names: Collection[str], config: Mapping[str, Any] | 
         )
     if models:
         return models[0]
-    raise CheckpointError(f"{where} {_why_no_model(where, names, pickled_model, pickles)}")
+    raise _no_model_error(where, names, pickled_model, pickles)
 
 
-def _why_no_model(where: str, names: Collection[str], pickled_model: str | None, pickles: list[WeightFile]) -> str:
+def _no_model_error(
+    where: str, names: Collection[str], pickled_model: str | None, pickles: list[WeightFile]
+) -> CheckpointError:
     adapter = next((file for file in _weight_files(names) if file.is_adapter and not file.folder), None)
     if adapter and not pickled_model:
-        return (
-            "holds a PEFT adapter and no model; open its base model and call "
+        return CheckpointError(
+            f"{where} holds a PEFT adapter and no model",
+            "open its base model and call "
             f"narrowfloat.torch.add_lora(model, {where!r}), or merge the two with PEFT's merge_and_unload first. "
-            f"For the adapter's own tensors, pass {where}/{adapter.name}"
+            f"For the adapter's own tensors, pass {where}/{adapter.name}",
         )
     nested = [file for file in _weight_files(names) if file.folder and file.suffix in ("safetensors", "gguf")]
     if nested and not pickled_model:
-        return f"has weights only in its subfolders; pass one, such as {where}/{nested[0].folder}"
-    if pickles:
-        return (
-            f"has no safetensors file. {pickled_model or pickles[0].name} is a pickle, which could run code and is "
-            "never opened; convert it to safetensors"
+        return CheckpointError(
+            f"{where} has weights only in its subfolders", f"pass one, such as {where}/{nested[0].folder}"
         )
-    return "has no safetensors file, and no GGUF file"
+    if pickles:
+        return CheckpointError(
+            f"{where} has no safetensors file. {pickled_model or pickles[0].name} is a pickle, which could run code "
+            "and is never opened",
+            "convert it to safetensors",
+        )
+    return CheckpointError(f"{where} has no safetensors file, and no GGUF file")
 
 
 def _rank(file: WeightFile) -> tuple[int, int]:
@@ -225,12 +231,12 @@ def _rank(file: WeightFile) -> tuple[int, int]:
 
 
 def _only_model(where: str, files: list[WeightFile]) -> str:
-    """The entry point of the one model that safetensors files of equal rank make up."""
+    """Returns the main file among safetensors files of equal rank. Raises unless they make up exactly one model."""
     indexes = [file for file in files if file.is_index]
     whole = [file for file in files if not file.is_index and not file.shard]
     found = (whole or indexes or files) if files[0].has_model_stem else (indexes or files)
     names = [file.name for file in found]
-    if (len(found) == 1 and not found[0].is_one_of_several) or _whole_sets(names) == [names]:
+    if (len(found) == 1 and not found[0].is_one_of_several) or _complete_shard_sets(names) == [names]:
         return names[0]
     if any(file.shard for file in found):
         raise CheckpointError(
@@ -243,18 +249,18 @@ def _only_model(where: str, files: list[WeightFile]) -> str:
     )
 
 
-def shards(entry: str, weight_map: Mapping[str, str], names: Collection[str]) -> list[str]:
-    """The files to read, given the entry point and what it lists. Those that are listed may not be among `names`.
+def shards(main_file: str, weight_map: Mapping[str, str], names: Collection[str]) -> list[str]:
+    """Returns the weight files to read, given the main file and its weight map. Some may be missing from `names`.
 
-    Tools that shard a model anew often copy its old index along. If none of the files that an index lists is there,
-    the one whole set of shards of its name is the model. A shard that it leaves out of a set is read too.
+    Tools that reshard a model often copy its old index too. So if none of the listed files exists, the only complete
+    set of shards with the index's stem is used. A shard that the index omits from a numbered set is read as well.
     """
-    if entry.lower().endswith(".gguf"):
-        return gguf.split_names(entry)
-    listed = {str(PurePosixPath(entry).parent / name) for name in set(weight_map.values())} or {entry}
+    if main_file.lower().endswith(".gguf"):
+        return gguf.split_names(main_file)
+    listed = {str(PurePosixPath(main_file).parent / name) for name in set(weight_map.values())} or {main_file}
     listed = {_find(name, names) or name for name in listed}
-    if listed.isdisjoint(names) and (index := weight_file(entry)):
-        found = _whole_sets(file.name for file in _weight_files(names) if file.family == index.family)
+    if listed.isdisjoint(names) and (index := weight_file(main_file)):
+        found = _complete_shard_sets(file.name for file in _weight_files(names) if file.family == index.family)
         if len(found) == 1:
             return found[0]
     sets = {(file.family, file.shard[1]) for file in _weight_files(listed) if file.shard}
@@ -262,8 +268,8 @@ def shards(entry: str, weight_map: Mapping[str, str], names: Collection[str]) ->
     return sorted(listed | more)
 
 
-def _whole_sets(names: Iterable[str]) -> list[list[str]]:
-    """The runs of numbered shards that lack none."""
+def _complete_shard_sets(names: Iterable[str]) -> list[list[str]]:
+    """Returns the sets of numbered shards from which none is missing."""
     sets: dict[tuple[object, int], dict[str, int]] = {}
     for file in _weight_files(names):
         if file.shard:
@@ -275,8 +281,8 @@ def _whole_sets(names: Iterable[str]) -> list[list[str]]:
     ]
 
 
-def companions(names: Iterable[str]) -> list[str]:
-    """Those of `names` that belong to a model's tokenizer, or say how it generates."""
+def tokenizer_and_generation_files(names: Iterable[str]) -> list[str]:
+    """Returns the tokenizer's files and the generation config among `names`."""
     return sorted(name for name in names if is_tokenizer_file(name) or name.lower() == GENERATION_CONFIG)
 
 
@@ -301,15 +307,15 @@ def _configured_weights(where: str, config: Mapping[str, Any]) -> str | None:
     file = weight_file(name) if isinstance(name, str) else None
     if file is None or file.suffix != "safetensors" or file.is_adapter or _leads_outside(name):
         raise CheckpointError(
-            f"{where}: its config has the transformers_weights {name!r}, which is no model's safetensors file or index "
-            "inside the folder",
+            f"{where}: its config has the transformers_weights {name!r}, which is not a model's safetensors file or "
+            "index inside the folder",
             "correct the key, or remove it",
         )
     return str(PurePosixPath(name))
 
 
 def _leads_outside(name: str) -> bool:
-    """Judged by name, not by where links lead: every file in the hub's cache is a link out of its folder."""
+    """Whether a name escapes its folder. Links are not resolved, because every file in the hub's cache is one."""
     path = PureWindowsPath(name)  # knows both separators, and drives
     return bool(path.anchor) or ".." in path.parts or "\0" in name
 
@@ -324,11 +330,11 @@ def _weight_files(names: Iterable[str]) -> list[WeightFile]:
 
 
 def _find(wanted: str, names: Collection[str]) -> str | None:
-    """`wanted` as it is spelt among `names`."""
+    """Returns the name in `names` that equals `wanted`, ignoring letter case if there is no exact match."""
     return wanted if wanted in names else next((name for name in names if name.lower() == wanted.lower()), None)
 
 
 def _name_in_copy(name: str, names: Collection[str]) -> str:
-    """Loaders look for a tokenizer's files in lower case, which matters on most file systems."""
-    is_standard = "/" not in name and not name.lower().endswith(".tiktoken") and companions([name])
+    """Returns a tokenizer file's name in lower case, where loaders look for it, and any other name unchanged."""
+    is_standard = "/" not in name and not name.lower().endswith(".tiktoken") and tokenizer_and_generation_files([name])
     return name.lower() if is_standard and name.lower() not in names else name

@@ -1,4 +1,4 @@
-"""Finding a checkpoint's files, and opening them as one set of tensors."""
+"""Finds a checkpoint's files, and opens them as one set of tensors."""
 
 import os
 import re
@@ -12,22 +12,20 @@ from typing import Any
 from narrowfloat.checkpoints import containers
 from narrowfloat.checkpoints.containers import gguf, mapping
 from narrowfloat.checkpoints.containers.interface import FLOATS, File, Tensor
-from narrowfloat.checkpoints.sources import hub, hub_names, leftovers, manifest, replacing
-from narrowfloat.checkpoints.sources.leftovers import QUANTIZED_KEYS as QUANTIZED_KEYS
+from narrowfloat.checkpoints.sources import hub, hub_names, left_out_files, manifest, replacing
+from narrowfloat.checkpoints.sources.left_out_files import QUANTIZED_KEYS as QUANTIZED_KEYS
 from narrowfloat.checkpoints.sources.manifest import CONFIG
 from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.checkpoints.storage.jsonfile import RESTORE as RESTORE
-from narrowfloat.errors import CheckpointError
+from narrowfloat.errors import CheckpointError, option
 
 QUANTIZED_NAME = re.compile(
     r"(^|\.)(weight_packed|\w*weight_(global_)?scale\w*|scale_(weight|input)|\w+_zero_point|(weight_)?g_idx|qweight|qzeros"
     r"|pre_quant_scale|quant_state\b.*|comfy_quant|scaled_fp8|\w+_proj_(blocks|scales?(_inv)?)|\w+_weight\.(blocks|scales))$"
 )
-"""The names of tensors that have no meaning on their own."""
-AS_STORED = "look at the tensors as they are stored, with nf.load(..., dialect='plain') or `inspect --from plain`"
+"""Matches the names of tensors that are only part of a quantized weight, such as scales and packed elements."""
+AS_STORED = "look at the tensors as they are stored, with nf.load(..., dialect='plain') or `narrowfloat inspect`"
 """The remedy for a checkpoint that is not understood."""
-NAME_DIALECT = "name the dialect, with nf.load(..., dialect=NAME) or `convert --from NAME`"
-"""The remedy for one that could be read in several ways."""
 _NEVER_CODES = frozenset({"F64", "F32", "F16", "BF16", "C64", "I64", "BOOL"})
 
 
@@ -36,24 +34,24 @@ class Source:
     """An opened checkpoint.
 
     Attributes:
-        path: the folder, or the lone file.
-        tensors: those of all the `files`.
-        documents: the contents of those of `manifest.DOCUMENTS` that it has.
-        companions: the other files that a copy of the model needs, by their relative names in it.
-        left_out: the reason for each file that a copy does without, by its relative name.
-        weights_stem: what the files of weights are called in a copy.
-        adapter: the config of a PEFT adapter that lies beside the model, unless the weights were named themselves.
+        path: the folder, or the file if a single one was named.
+        tensors: the tensors of all the `files`, by name.
+        documents: the parsed JSON of each file in `manifest.DOCUMENTS` that the checkpoint has, such as config.json.
+        extra_files: the other files to copy with the model, such as its tokenizer, by their relative names in the copy.
+        left_out: the reason for each file that is not copied, by its relative name.
+        weights_stem: the stem of the weight files' names in a copy.
+        adapter: the config of a PEFT adapter in the same folder. It is None if the user named the weight file itself.
     """
 
     path: Path
     files: dict[Path, File]
     tensors: dict[str, Tensor]
     documents: dict[str, dict[str, Any]]
-    companions: dict[str, Path]
+    extra_files: dict[str, Path]
     left_out: dict[str, str] = field(default_factory=dict)
     weights_stem: str = "model"
     adapter: Path | None = None
-    _adapter_remedy: str = field(default="", repr=False)
+    _adapter_error: tuple[str, str] = field(default=("", ""), repr=False)
 
     @property
     def config(self) -> dict[str, Any] | None:
@@ -66,19 +64,20 @@ class Source:
 
     @property
     def origins(self) -> list[mapping.Origin]:
-        """The files of tensors as they were when they were opened, and the companions as they are now."""
+        """The identity of each file: for weight files when they were opened, and for extra files now."""
         firsts = (next(iter(file.tensors.values())) for file in self.files.values() if file.tensors)
-        companions = (mapping.Origin.of(path) for path in self.companions.values() if path.exists())
-        return [*(mapping.origin(tensor.file) for tensor in firsts), *companions]
+        extra_files = (mapping.Origin.of(path) for path in self.extra_files.values() if path.exists())
+        return [*(mapping.origin(tensor.file) for tensor in firsts), *extra_files]
 
     def check_no_adapter(self, operation: str) -> None:
         """Refuses a model that transformers would load with an adapter, since the stored weights are not all of it."""
         if self.adapter:
-            raise CheckpointError(f"{operation}: {self._adapter_remedy}")
+            problem, remedy = self._adapter_error
+            raise CheckpointError(f"{operation}: {problem}", remedy)
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
-        """Refuses what was read meanwhile if a file was written to. Any other error then gives way to that one."""
+        """Raises on exit if a source file was modified. That error replaces any other, which it probably caused."""
         origins = self.origins
         try:
             yield
@@ -91,7 +90,7 @@ class Source:
 def open_source(source: str | os.PathLike[str], *, headers_only: bool = False) -> Source:
     """Opens a file, a model's folder or, if no such path exists, a model on the hub.
 
-    With `headers_only` no weight is downloaded, and a shard will do.
+    With `headers_only`, no weights are downloaded, and a single shard may be opened on its own.
     """
     path = Path(os.path.expanduser(source))  # noqa: PTH111  (Path's own raises for ~name if there is no such user)
     if not os.path.exists(path):  # noqa: PTH110  (Path's own raises for a URL that is too long to be a path)
@@ -111,8 +110,13 @@ def open_source(source: str | os.PathLike[str], *, headers_only: bool = False) -
     return replace(_open_folder(folder, path.name), path=path)
 
 
+def name_dialect() -> str:
+    """Returns the remedy for a checkpoint that could be read in several dialects."""
+    return f"name the dialect with {option('dialect', 'NAME')}"
+
+
 def quantization_evidence(source: Source) -> str | None:
-    """The first sign that some tensors mean nothing without others, or without the config."""
+    """Describes the first sign that the checkpoint is quantized, or returns None if there is none."""
     config = source.config or {}
     text_config = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
     if key := next((key for key in QUANTIZED_KEYS if config.get(key) or text_config.get(key)), None):
@@ -128,7 +132,7 @@ def holds_codes(source: Source) -> bool:
 
 
 def _scales(source: Source) -> Iterator[str]:
-    """A model's own parameter may have a scale's name. It is taken for one if there is anything that it could scale."""
+    """Yields the names of scales and other quantized parts. A name counts only if there is something to scale."""
     tensors, has_codes = source.tensors, holds_codes(source)
     for name in tensors:
         if QUANTIZED_NAME.search(name) and (has_codes or any(each in tensors for each in _scaled_by(name))):
@@ -147,48 +151,53 @@ def _scaled_by(name: str) -> set[str]:
 
 def _open_folder(folder: Path, named: str | None = None) -> Source:
     replacing.check_finished(folder)
-    return _open(folder, manifest.survey(str(folder), manifest.list_files(folder), folder.joinpath, named), str(folder))
+    return _open(
+        folder, manifest.of_folder(str(folder), manifest.list_files(folder), folder.joinpath, named), str(folder)
+    )
 
 
 def _open(folder: Path, found: manifest.Manifest, where: str, may_be_shard: bool = False) -> Source:
     """Opens the files that were `found` in `folder`, which the user calls `where`."""
-    is_sharded = found.weight_map or (len(found.weights) > 1 and not found.entry.lower().endswith(".gguf"))
+    is_sharded = found.weight_map or (len(found.weights) > 1 and not found.main_file.lower().endswith(".gguf"))
     if is_sharded:
         files = _read_shards(folder, found)
     elif may_be_shard and not all((folder / name).exists() for name in found.weights):
-        files = {folder / found.entry: containers.read(folder / found.entry)}
+        files = {folder / found.main_file: containers.read(folder / found.main_file)}
     else:
-        files = _read_files(folder / found.entry)
+        files = _read_files(folder / found.main_file)
     tensors = {name: tensor for file in files.values() for name, tensor in file.tensors.items()}
     # A GGUF file has its own config, whatever the file is called.
-    wanted = (manifest.CALIBRATION,) if isinstance(files.get(folder / found.entry), gguf.File) else manifest.DOCUMENTS
+    wanted = (
+        (manifest.CALIBRATION,) if isinstance(files.get(folder / found.main_file), gguf.File) else manifest.DOCUMENTS
+    )
     documents = {key: jsonfile.read_object(folder / name) for key, name in found.documents.items() if key in wanted}
-    companions, left_out = {}, dict(found.left_out)
-    for name, stored in found.companions.items():
+    extra_files, left_out = {}, dict(found.left_out)
+    for name, stored in found.extra_files.items():
         path = folder / stored
         if _is_needed(name):
             _check_present(path)
         if not (os.access(path, os.R_OK) and path.is_file()):
             left_out[stored] = "not a file that can be read"
         elif "/" not in name and name.lower().endswith(".safetensors") and _is_copy(path, tensors):
-            left_out[stored] = leftovers.COPY
+            left_out[stored] = left_out_files.COPY
         else:
-            companions[name] = path
-    source = Source(folder, files, tensors, documents, companions, left_out, found.stem)
+            extra_files[name] = path
+    source = Source(folder, files, tensors, documents, extra_files, left_out, found.stem)
     if not found.adapter:
         return source
+    problem = f"{where} holds a PEFT adapter beside its model, and the result would lack the adapter"
     remedy = (
-        f"{where} holds a PEFT adapter beside its model, and the result would lack the adapter. For the base model "
-        f"alone pass {where}/{found.entry}, and then narrowfloat.torch.add_lora(model, {where!r}) adds the adapter; "
+        f"for the base model alone pass {where}/{found.main_file}, and then "
+        f"narrowfloat.torch.add_lora(model, {where!r}) adds the adapter; "
         "or merge the two with PEFT's merge_and_unload first, and save that model to a new folder"
     )
-    return replace(source, adapter=folder / found.adapter, _adapter_remedy=remedy)
+    return replace(source, adapter=folder / found.adapter, _adapter_error=(problem, remedy))
 
 
 def _is_needed(name: str) -> bool:
-    """Whether loaders read this companion, unlike a picture in a README."""
+    """Whether loaders read this extra file, as opposed to, say, a picture for the README."""
     is_model_part = "/" not in name and (name == "modules.json" or name.lower().endswith((".py", ".model")))
-    return is_model_part or bool(manifest.companions([name]))
+    return is_model_part or bool(manifest.tokenizer_and_generation_files([name]))
 
 
 def _check_present(path: Path) -> None:
@@ -201,20 +210,20 @@ def _check_present(path: Path) -> None:
 
 
 def _is_copy(path: Path, tensors: dict[str, Tensor]) -> bool:
-    """Whether a second file of weights has the model's own tensors, which vLLM would load over the new ones."""
-    with suppress(CheckpointError):  # a file that we cannot read is carried as it is
+    """Whether an extra weight file duplicates the model's tensors. vLLM would load those over the new ones."""
+    with suppress(CheckpointError):  # a file that we cannot read is copied as it is
         others = containers.read(path).tensors
         return bool(tensors) and all(name in others for name in tensors)
     return False
 
 
 def _read_files(path: Path) -> dict[Path, File]:
-    """A file, with the other parts of a split GGUF."""
+    """Reads a file and, if it is a split GGUF, its other shards."""
     return {**gguf.read_split(path)} if containers.identify(path) == "gguf" else {path: containers.read(path)}
 
 
 def _read_shards(folder: Path, found: manifest.Manifest) -> dict[Path, File]:
-    index, files, names = folder / found.entry, {}, set[str]()
+    index, files, names = folder / found.main_file, {}, set[str]()
     for shard in map(folder.joinpath, found.weights):
         if not shard.is_file():
             raise CheckpointError(f"{shard} is missing, though {index.name} lists it", RESTORE)

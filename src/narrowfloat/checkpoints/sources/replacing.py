@@ -18,8 +18,8 @@ _SCRATCH, _OLD, _JOURNAL = f".model{locks.UNFINISHED}", "old", "moves.json"
 def replacing_model(folder: Path) -> Iterator[Path]:
     """Yields an empty scratch folder. The files that are put in its subfolder `NEW` then replace `folder`'s model.
 
-    Files move by name, so those that are mapped live on. An error puts the old model back, and after a kill the next
-    call begins by doing so. Until then `check_finished` refuses the folder.
+    Files are renamed, never overwritten, so existing memory maps stay valid. An error restores the old model. If the
+    process is killed, the next call restores it first, and until then `check_finished` refuses the folder.
     """
     scratch = folder / _SCRATCH
     try:
@@ -38,14 +38,14 @@ def replacing_model(folder: Path) -> Iterator[Path]:
         if not isinstance(cause := error if isinstance(error, OSError) else error.__cause__, OSError):
             raise
         is_split = (scratch / _JOURNAL).exists()
-        sequel = f"the old model's files are in {scratch / _OLD}" if is_split else "nothing there was changed"
-        raise staging.not_written(folder, cause, sequel) from cause
+        outcome = f"the old model's files are in {scratch / _OLD}" if is_split else "nothing there was changed"
+        raise staging.not_written(folder, cause, outcome) from cause
 
 
 def replaced_files(folder: Path, is_gguf: bool) -> list[str]:
-    """What a new model takes the place of: the weights in its own format that loaders would read, and their files.
+    """Returns the files that a new model replaces: the weights of the same format that loaders would read.
 
-    Those are the configs, the tokenizer and the generation config. Without such weights, nothing is replaced.
+    Their configs, tokenizer and generation config are included. If there are no such weights, nothing is replaced.
     """
     weights = manifest.model_files(folder)
     if not weights or weights[0].lower().endswith(".gguf") != is_gguf:
@@ -54,22 +54,28 @@ def replaced_files(folder: Path, is_gguf: bool) -> list[str]:
         return []
     names = manifest.list_files(folder)
     documents = [manifest.CALIBRATION] if is_gguf else manifest.DOCUMENTS
-    return [*weights, *(name for name in documents if name in names), *manifest.companions(names)]
+    return [*weights, *(name for name in documents if name in names), *manifest.tokenizer_and_generation_files(names)]
 
 
 def check_finished(folder: Path) -> None:
-    """Refuses a folder that is between two models, and says which of them is nearer."""
+    """Raises if a save to `folder` is unfinished. The remedy says how to complete it or roll it back."""
     scratch = folder / _SCRATCH
     if os.path.lexists(scratch / _JOURNAL):
-        has_left = all(os.path.lexists(folder / new) for _, new in _moves(folder) if Path(new).parts[0] == _SCRATCH)
+        old_is_moved_out = all(
+            os.path.lexists(folder / new) for _, new in _moves(folder) if Path(new).parts[0] == _SCRATCH
+        )
         raise CheckpointError(
-            f"{folder} is between two models, as a save has not finished. If that was stopped, move any files in "
-            f"{scratch / (NEW if has_left else _OLD)} into it, and remove {scratch}"
+            f"{folder} is between two models, as a save has not finished",
+            f"if it was stopped, move any files in {scratch / (NEW if old_is_moved_out else _OLD)} into it, "
+            f"and remove {scratch}",
         )
 
 
 def _swap(folder: Path, scratch: Path) -> None:
-    """Weights leave first and arrive last, so that they are never read with the other model's config, or with none."""
+    """Moves the old model out and the new one in.
+
+    Weights leave first and arrive last, so that they are never read with the other model's config, or with none.
+    """
     new = scratch / NEW
     incoming = {path.relative_to(new) for path in new.rglob("*") if path.is_file()}
     is_gguf = any(name.lower().endswith(".gguf") for name in manifest.model_files(new))
@@ -77,7 +83,7 @@ def _swap(folder: Path, scratch: Path) -> None:
     for name in incoming - outgoing:
         if os.path.lexists(folder / name) and not _is_overwritten(name):
             raise CheckpointError(
-                f"{folder / name} is no part of a model there, but the new one needs its name", "move it"
+                f"{folder / name} is not part of a model there, but the new one needs its name", "move it"
             )
     outgoing |= {name for name in incoming if os.path.lexists(folder / name)}
     inside = Path(_SCRATCH)
@@ -94,18 +100,21 @@ def _swap(folder: Path, scratch: Path) -> None:
 
 
 def _is_overwritten(name: Path) -> bool:
-    """A config without weights describes nothing. The caller has chosen between the folder's tokenizer and its own."""
-    return str(name) == manifest.CONFIG or bool(manifest.companions([name.as_posix()]))
+    """Whether a file may be overwritten although it does not belong to a replaced model.
+
+    A config without weights describes nothing, and the caller has already chosen which tokenizer to keep.
+    """
+    return str(name) == manifest.CONFIG or bool(manifest.tokenizer_and_generation_files([name.as_posix()]))
 
 
 def _rank(name: Path) -> tuple[int, Path]:
-    """A whole file of weights, then an index, then shards, then the rest. Loaders look for them in that order."""
+    """Returns a sort key in the order that loaders search: unsharded weights, an index, shards, then other files."""
     file = filenames.weight_file(str(name))
     return (3 if file is None else 1 if file.is_index else 2 if file.shard else 0), name
 
 
 def _undo(folder: Path, scratch: Path) -> None:
-    """Takes back those of an unfinished swap's moves that were made. It may itself be stopped, and run again."""
+    """Reverses the moves that an unfinished swap made. It is safe to interrupt and to run again."""
     if not (journal := scratch / _JOURNAL).exists():
         return
     for source, target in reversed(_moves(folder)):
@@ -115,7 +124,7 @@ def _undo(folder: Path, scratch: Path) -> None:
 
 
 def _moves(folder: Path) -> list[tuple[str, str]]:
-    """Those in the journal, which may have come with a stranger's folder."""
+    """Returns the journal's moves, after checking their paths: the folder may come from an untrusted source."""
     journal, root = folder / _SCRATCH / _JOURNAL, folder.resolve()
     moves = list(jsonfile.read_object(journal).items())
     for name in chain(*moves):

@@ -31,7 +31,7 @@ def load_tokenizer(source: str | os.PathLike[str], *, dialect: str | None = None
     transformers = require("transformers", "load_tokenizer", extra="models")
     checkpoint = open_checkpoint(source, dialect)
     with tempfile.TemporaryDirectory() as scratch:
-        vocabularies = [path for name, path in checkpoint.source.companions.items() if filenames.is_vocabulary(name)]
+        vocabularies = [path for name, path in checkpoint.source.extra_files.items() if filenames.is_vocabulary(name)]
         for name, content in extras.embedded_files(checkpoint).items():
             (path := Path(scratch, name)).parent.mkdir(exist_ok=True)
             path.write_bytes(content)

@@ -1,6 +1,6 @@
 """Stops other libraries from saving a packed weight's buffers as if they were a model's weights.
 
-Their loaders skip the tensors that they do not know, and leave the weights that they do not find random.
+Their loaders would skip the unknown tensors, and leave the missing weights randomly initialized.
 """
 
 import inspect
@@ -35,7 +35,7 @@ def check_caller() -> None:
 
 
 def is_called_by_sentence_transformers() -> bool:
-    """That library writes its own pipeline's files, and will load the model with stock transformers."""
+    """Whether that library is saving. It writes its own pipeline files, and reloads with stock transformers."""
     return any(package == "sentence_transformers" for package, _ in _callers())
 
 

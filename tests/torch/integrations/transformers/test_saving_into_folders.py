@@ -78,7 +78,7 @@ def test_the_loaders_choose_the_dialect(tmp_path):
 
 
 @pytest.mark.parametrize("has_model", [False, True])
-def test_a_stranger_s_files_stay(tmp_path, has_model):
+def test_unrelated_files_stay(tmp_path, has_model):
     model, out = packed(source(tmp_path / "source")), tmp_path / "out"
     shutil.copytree(source(tmp_path / "other", "dog"), out) if has_model else out.mkdir()
     names = ["model.gguf", "model-best-of-3.safetensors", "model-00001-of-00002.fp16.safetensors", "dict.txt"]
@@ -98,7 +98,7 @@ def test_a_stranger_s_files_stay(tmp_path, has_model):
         ({"model.safetensors": None, "narrowfloat_calibration.json": "{}"}, {}, "belongs to another model"),
         ({"model.safetensors": None, "diffusion_pytorch_model.safetensors": "x"}, {}, "another format, diffusion"),
         ({"model.safetensors": None, "config.json": None}, {}, "the tokenizer of another model"),
-        ({"model.safetensors": None, "config.json": '{"lr": 1}'}, {}, "is no model's config"),
+        ({"model.safetensors": None, "config.json": '{"lr": 1}'}, {}, "is not a model's config"),
         ({"adapter_config.json": "{}"}, {}, "holds a PEFT adapter"),
         ({"modules.json": "[1]"}, {}, "this model has another file of that name"),
     ],
@@ -148,7 +148,7 @@ def test_a_script_that_saves_its_own_tokenizer_first_can_be_run_again(tmp_path):
 
 def test_a_model_does_not_inherit_another_s_pipeline(tmp_path):
     (source(tmp_path / "out") / "modules.json").write_text("[]")
-    with pytest.raises(nf.CheckpointError, match="would add that model's stages"):
+    with pytest.raises(nf.CheckpointError, match="would add that model's pipeline modules"):
         packed(source(tmp_path / "source")).save_pretrained(tmp_path / "out")
 
 

@@ -49,15 +49,15 @@ PRE_TOKENIZERS = {
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 
 
-def fields(companions: Mapping[str, Path], config: Mapping[str, Any]) -> dict[str, Value]:
+def fields(extra_files: Mapping[str, Path], config: Mapping[str, Any]) -> dict[str, Value]:
     """Raises `Unsupported` unless llama.cpp is known to have the same tokenizer."""
     try:
-        tokenizer, settings = sources.read(companions, config)
-        path = companions.get("generation_config.json")
+        tokenizer, settings = sources.read(extra_files, config)
+        path = extra_files.get("generation_config.json")
         generation, ids = jsonfile.read_object(path) if path else {}, sources.token_ids(tokenizer)
         roles = _tokens_by_role(ids, settings, [config, generation])
         found = _vocabulary(tokenizer, ids, config["vocab_size"]) | _special_tokens(tokenizer, ids, settings, roles)
-        found = {PREFIX + key: value for key, value in found.items()} | _templates(companions, settings)
+        found = {PREFIX + key: value for key, value in found.items()} | _templates(extra_files, settings)
     except CheckpointError:
         raise
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:  # JSON may hold anything
@@ -206,12 +206,12 @@ def _surrounding(processor: Any) -> tuple[list[int], list[int]] | None:
     raise Unsupported(f"tokenizer.json has the post-processor {processor['type']}, which llama.cpp lacks")
 
 
-def _templates(companions: Mapping[str, Path], settings: Mapping[str, Any]) -> dict[str, Value]:
+def _templates(extra_files: Mapping[str, Path], settings: Mapping[str, Any]) -> dict[str, Value]:
     """As in transformers, files of their own win over the tokenizer's config."""
     listed = settings.get("chat_template") or []
     templates = {
         "default" if name == "chat_template.jinja" else Path(name).stem: path.read_text("utf-8-sig")
-        for name, path in companions.items()
+        for name, path in extra_files.items()
         if name == "chat_template.jinja" or name.startswith("additional_chat_templates/")
     } or ({"default": listed} if isinstance(listed, str) else {each["name"]: each["template"] for each in listed})
     return {

@@ -28,29 +28,29 @@ class TokenType(IntEnum):
     NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 
 
-def read(companions: Mapping[str, Path], config: Mapping[str, Any]) -> tuple[Document, Document]:
+def read(extra_files: Mapping[str, Path], config: Mapping[str, Any]) -> tuple[Document, Document]:
     """Returns the tokenizer.json, with the added tokens of all the files, and the tokenizer_config.json."""
-    settings, declared = _read_settings(companions)
-    if "tokenizer.json" in companions:
-        tokenizer = jsonfile.read_object(companions["tokenizer.json"])
+    settings, declared = _read_settings(extra_files)
+    if "tokenizer.json" in extra_files:
+        tokenizer = jsonfile.read_object(extra_files["tokenizer.json"])
         if (kind := tokenizer["model"].get("type", "BPE")) != "BPE":
             raise Unsupported(f"tokenizer.json has a {kind} model, not BPE")
         _add_tokens(tokenizer, settings, declared, config["vocab_size"])
         return tokenizer, settings
 
-    has_merges = "vocab.json" in companions and "merges.txt" in companions
-    if not (has_merges or "tokenizer.model" in companions):
+    has_merges = "vocab.json" in extra_files and "merges.txt" in extra_files
+    if not (has_merges or "tokenizer.model" in extra_files):
         raise Unsupported("the model has no tokenizer.json, no tokenizer.model, and no vocab.json with merges.txt")
     if settings.get("auto_map"):
         raise Unsupported("its tokenizer is the model's own code, and has no tokenizer.json")
     name = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or GENERIC_CLASS).removesuffix("Fast")
     is_generic = name in ("PreTrainedTokenizer", "TokenizersBackend")
     if has_merges and name == "GPT2Tokenizer":
-        tokenizer = _from_merges(companions, settings)
-    elif "tokenizer.model" in companions and (is_generic or name == "LlamaTokenizer"):
+        tokenizer = _from_merges(extra_files, settings)
+    elif "tokenizer.model" in extra_files and (is_generic or name == "LlamaTokenizer"):
         # For a Mistral, AutoTokenizer disregards the class that the folder names.
         is_generic = is_generic or config.get("model_type") == "mistral"
-        tokenizer = _from_sentencepiece(companions["tokenizer.model"], settings, is_generic)
+        tokenizer = _from_sentencepiece(extra_files["tokenizer.model"], settings, is_generic)
     elif is_generic:
         raise Unsupported(
             "vocab.json and merges.txt do not say how text is split (if that is as in GPT-2, put "
@@ -136,10 +136,10 @@ def _text(token: str | Mapping[str, Any]) -> str:
     return token if isinstance(token, str) else str(token["content"])
 
 
-def _read_settings(companions: Mapping[str, Path]) -> tuple[Document, dict[int, Document]]:
+def _read_settings(extra_files: Mapping[str, Path]) -> tuple[Document, dict[int, Document]]:
     """Returns tokenizer_config.json, completed from the older files, and the added tokens that they give an id."""
     settings, special, added = (
-        jsonfile.read_object(companions[name]) if name in companions else {}
+        jsonfile.read_object(extra_files[name]) if name in extra_files else {}
         for name in ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
     )
     if isinstance(settings.get("extra_special_tokens"), dict):  # these have roles of their own, such as image_token
@@ -191,13 +191,13 @@ def _add_tokens(tokenizer: Document, settings: Document, declared: Mapping[int, 
         settings["additional_special_tokens"] = [_text(token) for token in extra]
 
 
-def _from_merges(companions: Mapping[str, Path], settings: Document) -> Document:
+def _from_merges(extra_files: Mapping[str, Path], settings: Document) -> Document:
     for role in ("bos_token", "eos_token", "unk_token"):
         settings.setdefault(role, "<|endoftext|>")
-    lines = companions["merges.txt"].read_text("utf-8-sig").split("\n")
+    lines = extra_files["merges.txt"].read_text("utf-8-sig").split("\n")
     merges = [line for line in lines if line and not line.startswith("#version")]
     pre_tokenizer = byte_level(add_prefix_space=bool(settings.get("add_prefix_space")))
-    return byte_level_tokenizer(jsonfile.read_object(companions["vocab.json"]), merges, pre_tokenizer)
+    return byte_level_tokenizer(jsonfile.read_object(extra_files["vocab.json"]), merges, pre_tokenizer)
 
 
 def _from_sentencepiece(path: Path, settings: Document, is_generic: bool) -> Document:

@@ -134,11 +134,11 @@ class Encoder(encoder.Encoder):
         return dict.fromkeys(self.kept_specs(layer), values)
 
     def has_tokenizer(self) -> bool:
-        return bool(self._source_tokenizer()) or any(map(filenames.is_vocabulary, self.companions))
+        return bool(self._source_tokenizer()) or any(map(filenames.is_vocabulary, self.extra_files))
 
     def tokenizer_fields(self) -> dict[str, Value]:
-        """The tokenizer of the source, if that is a GGUF file with one; or else that of its companions."""
-        return self._source_tokenizer() or tokenizer.fields(self.companions, self.config)
+        """The tokenizer of the source, if that is a GGUF file with one; or else that of its extra files."""
+        return self._source_tokenizer() or tokenizer.fields(self.extra_files, self.config)
 
     def _source_tokenizer(self) -> dict[str, Value]:
         is_gguf = self.source_file and containers.identify(self.source_file) == "gguf"

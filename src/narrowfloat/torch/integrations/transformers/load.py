@@ -9,7 +9,7 @@ import torch
 
 from narrowfloat.backends.devices import check_device
 from narrowfloat.checkpoints.loading import Checkpoint, foreign_layout, load
-from narrowfloat.checkpoints.pipeline import planning
+from narrowfloat.checkpoints.pipeline import preparation
 from narrowfloat.checkpoints.sources import manifest
 from narrowfloat.checkpoints.sources.opening import QUANTIZED_KEYS
 from narrowfloat.checkpoints.storage import jsonfile
@@ -21,8 +21,8 @@ from narrowfloat.recipes import Recipe
 from narrowfloat.torch import transformers_internals
 from narrowfloat.torch.integrations.transformers import apply_plan
 from narrowfloat.torch.integrations.transformers.load_plan import make_load_plan
-from narrowfloat.torch.integrations.transformers.origin import Origin, tokenizer_files
-from narrowfloat.torch.integrations.transformers.save import adopt
+from narrowfloat.torch.integrations.transformers.origin import ModelOrigin, tokenizer_files
+from narrowfloat.torch.integrations.transformers.save import patch_model
 from narrowfloat.torch.nn.modules import check_activations
 
 _DTYPES = ("bfloat16", "float16", "float32")
@@ -87,9 +87,9 @@ def from_pretrained(
             f"from_pretrained: {source} is already quantized ({checkpoint.dialect})",
             "drop scheme=, or change its scheme with `narrowfloat convert`",
         )
-    planning.check_no_scale_is_ignored("from_pretrained", checkpoint)
+    preparation.check_no_scale_is_ignored("from_pretrained", checkpoint)
     name = (
-        planning.model_dtype(checkpoint) if dtype in (None, "auto") else parse_dtype("from_pretrained", dtype)[0]
+        preparation.model_dtype(checkpoint) if dtype in (None, "auto") else parse_dtype("from_pretrained", dtype)[0]
     ).name
     dtype = getattr(torch, check_choice("from_pretrained", "dtype", name, _DTYPES))
     options = {key: settings.pop(key) for key in _IMPLEMENTATIONS if key in settings}
@@ -101,7 +101,7 @@ def from_pretrained(
     model = _load_model(model_class, config, options, checkpoint, recipe, device, dtype, activations)
     model.name_or_path = model.config.name_or_path = os.fspath(source)
     if not hasattr(model, "_narrowfloat_origin"):  # for a later quantize_model and save_pretrained
-        model._narrowfloat_origin = Origin.of(checkpoint, ())
+        model._narrowfloat_origin = ModelOrigin.of(checkpoint, ())
     return model
 
 
@@ -143,7 +143,7 @@ def _load_model(
     apply_plan.apply_load_plan(model, plan, checkpoint, device, dtype, activations)
     model.all_tied_weights_keys |= ties
     if plan.packed:
-        adopt(model, Origin.of(checkpoint, plan.calibration))
+        patch_model(model, ModelOrigin.of(checkpoint, plan.calibration))
     else:
         model.hf_quantizer.remove_quantization_config(model)
     return model.to(device)
@@ -153,7 +153,7 @@ def _config(checkpoint: Checkpoint, given: Any, model_class: Any, settings: Mapp
     from transformers import CONFIG_MAPPING, PreTrainedConfig
 
     if given is None:
-        values = transformers_internals.decode_special_floats(planning.plain_config(checkpoint))
+        values = transformers_internals.decode_special_floats(preparation.plain_config(checkpoint))
         if not values:
             raise CheckpointError(f"from_pretrained: {checkpoint.path} has no config.json", "pass config=")
         name = values.get("model_type")

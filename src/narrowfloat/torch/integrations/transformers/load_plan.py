@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from narrowfloat.checkpoints.loading import Checkpoint
-from narrowfloat.checkpoints.pipeline import planning
+from narrowfloat.checkpoints.pipeline import preparation
 from narrowfloat.errors import CheckpointError
 from narrowfloat.formats.dtypes import DTYPES
 from narrowfloat.recipes import LayerPlan, Recipe
@@ -122,7 +122,7 @@ def _match_names(
         place = find_destination(key.removesuffix(".weight") if is_stack else key, conversions, prefix, state)
         if place.parameter not in state:
             place = find_destination(key, conversions, prefix, state)
-        if place.parameter not in state and planning.is_calibration(checkpoint, name):
+        if place.parameter not in state and preparation.is_calibration(checkpoint, name):
             calibration.append(name)
         else:
             parts.setdefault(place.parameter, {})[name] = place

@@ -14,41 +14,43 @@ from narrowfloat.checkpoints.containers import mapping
 from narrowfloat.checkpoints.global_scales import GlobalScale
 from narrowfloat.checkpoints.loading import Checkpoint
 from narrowfloat.checkpoints.pipeline import extras
-from narrowfloat.checkpoints.pipeline.steps import factor_of
+from narrowfloat.checkpoints.pipeline.steps import static_scale_of
 from narrowfloat.checkpoints.sources import filenames, hub, manifest, replacing
-from narrowfloat.checkpoints.sources.leftovers import ADAPTER_CONFIG
+from narrowfloat.checkpoints.sources.left_out_files import ADAPTER_CONFIG
 from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.errors import CheckpointError
 from narrowfloat.formats.schemes import Scheme
+from narrowfloat.torch import transformers_internals
 
-_PIPELINE = "modules.json"  # sentence-transformers' list of the stages that follow the model
+_PIPELINE = "modules.json"  # sentence-transformers' list of the modules that follow the model
 _READ_BY_LOADERS = (".json", ".py", ".safetensors", *filenames.PICKLES)
 
 
 @dataclass(frozen=True)
-class Origin:
-    """What a model's checkpoint had that the model has no use for. It holds no file open.
+class ModelOrigin:
+    """The parts of a model's checkpoint that the model does not hold but that saving needs. It keeps no file open.
 
     Attributes:
-        dialect: None if the checkpoint was not quantized.
-        activations, factors: by the weight's name in the checkpoint. A factor is its tensor scale, as it was stored.
-        scales: those of activations and caches, each with its stored dtype.
+        dialect: the checkpoint's dialect, or None if the checkpoint was not quantized.
+        activations: the activation scheme of each weight, by the weight's name in the checkpoint.
+        global_scales: the tensor scale of each weight, by the same names, in the convention that was stored.
+        scales: the activation and KV cache scales, each with its stored dtype.
         tokenizer: the contents of its tokenizer's files, since the folder may be gone or hold another model later.
         repository: the hub's name and commit for a model whose other files have not been downloaded.
-        companions: its other files, as they were.
-        weights: the files of weights that the model was loaded from or saved to, as they were.
-        ties: for each packed weight that transformers would tie to another, that other.
+        extra_files: the path and stamp of each of its other files, to detect later changes.
+        weights: the paths and stamps of the weight files that the model was loaded from or saved to.
+        ties: maps each packed weight that transformers would tie to the weight that it would be tied to.
         loaded_ns: when the model was loaded or quantized, on the clock of files' modification times.
     """
 
     dialect: str | None = None
     kv_cache: Scheme | None = None
     activations: Mapping[str, Scheme] = field(default_factory=dict)
-    factors: Mapping[str, GlobalScale] = field(default_factory=dict)
+    global_scales: Mapping[str, GlobalScale] = field(default_factory=dict)
     scales: Mapping[str, tuple[GlobalScale, str]] = field(default_factory=dict)
     tokenizer: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     repository: tuple[str, str] | None = None
-    companions: Mapping[str, mapping.Origin] = field(default_factory=dict)
+    extra_files: Mapping[str, mapping.Origin] = field(default_factory=dict)
     left_out: Mapping[str, str] = field(default_factory=dict)
     weights: frozenset[mapping.Origin] = frozenset()
     ties: Mapping[str, str] = field(default_factory=dict)
@@ -56,8 +58,8 @@ class Origin:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, scales: Iterable[str]) -> Self:
-        def copied(factor: GlobalScale) -> GlobalScale:
-            return replace(factor, values=np.array(factor.values))
+        def copied(global_scale: GlobalScale) -> GlobalScale:
+            return replace(global_scale, values=np.array(global_scale.values))
 
         entries, source, tokenizer = checkpoint.entries, checkpoint.source, tokenizer_files(checkpoint)
         return cls(
@@ -65,40 +67,40 @@ class Origin:
             checkpoint.kv_cache,
             {name: entry.activations for name, entry in entries.items() if entry.activations},
             {name: copied(entry.factor()) for name, entry in entries.items() if entry.scheme and entry.factor},
-            {name: (copied(factor_of(entries[name])), entries[name].dtype) for name in scales},
+            {name: (copied(static_scale_of(entries[name])), entries[name].dtype) for name in scales},
             {name: content for name, content in tokenizer.items() if name != manifest.GENERATION_CONFIG},
             None,
-            {name: mapping.Origin.of(path) for name, path in source.companions.items() if name not in tokenizer},
+            {name: mapping.Origin.of(path) for name, path in source.extra_files.items() if name not in tokenizer},
             source.left_out,
             frozenset(mapping.Origin.of(path.parent.resolve() / path.name) for path in source.files),
         )
 
     @classmethod
     def of_stock_model(cls, model: Any) -> Self:
-        """For a model that transformers loaded, which remembers the folder or the repository that it came from."""
+        """Returns the origin of a model that transformers loaded, from its `name_or_path`."""
         name = model.name_or_path
         if not (name and (folder := Path(name)).is_dir()):
-            commit = name and (getattr(model.config, "_commit_hash", None) or hub.cached_commit(name))
+            commit = name and (transformers_internals.commit_hash(model.config) or hub.cached_commit(name))
             return cls(repository=(name, commit) if commit else None)
         if not _is_config_of(folder / manifest.CONFIG, model):  # it came from a subfolder, or has been overwritten
             return cls()
         carried, left_out = manifest.other_files(manifest.list_files(folder), folder.joinpath)
-        return cls(weights=stamps_of_weights(folder)).with_files({each: folder / each for each in carried}, left_out)
+        return cls(weights=weight_file_stamps(folder)).with_files({each: folder / each for each in carried}, left_out)
 
-    def with_files(self, companions: Mapping[str, Path], left_out: Mapping[str, str]) -> Self:
+    def with_files(self, extra_files: Mapping[str, Path], left_out: Mapping[str, str]) -> Self:
         files = {
-            name: path for name, path in companions.items() if name != manifest.GENERATION_CONFIG and path.is_file()
+            name: path for name, path in extra_files.items() if name != manifest.GENERATION_CONFIG and path.is_file()
         }
         tokenizer = {name: path.read_bytes() for name, path in files.items() if filenames.is_tokenizer_file(name)}
         others = {name: mapping.Origin.of(path) for name, path in files.items() if name not in tokenizer}
-        return replace(self, tokenizer=tokenizer, companions=others, left_out=left_out, repository=None)
+        return replace(self, tokenizer=tokenizer, extra_files=others, left_out=left_out, repository=None)
 
     def downloaded(self) -> Self:
-        return self.with_files(*hub.fetch_companions(*self.repository)) if self.repository else self
+        return self.with_files(*hub.fetch_extra_files(*self.repository)) if self.repository else self
 
 
 def _is_config_of(path: Path, model: Any) -> bool:
-    """Whether a config.json has the model's type, at the top or in one of its parts, and the model's width."""
+    """Whether a config.json, or a config nested in it, has the model's type and hidden size."""
     config = jsonfile.read_object(path) if path.is_file() else {}
     parts = [config, *(part for part in config.values() if isinstance(part, dict))]
     width = getattr(model.config, "hidden_size", None)
@@ -108,73 +110,79 @@ def _is_config_of(path: Path, model: Any) -> bool:
 
 
 def tokenizer_files(checkpoint: Checkpoint) -> dict[str, bytes]:
-    """The contents of a checkpoint's tokenizer files and generation config, from its folder or else its header."""
-    companions = checkpoint.source.companions
-    found = {name: companions[name].read_bytes() for name in manifest.companions(companions)}
+    """Returns the contents of a checkpoint's tokenizer files and generation config, from its folder or its header."""
+    extra_files = checkpoint.source.extra_files
+    found = {name: extra_files[name].read_bytes() for name in manifest.tokenizer_and_generation_files(extra_files)}
     with suppress(CheckpointError):  # a model runs on token ids without a tokenizer, and a save says that it has none
         found |= extras.embedded_files(checkpoint)
     return found
 
 
-def stamps_of_weights(folder: Path) -> frozenset[mapping.Origin]:
+def weight_file_stamps(folder: Path) -> frozenset[mapping.Origin]:
     return frozenset(mapping.Origin.of(folder.resolve() / name) for name in manifest.model_files(folder))
 
 
-def companions_for(
-    folder: Path, origin: Origin, scratch: Path, is_gguf: bool, carries_folder: bool
+def extra_files_for(
+    folder: Path, origin: ModelOrigin, scratch: Path, is_gguf: bool, copies_all_files: bool
 ) -> tuple[dict[str, Path], list[str]]:
-    """The files to write to `folder` beside the model's weights and configs, by their names there; and notes on them.
+    """Returns the files to write to `folder` beside the weights and configs, by name, and notes for the report.
 
     Args:
-        carries_folder: whether to write all of the source's other files, and not only its tokenizer.
+        copies_all_files: whether to write all of the source's other files, and not only its tokenizer.
 
     Raises:
         CheckpointError: if what is in `folder` would change the model, or would be left without its own files.
     """
     names, replaced = manifest.list_files(folder), replacing.replaced_files(folder, is_gguf)
-    holds_other = bool(replaced) and origin.weights.isdisjoint(stamps_of_weights(folder))
+    has_other_model = bool(replaced) and origin.weights.isdisjoint(weight_file_stamps(folder))
     _check_folder(folder, names, replaced, is_gguf)
     own, notes = _own_tokenizer(origin, scratch), list[str]()
     found = {name: folder / name for name in names if filenames.is_tokenizer_file(name)}
     vocabularies = [path for name, path in found.items() if filenames.is_vocabulary(name)]
     # The user has saved a tokenizer for this model if it is newer than the model, and the weights beside it are older.
     newest = max((path.stat().st_mtime_ns for path in vocabularies), default=0)
-    is_users = newest >= origin.loaded_ns > max((each.stamp[1] for each in stamps_of_weights(folder)), default=0)
-    if holds_other and not is_users:
+    is_saved_by_user = (
+        newest >= origin.loaded_ns > max((each.stamp[1] for each in weight_file_stamps(folder)), default=0)
+    )
+    if has_other_model and not is_saved_by_user:
         found = {}
     elif vocabularies:
-        if not (replaced or is_users):
+        if not (replaced or is_saved_by_user):
             _check_tokenizer(folder, own, found, has_owner=any(map(_is_model, names)))
         own = {name: path for name, path in own.items() if "processor" in name}
-    companions = own | found
-    if not carries_folder:
-        return companions, notes
-    if holds_other and _PIPELINE in names and _PIPELINE not in origin.companions:
+    extra_files = own | found
+    if not copies_all_files:
+        return extra_files, notes
+    if has_other_model and _PIPELINE in names and _PIPELINE not in origin.extra_files:
         raise CheckpointError(
             f"save_pretrained: {folder / _PIPELINE} belongs to the model that is there, and would add that model's "
-            "stages to this one",
+            "pipeline modules to this one",
             "remove it, or choose another folder",
         )
 
-    for name, file in origin.companions.items():
+    for name, file in origin.extra_files.items():
         is_intact = file.path.exists() and mapping.Origin.of(file.path).stamp == file.stamp
         if name not in names and is_intact:
-            companions[name] = file.path
+            extra_files[name] = file.path
         elif name not in names:
             notes.append(f"Left out (changed or removed since the model was loaded): {name}.")
-        elif holds_other and name.endswith(_READ_BY_LOADERS) and not (is_intact and _is_same(file.path, folder / name)):
+        elif (
+            has_other_model
+            and name.endswith(_READ_BY_LOADERS)
+            and not (is_intact and _is_same(file.path, folder / name))
+        ):
             raise CheckpointError(
                 f"save_pretrained: {folder / name} belongs to the model that is there, and this model has another file "
                 "of that name",
                 "remove it, or choose another folder",
             )
-    if not any(map(filenames.is_vocabulary, companions)):
+    if not any(map(filenames.is_vocabulary, extra_files)):
         notes.append("No tokenizer was saved, since none is known for this model.")
-    return companions, notes
+    return extra_files, notes
 
 
 def _check_tokenizer(folder: Path, own: Mapping[str, Path], found: Mapping[str, Path], has_owner: bool) -> None:
-    """Refuses a tokenizer that is not ours to delete, if it has another vocabulary or other weights use it."""
+    """Refuses a folder whose tokenizer we may not delete, if its vocabulary differs or another model there uses it."""
     common = list(filter(filenames.is_vocabulary, own.keys() & found.keys()))
     if any(_is_same(own[name], found[name]) for name in common):
         return
@@ -209,7 +217,7 @@ def _check_folder(folder: Path, names: list[str], replaced: list[str], is_gguf: 
         )
     if manifest.CONFIG in names and not is_gguf and "model_type" not in jsonfile.read_object(folder / manifest.CONFIG):
         raise CheckpointError(
-            f"save_pretrained: {folder / manifest.CONFIG} is no model's config, and would be overwritten",
+            f"save_pretrained: {folder / manifest.CONFIG} is not a model's config, and would be overwritten",
             "move it, or choose another folder",
         )
     if stale := [name for name in manifest.DOCUMENTS[1:] if name in names]:
@@ -225,7 +233,7 @@ def _is_model(name: str) -> bool:
 
 
 def _is_read_with_config(name: str) -> bool:
-    """Whether these weights are whole, or an index of shards, so that a loader could open them."""
+    """Whether a loader could open this file: it is an unsharded weight file or a shard index."""
     file = filenames.weight_file(name)
     return bool(file and not file.is_one_of_several)
 
@@ -234,7 +242,7 @@ def _is_same(one: Path, other: Path) -> bool:
     return filecmp.cmp(one, other, shallow=False)
 
 
-def _own_tokenizer(origin: Origin, scratch: Path) -> dict[str, Path]:
+def _own_tokenizer(origin: ModelOrigin, scratch: Path) -> dict[str, Path]:
     for name, content in origin.tokenizer.items():
         (scratch / name).parent.mkdir(exist_ok=True)
         (scratch / name).write_bytes(content)

@@ -21,14 +21,22 @@ from narrowfloat.checkpoints.global_scales import GlobalScale
 from narrowfloat.checkpoints.loaders import LOADERS, OURS, LoaderError, parse_loaders
 from narrowfloat.checkpoints.loading import Checkpoint
 from narrowfloat.checkpoints.pipeline.convert import write_checkpoint
-from narrowfloat.checkpoints.pipeline.jobs import SHARD_BYTES
 from narrowfloat.checkpoints.pipeline.report import Conversion
+from narrowfloat.checkpoints.pipeline.writing import SHARD_BYTES
 from narrowfloat.checkpoints.sources import manifest, replacing
 from narrowfloat.checkpoints.sources.opening import Source
 from narrowfloat.checkpoints.storage import jsonfile
-from narrowfloat.errors import CheckpointError, InvalidIndexError, InvalidTypeError, InvalidValueError, check_choice
+from narrowfloat.errors import (
+    CheckpointError,
+    InvalidIndexError,
+    InvalidTypeError,
+    InvalidValueError,
+    check_choice,
+    option,
+)
 from narrowfloat.formats.schemes import Scheme
-from narrowfloat.torch.integrations.transformers.origin import Origin, companions_for, stamps_of_weights
+from narrowfloat.torch import transformers_internals
+from narrowfloat.torch.integrations.transformers.origin import ModelOrigin, extra_files_for, weight_file_stamps
 from narrowfloat.torch.nn import foreign_saves
 from narrowfloat.torch.nn.experts import Experts
 from narrowfloat.torch.nn.packed_weight import PackedWeight
@@ -36,29 +44,30 @@ from narrowfloat.torch.nn.packed_weight import PackedWeight
 if TYPE_CHECKING:
     from narrowfloat.torch.integrations.transformers.names import CheckpointNames
 
-_STOCK = "compressed-tensors"  # the dialect that stock transformers loads in the most schemes
+_DEFAULT_DIALECT = "compressed-tensors"  # the dialect that stock transformers loads in the most schemes
 
 
-def adopt(model: nn.Module, origin: Origin | None = None) -> None:
-    """Makes `save_pretrained` and `tie_weights` fit the packed weights, in `model` or the transformers models in it."""
-    if not hasattr(model, "all_tied_weights_keys"):
+def patch_model(model: nn.Module, origin: ModelOrigin | None = None) -> None:
+    """Makes `save_pretrained` and `tie_weights` handle packed weights, on `model` or the transformers models in it."""
+    if not transformers_internals.is_model(model):
         for child in model.children():
             if any(isinstance(each, PackedWeight) for each in child.modules()):
-                adopt(child)
+                patch_model(child)
         return
-    origin, ties = origin or _origin(model), dict(model.all_tied_weights_keys)
+    origin, ties = origin or _origin(model), transformers_internals.tied_weights(model)
     for part in model.modules():
-        tied = getattr(part, "all_tied_weights_keys", {})
+        tied = transformers_internals.tied_weights(part)
         packed = {name for name, each in part.named_modules(remove_duplicate=False) if isinstance(each, PackedWeight)}
         if (kept := {key: tie for key, tie in tied.items() if packed.isdisjoint((key, tie))}) != tied:
-            part.all_tied_weights_keys, part._tied_weights_keys = kept, dict(kept)
-    lost = {key: tie for key, tie in ties.items() if key not in model.all_tied_weights_keys}
+            transformers_internals.set_tied_weights(part, kept)
+    remaining = transformers_internals.tied_weights(model)
+    lost = {key: tie for key, tie in ties.items() if key not in remaining}
     model._narrowfloat_origin = replace(origin, ties={**origin.ties, **lost})
     model.save_pretrained = partial(_as_method, model)
 
 
-def _origin(model: Any) -> Origin:
-    return getattr(model, "_narrowfloat_origin", None) or Origin.of_stock_model(model)
+def _origin(model: Any) -> ModelOrigin:
+    return getattr(model, "_narrowfloat_origin", None) or ModelOrigin.of_stock_model(model)
 
 
 def _as_method(
@@ -71,10 +80,10 @@ def _as_method(
     max_shard_size: int | str = SHARD_BYTES,
     **others: Any,
 ) -> Any:
-    """`save_pretrained` under transformers' signature."""
+    """Calls our `save_pretrained`, with the signature of transformers' method."""
     from transformers.utils.hub import convert_file_size_to_int
 
-    if getattr(model, "_hf_peft_config_loaded", False):  # then transformers saves only the adapter
+    if transformers_internals.has_peft_adapter(model):  # then transformers saves only the adapter
         return type(model).save_pretrained(model, save_directory, is_main_process, **others)
     if unknown := [key for key, value in others.items() if value and key not in ("safe_serialization", "token")]:
         raise InvalidTypeError(f"save_pretrained: {unknown[0]} is not supported for packed weights", "drop it")
@@ -99,7 +108,7 @@ def save_pretrained(
 ) -> Conversion:
     """Writes a transformers model that has packed weights. Nothing is requantized.
 
-    A model in `folder` is replaced once the new one is whole, even if it is this one's source. Other files stay.
+    A model in `folder` is replaced once the new one is complete, even if it is this one's source. Other files stay.
 
     Args:
         dialect: by default the first that holds the weights and suits its loaders, out of the one that the model came
@@ -112,8 +121,8 @@ def save_pretrained(
     """
     dialect = dialect and check_choice("save_pretrained", "dialect", dialect, DIALECTS)
     named = parse_loaders("save_pretrained", loaders)
-    is_stage = foreign_saves.is_called_by_sentence_transformers()
-    named = named or ("transformers",) * is_stage
+    is_component = foreign_saves.is_called_by_sentence_transformers()
+    named = named or ("transformers",) * is_component
     _check_model(model)
     folder, origin = Path(folder).expanduser(), _origin(model).downloaded()
     if folder.exists() and not folder.is_dir():
@@ -124,7 +133,7 @@ def save_pretrained(
     with replacing.replacing_model(folder) as scratch:
         failures = []
         for to in candidates:
-            source, notes = _source(model, origin, folder, scratch / f"source-{to}", to == "gguf", not is_stage)
+            source, notes = _source(model, origin, folder, scratch / f"source-{to}", to == "gguf", not is_component)
             checkpoint = Checkpoint(source, origin.dialect or OURS, entries, source.config, origin.kv_cache)
             try:
                 report = write_checkpoint(checkpoint, to, named, scratch / replacing.NEW, max_shard_bytes)
@@ -135,7 +144,7 @@ def save_pretrained(
                 failures.append(error)
         else:
             raise _refusal(failures[0], candidates[0], named) from None
-    model._narrowfloat_origin = replace(origin, weights=origin.weights | stamps_of_weights(folder))
+    model._narrowfloat_origin = replace(origin, weights=origin.weights | weight_file_stamps(folder))
     if failures:
         notes.append(f"The dialect is {to} and not {candidates[0]}, since {_reason(failures[0])}.")
         if origin.dialect:
@@ -143,14 +152,14 @@ def save_pretrained(
     return replace(report, output=folder, notes=(*report.notes, *notes))
 
 
-def _default_dialects(origin: Origin, named: tuple[str, ...]) -> list[str]:
-    """Those to try, in order."""
+def _default_dialects(origin: ModelOrigin, named: tuple[str, ...]) -> list[str]:
+    """Returns the dialects to try, in order."""
     came_from = [origin.dialect] if origin.dialect else []
     if set(named) - {OURS}:
         others = [name for name in DIALECTS if all(name in LOADERS[each].DIALECTS for each in set(named) - {OURS})]
-        preferred = [name for name in (*came_from, _STOCK) if name in others]
-        return list(dict.fromkeys([*preferred, *others])) or [_STOCK]
-    return list(dict.fromkeys([*came_from, *[_STOCK] * (not named), OURS]))
+        preferred = [name for name in (*came_from, _DEFAULT_DIALECT) if name in others]
+        return list(dict.fromkeys([*preferred, *others])) or [_DEFAULT_DIALECT]
+    return list(dict.fromkeys([*came_from, *[_DEFAULT_DIALECT] * (not named), OURS]))
 
 
 def _reason(error: CheckpointError) -> str:
@@ -159,13 +168,13 @@ def _reason(error: CheckpointError) -> str:
 
 def _refusal(error: CheckpointError, dialect: str, named: tuple[str, ...]) -> CheckpointError:
     others = error.other_loaders if isinstance(error, LoaderError) else ()
-    options = [f"dialect={dialect!r} with loaders=[{name!r}]" for name in others]
-    options.append(f"dialect={OURS!r}" + " without loaders" * bool(named))
+    options = [f"{option('dialect', dialect)} with {option('loaders', [name])}" for name in others]
+    options.append(option("dialect", OURS) + " without loaders" * bool(named))
     return CheckpointError(f"save_pretrained: {_reason(error)}", f"pass {', or '.join(options)}")
 
 
 def _check_model(model: Any) -> None:
-    if not (isinstance(model, nn.Module) and hasattr(model, "all_tied_weights_keys")):
+    if not (isinstance(model, nn.Module) and transformers_internals.is_model(model)):
         raise InvalidTypeError(
             f"save_pretrained: the model is a {type(model).__name__}",
             "pass a transformers model, or save its state_dict",
@@ -180,22 +189,22 @@ def _check_model(model: Any) -> None:
 
 
 def _source(
-    model: Any, origin: Origin, folder: Path, scratch: Path, is_gguf: bool, carries_folder: bool
+    model: Any, origin: ModelOrigin, folder: Path, scratch: Path, is_gguf: bool, copies_all_files: bool
 ) -> tuple[Source, list[str]]:
-    """The model's configs as they are now, with the other files for `folder`; and notes on those."""
+    """Returns a source with the model's current configs and the extra files for `folder`, and notes on those files."""
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     config.dtype = next(each.dtype for each in model.modules() if isinstance(each, PackedWeight))
     config.save_pretrained(scratch)
-    companions, notes = companions_for(folder, origin, scratch, is_gguf, carries_folder)
+    extra_files, notes = extra_files_for(folder, origin, scratch, is_gguf, copies_all_files)
     if model.can_generate():
         model.generation_config.to_json_file(path := scratch / manifest.GENERATION_CONFIG)
-        companions[path.name] = path
+        extra_files[path.name] = path
     documents = {manifest.CONFIG: jsonfile.read_object(scratch / manifest.CONFIG)}
-    return Source(scratch, {}, {}, documents, companions, dict(origin.left_out)), notes
+    return Source(scratch, {}, {}, documents, extra_files, dict(origin.left_out)), notes
 
 
-def _entries(model: Any, origin: Origin) -> dict[str, Entry]:
+def _entries(model: Any, origin: ModelOrigin) -> dict[str, Entry]:
     from narrowfloat.torch.integrations.transformers.names import CheckpointNames
 
     names, (plain, packed) = CheckpointNames(model), _state(model, origin)
@@ -204,35 +213,35 @@ def _entries(model: Any, origin: Origin) -> dict[str, Entry]:
     modules = {name.rsplit(".", depth)[0] for name in (*entries, *weights) for depth in (1, 2)}
 
     def renamed(records: Mapping[str, Any]) -> dict[str, Any]:
-        """The loader may have added or removed the base model's prefix, and ignored whole modules."""
+        """Renames the keys as loading did: it may add or remove the base model's prefix, and drop modules."""
         prefix = f"{model.base_model_prefix}."
         choices = ((name, (name.removeprefix(prefix), prefix + name, name)) for name in records)
         return {new: records[old] for old, news in choices for new in news if new.rpartition(".")[0] in modules}
 
-    activations, factors = renamed(origin.activations), renamed(origin.factors)
+    activations, global_scales = renamed(origin.activations), renamed(origin.global_scales)
     for name, value in weights.items():
-        entries[name] = _packed_entry(value, activations.get(name), factors.get(name))
-    for name, (factor, dtype) in renamed(origin.scales).items():
-        values = factor.to("multiplier")
-        read, stored = partial(np.asarray, values), partial(replace, factor)
-        entries[name] = Entry(dtype, values.shape, (), values.nbytes, read, factor=stored, form=factor.convention)
+        entries[name] = _packed_entry(value, activations.get(name), global_scales.get(name))
+    for name, (global_scale, dtype) in renamed(origin.scales).items():
+        values = global_scale.to("multiplier")
+        read, stored = partial(np.asarray, values), partial(replace, global_scale)
+        entries[name] = Entry(dtype, values.shape, (), values.nbytes, read, factor=stored, form=global_scale.convention)
     return {name: entries[name] for name in sorted(entries, key=natural_order)}
 
 
-def _state(model: Any, origin: Origin) -> tuple[dict[str, Tensor], dict[str, list[Quantized]]]:
-    """The ordinary tensors and the packed weights, under their names in a stock model. Tied ones come once.
+def _state(model: Any, origin: ModelOrigin) -> tuple[dict[str, Tensor], dict[str, list[Quantized]]]:
+    """Returns the ordinary tensors and the packed weights, by their names in a stock model. Tied ones appear once.
 
-    A stack of experts is two values if its gate and up projections are apart.
+    A stack of experts has two values if its gate and up projections are stored separately.
     """
     state, modules = model.state_dict(keep_vars=True), dict(model.named_modules(remove_duplicate=False))
     held = state | {name: each for name, each in modules.items() if isinstance(each, PackedWeight)}
-    ties = {**origin.ties, **model.all_tied_weights_keys}
+    ties = {**origin.ties, **transformers_internals.tied_weights(model)}
     dropped = {key for key, source in ties.items() if held.get(key) is held.get(source)}
     plain: dict[str, Tensor] = {}
     packed: dict[str, list[Quantized]] = {}
     for name, value in held.items():
         owner, _, attribute = name.rpartition(".")
-        if name in dropped or name in (model._keys_to_ignore_on_save or ()):
+        if name in dropped or transformers_internals.is_ignored_on_save(model, name):
             continue
         if isinstance(modules.get(owner), PackedWeight):
             continue
@@ -249,7 +258,7 @@ def _state(model: Any, origin: Origin) -> tuple[dict[str, Tensor], dict[str, lis
 
 
 def _stored(names: "CheckpointNames", name: str, values: list[Quantized]) -> Iterator[tuple[str, Quantized]]:
-    """A packed weight as the checkpoint has it: under another name, or expert by expert."""
+    """Yields a packed weight as the checkpoint stores it: under its checkpoint name, or one expert at a time."""
     first = values[0]
     if first.ndim == 2:
         yield names.packed_name(name), first
@@ -277,8 +286,8 @@ def _plain_entry(name: str, tensor: Tensor) -> Entry:
     return Entry(frameworks.dtype_name(tensor), tuple(tensor.shape), (name,), tensor.nbytes, read)
 
 
-def _packed_entry(value: Quantized, activations: Scheme | None, factor: GlobalScale | None) -> Entry:
-    """A tensor scale that is unchanged is written as it was stored, since changing its form may round it."""
+def _packed_entry(value: Quantized, activations: Scheme | None, global_scale: GlobalScale | None) -> Entry:
+    """Returns a packed weight's entry. An unchanged tensor scale keeps its stored convention, to avoid rounding."""
     t, scheme = value.tensor_scale, value.scheme
     spans_each = scheme.block == (None, None) and value.ndim > 2 and value.scales.shape[0] > 1
     entry = Entry(
@@ -295,6 +304,6 @@ def _packed_entry(value: Quantized, activations: Scheme | None, factor: GlobalSc
     if t is None:
         return entry
     current = np.array(t.tolist(), np.float32)
-    if not (factor and np.array_equal(factor.to("multiplier").ravel(), current.ravel())):
-        factor = GlobalScale(current)
-    return replace(entry, factor=partial(replace, factor), form=factor.convention)
+    if not (global_scale and np.array_equal(global_scale.to("multiplier").ravel(), current.ravel())):
+        global_scale = GlobalScale(current)
+    return replace(entry, factor=partial(replace, global_scale), form=global_scale.convention)

@@ -1,4 +1,4 @@
-"""Which of a folder's other files a copy of the model does without, and why."""
+"""Decides which of a folder's files are not copied with the model, and gives the reason for each."""
 
 import re
 from collections.abc import Callable, Collection
@@ -25,15 +25,15 @@ _PRECISION = re.compile(r"(fp|bf|int|float|q|w)\d|\d-?bits?|quant|packed|awq|gpt
 _ARCHITECTURE_KEYS = ("model_type", "_class_name", "architectures", "hidden_size", "num_hidden_layers", "num_layers")
 
 
-def left_out(
-    names: Collection[str], entry: str, config: dict[str, Any], fetch: Callable[[str], Path]
+def find(
+    names: Collection[str], main_file: str, config: dict[str, Any], fetch: Callable[[str], Path]
 ) -> dict[str, str]:
-    """The reason for each of `names` that is not carried over. In case of doubt a file is carried.
+    """Returns the reason for each of `names` that is not copied. A file whose purpose is unknown is copied.
 
     Args:
-        names: the folder's files, but for the weights that are read and their documents.
-        entry: the file that holds those weights, or lists them.
-        fetch: gives a file by its name. Only subfolders' configs are asked for.
+        names: the folder's files, except the weights that are read and their configs.
+        main_file: the file that holds those weights, or lists them.
+        fetch: returns the path of a file, given its name. It is called only for the configs in subfolders.
     """
     reasons = {name: why for name in names for pattern, why in _BY_NAME.items() if pattern.fullmatch(name.lower())}
     files = [file for name in names if name not in reasons and (file := weight_file(name))]
@@ -41,7 +41,7 @@ def left_out(
         nested = f"{folder}/config.json"
         if nested in names and _PRECISION.search(folder.lower()) and _is_in_other_precision(config, fetch(nested)):
             reasons |= {name: "the same model in another precision" for name in names if name.startswith(f"{folder}/")}
-    own = weight_file(entry)
+    own = weight_file(main_file)
     best: dict[str, tuple[int, bool]] = {}
     for file in files:
         if file.has_model_stem and not file.is_index:
@@ -60,14 +60,14 @@ def left_out(
 
 
 def _preference(file: WeightFile) -> tuple[int, bool]:
-    """Of the copies of a stage's weights, its loader reads the one for which this is least."""
+    """Returns a sort key for copies of the same weights. Loaders read the copy with the lowest key."""
     return 0 if file.suffix == "safetensors" else 1 if file.suffix in PICKLES else 2, bool(file.variant)
 
 
 def _is_in_other_precision(config: dict[str, Any], path: Path) -> bool:
-    """Whether the config at `path` is that of a quantized or dequantized copy, rather than of one of the stages."""
+    """Whether the config at `path` describes a quantized or dequantized copy of the model, rather than a component."""
     nested: dict[str, Any] = {}
-    with suppress(CheckpointError, OSError):  # a stage's files are carried whatever they hold
+    with suppress(CheckpointError, OSError):  # a component's files are copied even if its config is unreadable
         nested = jsonfile.read_object(path)
     return (
         bool(config.get("model_type") or config.get("_class_name"))

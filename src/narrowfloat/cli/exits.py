@@ -16,20 +16,20 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _FIRST_FAULT = threading.Lock()
 
 
-class _Ended(BaseException):
-    """Its arguments are a status and a message. Unlike an `Exception`, it gets past the libraries on the way."""
+class _Exit(BaseException):
+    """Carries an exit status and a message. It is not an `Exception`, so that libraries do not catch it."""
 
 
 def run(command: Callable[[], object]) -> None:
-    """Runs `command` as all that is left of this process."""
-    endings: list[_Ended] = []  # an import, or a destructor, may swallow one or raise another error in its place
+    """Runs `command`. It takes over the signal handlers and standard streams, so the process must exit afterwards."""
+    exits: list[_Exit] = []  # an import, or a destructor, may swallow one or raise another error in its place
 
     def end(status: int, message: str) -> NoReturn:
-        endings.append(_Ended(status, message))
-        raise endings[0]
+        exits.append(_Exit(status, message))
+        raise exits[0]
 
     def stdout_failed(error: OSError) -> None:
-        if isinstance(error, BrokenPipeError):  # as after `| head`, which is no news
+        if isinstance(error, BrokenPipeError):  # as after `| head`, which needs no message
             end(128 + signal.SIGPIPE, "")
         end(1, f"could not write to standard output: {error.strerror}")
 
@@ -46,8 +46,8 @@ def run(command: Callable[[], object]) -> None:
             for number in handled:  # an exception would now be printed, by whichever exit handler it lands in
                 signal.signal(number, signal.SIG_DFL)
     except BaseException as error:
-        if endings:
-            _exit(*endings[0].args)
+        if exits:
+            _exit(*exits[0].args)
         if isinstance(error, Error | OSError):
             _exit(1, str(error))
         if "MemoryError" in type(error).__name__:  # torch has its own, and is not to be imported for it
@@ -62,9 +62,10 @@ def _exit(status: int, message: str) -> NoReturn:
 
 
 def _on_bus_error(_: int) -> None:
-    """A mapped page is gone. Python's own handlers run only after the faulting read, which never ends.
+    """Exits on SIGBUS, which means that a memory-mapped file was truncated or its disk failed.
 
-    Nothing can be unwound from here, so a job's files stay as after a kill.
+    A Python signal handler would never run, because the faulting read never returns. The stack cannot be unwound from
+    here, so unfinished output stays on disk as it does after a kill.
     """
     _FIRST_FAULT.acquire()  # each of a kernel's threads may get here
     try:
@@ -80,7 +81,7 @@ class _Stream:
     """A standard stream that reports its first failure to `failed`, and from then on discards what it is given."""
 
     def __init__(self, stream: TextIO | None, failed: Callable[[OSError], None]) -> None:
-        # If it is closed, this takes its descriptor, which a checkpoint's file would otherwise get.
+        # If the stream is closed, /dev/null takes its descriptor, which a checkpoint's file would otherwise get.
         self._stream, self._failed = stream or Path(os.devnull).open("w"), failed  # noqa: SIM115
 
     def __getattr__(self, name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Runs a plan: shard by shard, here or on an executor, and again after a kill without redoing finished shards."""
+"""Writes a checkpoint shard by shard, in this thread or on an executor. An interrupted run can be resumed."""
 
 import hashlib
 import json
@@ -42,13 +42,14 @@ class _Shard:
 
 
 @dataclass(frozen=True)
-class Work:
-    """All that a job writes, other than copies of the source's companions.
+class OutputContents:
+    """Everything to write, except the copies of the source's extra files.
 
     Attributes:
-        documents: config.json and the like, by name.
-        second_files: the steps of each file of weights that keeps its name and is not in the index.
-        verify: is given the finished folder before that takes the output's name, and may refuse it.
+        documents: the JSON files, such as config.json, by name.
+        generated_files: the contents of any other new files, by name.
+        extra_weights: the steps for each extra weight file, which keeps its name and is not in the index.
+        verify: is called with the finished folder before it is renamed to the output, and may raise.
     """
 
     encoder: Encoder
@@ -56,13 +57,13 @@ class Work:
     steps: Sequence[Step]
     documents: Mapping[str, dict[str, Any]]
     generated_files: Mapping[str, bytes] = field(default_factory=dict)
-    second_files: Mapping[str, Sequence[Step]] = field(default_factory=dict)
+    extra_weights: Mapping[str, Sequence[Step]] = field(default_factory=dict)
     verify: Callable[[Path], None] | None = None
 
 
 @dataclass(frozen=True)
-class Job:
-    """Where and how a plan is carried out."""
+class CheckpointWriter:
+    """Writes one checkpoint to the folder `output`."""
 
     output: Path
     max_shard_bytes: int
@@ -75,24 +76,24 @@ class Job:
             raise InvalidValueError(f"{operation}: max_shard_bytes is {self.max_shard_bytes}", "pass a positive number")
         staging.check_unused(self.output)
 
-    def run(self, source: Source, work: Work, options: object) -> tuple[tuple[TensorReport, ...], int]:
-        """The reports in the order of their names, and how many shards an earlier run had finished.
+    def write(self, source: Source, contents: OutputContents, options: object) -> tuple[tuple[TensorReport, ...], int]:
+        """Returns the tensors' reports, sorted by name, and the number of shards reused from an interrupted run.
 
-        That run's work is used only if it had the same source, plan and `options`.
+        Shards are reused only if that run had the same source, shard layout, documents and `options`.
         """
         staging.check_outside(self.output, source.path)
-        encoder, documents = work.encoder, work.documents
-        shards = _split(work, self.max_shard_bytes)
-        listed = [shard for shard in shards if shard.name not in work.second_files]
+        encoder, documents = contents.encoder, contents.documents
+        shards = _split(contents, self.max_shard_bytes)
+        listed = [shard for shard in shards if shard.name not in contents.extra_weights]
         written = {*documents, *(shard.name for shard in shards), f"{encoder.stem}.safetensors.index.json"}
-        if taken := written.intersection(source.companions):
+        if taken := written.intersection(source.extra_files):
             raise CheckpointError(
-                f"{source.companions[min(taken)]} is no part of the model, but the output needs its name", "rename it"
+                f"{source.extra_files[min(taken)]} is not part of the model, but the output needs its name", "rename it"
             )
-        plan = [(shard.name, shard.specs) for shard in shards]
+        layout = [(shard.name, shard.specs) for shard in shards]
         stamps = [(each.path.name, each.stamp) for each in source.origins]
         origin = str(source.path.resolve()), stamps, source.documents
-        identity = narrowfloat.__version__, origin, options, plan, documents
+        identity = narrowfloat.__version__, origin, options, layout, documents
         reports: list[TensorReport] = []
         done, total = 0, sum(entry.nbytes for shard in shards for step in shard.steps for entry in step.entries)
 
@@ -109,39 +110,39 @@ class Job:
             pending = []
             for shard in shards:
                 if (result / shard.name).exists() and (scratch / f"{shard.name}.json").exists():
-                    record(*_receipt(scratch, shard))
+                    record(*_read_saved_reports(scratch, shard))
                 else:
                     pending.append(shard)
-            n_copied = sum(path.stat().st_size for path in source.companions.values() if path.exists())
+            n_copied = sum(path.stat().st_size for path in source.extra_files.values() if path.exists())
             staging.check_room(self.output, result, n_copied + sum(shard.nbytes for shard in pending))
             if self.executor is None:
                 for shard in pending:
                     _write(encoder, shard, result, scratch, record)
             else:
                 calls = [(encoder, shard, result, scratch) for shard in pending]
-                with closing(tasks.run(self.executor, _write, calls)) as results:  # none may write once this is left
+                with closing(tasks.run(self.executor, _write, calls)) as results:  # waits for running tasks
                     for _, finished in results:
                         record(*finished)
-            for name, path in source.companions.items():
-                if not path.exists():  # which would be taken for a failure to write
+            for name, path in source.extra_files.items():
+                if not path.exists():  # otherwise the copy's error would be reported as a failure to write
                     raise CheckpointError(f"{path} was removed meanwhile", "start again once the source is whole")
                 (result / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, result / name)
-            for name, content in work.generated_files.items():
+            for name, content in contents.generated_files.items():
                 (result / name).parent.mkdir(exist_ok=True)
                 (result / name).write_bytes(content)
             if len(listed) > 1 and encoder.file_layout.has_index:
                 jsonfile.write_object(result / f"{encoder.stem}.safetensors.index.json", _index(encoder, listed))
             for name, document in documents.items():
                 jsonfile.write_object(result / name, document)
-            if work.verify:
-                work.verify(result)
+            if contents.verify:
+                contents.verify(result)
         return tuple(sorted(reports, key=lambda report: natural_order(report.name))), len(shards) - len(pending)
 
 
-def _split(work: Work, max_bytes: int) -> list[_Shard]:
-    """A step is never split, so a weight stays with its scales even if they exceed the limit."""
-    encoder, steps, shards = work.encoder, work.steps, [_Shard()]
+def _split(contents: OutputContents, max_bytes: int) -> list[_Shard]:
+    """Assigns the steps to shards. A step is never split, so a weight stays with its scales even over the limit."""
+    encoder, steps, shards = contents.encoder, contents.steps, [_Shard()]
     names: set[str] = set()
     all_specs = [step.specs(encoder) for step in steps]
     last_step = {
@@ -159,12 +160,14 @@ def _split(work: Work, max_bytes: int) -> list[_Shard]:
         shards[-1].steps.append(step)
         shards[-1].specs.update(specs)
         shards[-1].nbytes += nbytes
-    file_names = [*encoder.file_layout.file_names(len(shards)), *work.second_files]
-    for own_steps in work.second_files.values():
+    file_names = [*encoder.file_layout.file_names(len(shards)), *contents.extra_weights]
+    for own_steps in contents.extra_weights.values():
         specs = {name: spec for step in own_steps for name, spec in step.specs(encoder).items()}
         shards.append(_Shard(list(own_steps), specs, sum(spec.nbytes for spec in specs.values())))
-    contents = [(shard.specs, [weight for step in shard.steps for weight in step.weights]) for shard in shards]
-    for shard, name, header in zip(shards, file_names, encoder.file_layout.headers(work.model, contents), strict=True):
+    by_shard = [(shard.specs, [weight for step in shard.steps for weight in step.weights]) for shard in shards]
+    for shard, name, header in zip(
+        shards, file_names, encoder.file_layout.headers(contents.model, by_shard), strict=True
+    ):
         shard.name, shard.header = name, header
     return shards
 
@@ -172,9 +175,9 @@ def _split(work: Work, max_bytes: int) -> list[_Shard]:
 def _write(
     encoder: Encoder, shard: _Shard, result: Path, scratch: Path, record: Callable[[TensorReport], None] | None = None
 ) -> list[TensorReport]:
-    """A shard takes its name once it is whole and on disk, and then gets a receipt with its reports.
+    """Writes one shard, and then saves its reports, which mark it as finished for a later run.
 
-    Until then its name is this call's alone, because a cluster may run a task twice.
+    The shard is renamed only once it is on disk. Its temporary name is unique, because a cluster may run a task twice.
     """
     temporary, reports = scratch / f"{shard.name}.{secrets.token_hex(4)}{locks.UNFINISHED}", []
     with encoder.file_layout.writer(temporary, shard.specs, shard.header) as file:
@@ -191,7 +194,7 @@ def _write(
     return reports
 
 
-def _receipt(scratch: Path, shard: _Shard) -> list[TensorReport]:
+def _read_saved_reports(scratch: Path, shard: _Shard) -> list[TensorReport]:
     rows = json.loads((scratch / f"{shard.name}.json").read_text())
     return [TensorReport(name, Role(role), tuple(shape), *rest) for name, role, shape, *rest in rows]
 

@@ -1,4 +1,4 @@
-"""What `quantize` and `convert` both decide from headers, before anything is written."""
+"""The decisions that `quantize` and `convert` both make from headers, before anything is written."""
 
 import re
 from collections import Counter
@@ -18,27 +18,27 @@ from narrowfloat.checkpoints.loaders import OURS, Verdict
 from narrowfloat.checkpoints.loaders.interface import Output, listed
 from narrowfloat.checkpoints.loading import Checkpoint, open_checkpoint
 from narrowfloat.checkpoints.pipeline import extras
-from narrowfloat.checkpoints.sources.opening import NAME_DIALECT, QUANTIZED_KEYS, holds_codes, quantization_evidence
+from narrowfloat.checkpoints.sources.opening import QUANTIZED_KEYS, holds_codes, name_dialect, quantization_evidence
 from narrowfloat.errors import CheckpointError, option
 from narrowfloat.formats import dtypes
 from narrowfloat.formats.dtypes import DType
 from narrowfloat.formats.schemes import Scheme
 
-_LOOKALIKE = re.compile(r"(scale|biases|zero|g_idx|quant|qweight|packed|blocks|amax)[^.]*$")
+_LIKE_QUANTIZED_PART = re.compile(r"(scale|biases|zero|g_idx|quant|qweight|packed|blocks|amax)[^.]*$")
 
 
 def check_no_scale_is_ignored(operation: str, checkpoint: Checkpoint) -> None:
-    """Read as "plain", quantized elements would be used as if they were the weights."""
+    """Refuses a quantized checkpoint that was opened as "plain", since its elements would be used without scales."""
     source = checkpoint.source
     if checkpoint.dialect == "plain" and holds_codes(source) and (evidence := quantization_evidence(source)):
         raise CheckpointError(
             f"{operation}: {source.path} is quantized ({evidence}), and read as plain its scales would not be applied",
-            f"{NAME_DIALECT}, or start from the original model",
+            f"{name_dialect()}, or start from the original model",
         )
 
 
 def plain_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The model's config without any word of quantization or of its files' names; empty if it has none."""
+    """Returns the model's config without its quantization keys and `transformers_weights`, or {} if it has none."""
 
     def without(config: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in config.items() if key not in (*QUANTIZED_KEYS, "transformers_weights")}
@@ -50,7 +50,7 @@ def plain_config(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def model_dtype(checkpoint: Checkpoint) -> DType:
-    """The dtype that a loader gives the model: the config's, or else that of most of its ordinary floats."""
+    """Returns the dtype that a loader gives the model: the config's, or else that of most of its unquantized values."""
     config = checkpoint.config or {}
     if (name := config.get("dtype") or config.get("torch_dtype")) is None:
         sizes = Counter({dtypes.bfloat16.name: 0})
@@ -67,22 +67,22 @@ def model_dtype(checkpoint: Checkpoint) -> DType:
 def make_encoder(kind: type[Encoder], checkpoint: Checkpoint) -> Encoder:
     config, dtype = plain_config(checkpoint), model_dtype(checkpoint)
     if config and not is_diffusers(config) and not (config.get("dtype") or config.get("torch_dtype")):
-        config["dtype"] = dtype.name  # or a loader would take that of the first float it finds, perhaps a scale
+        config["dtype"] = dtype.name  # otherwise loaders use the first float tensor's, which may be a scale
     source = checkpoint.source
     first_file = next((path.absolute() for path in source.files), None)
-    return kind(config, dtype, source.companions, first_file, source.weights_stem)
+    return kind(config, dtype, source.extra_files, first_file, source.weights_stem)
 
 
 def documents(checkpoint: Checkpoint, verdict: Verdict) -> dict[str, dict[str, Any]]:
-    """The output's config.json and the like."""
+    """Returns the output's JSON files, such as config.json, by name."""
     encoder, model = verdict.output.encoder, verdict.output.model
     if encoder.file_layout.has_index:
-        model = replace(model, kept=[*model.kept, *extras.second_layers(checkpoint)])
+        model = replace(model, kept=[*model.kept, *extras.extra_layers(checkpoint)])
     return verdict.with_settings(encoder.documents(model))
 
 
 def files_from_header(operation: str, checkpoint: Checkpoint, target: str, loaders: Sequence[str]) -> dict[str, bytes]:
-    """The tokenizer's files, for a checkpoint that has its tokenizer in its header and a target that does not."""
+    """Returns the tokenizer files to write if the source embeds its tokenizer in its header and the target does not."""
     try:
         return {} if target == checkpoint.dialect else extras.embedded_files(checkpoint)
     except CheckpointError as error:
@@ -95,9 +95,9 @@ def files_from_header(operation: str, checkpoint: Checkpoint, target: str, loade
         ) from None
 
 
-def reads_back(operation: str, output: Output) -> Callable[[Path], None] | None:
-    """A check of the finished output, if its reader could take a parameter for a part of a quantized one."""
-    found = [layer for layer in output.model.kept if _LOOKALIKE.search(layer.name)]
+def read_back_check(operation: str, output: Output) -> Callable[[Path], None] | None:
+    """Returns a check for the finished output if a reader could mistake a kept tensor for part of a quantized one."""
+    found = [layer for layer in output.model.kept if _LIKE_QUANTIZED_PART.search(layer.name)]
 
     def verify(folder: Path) -> None:
         with suppress(CheckpointError):
@@ -105,8 +105,8 @@ def reads_back(operation: str, output: Output) -> Callable[[Path], None] | None:
             if all(each.name in written and not is_calibration(written, each.name) for each in found):
                 return
         raise CheckpointError(
-            f"{operation}: a reader of {output.dialect} would take the model's own {listed(found)} for a part of a "
-            f"quantized tensor",
+            f"{operation}: a reader of {output.dialect} would mistake the model's own {listed(found)} for part of a "
+            "quantized tensor",
             f"pass {option('to' if operation == 'convert' else 'dialect', OURS)}",
         )
 
@@ -114,16 +114,16 @@ def reads_back(operation: str, output: Output) -> Callable[[Path], None] | None:
 
 
 def is_diffusers(config: Mapping[str, Any]) -> bool:
-    """diffusers passes a config's keys to the model's constructor, so we add none."""
+    """Whether this is a diffusers config. Its keys are passed to the model's constructor, so we must not add any."""
     return "_class_name" in config
 
 
 def spec_of(name: str, entry: Entry) -> TensorSpec:
-    """How an entry is stored if it is kept; for a quantized one, a stand-in with its shape."""
+    """Returns the stored dtype and shape of an unquantized entry. A quantized entry gets a float32 placeholder."""
     if entry.scheme:
         return TensorSpec("F32", entry.shape)
     if entry.dtype not in DTYPE_NAMES:
-        entry.read()  # one that this release cannot read says so
+        entry.read()  # raises a more specific error if this release cannot read it
         raise CheckpointError(f"tensor {name!r} is {entry.dtype}, which safetensors has no name for", "use nf.save")
     return TensorSpec(DTYPE_NAMES[entry.dtype], entry.shape)
 
@@ -134,11 +134,11 @@ def classify(checkpoint: Checkpoint) -> list[Layer]:
 
 
 def is_calibration(checkpoint: Checkpoint, name: str) -> bool:
-    """Whether a tensor scales activations or a cache. Some models have learnt vectors of the same names."""
+    """Whether a tensor is an activation or KV cache scale. Some models have learned vectors with the same names."""
     entries = checkpoint.entries
     if checkpoint.dialect == "plain" or not (match := SCALE_NAME.search(name)) or (entry := entries[name]).scheme:
         return False
-    if entry.parts != (name,):  # its dialect stores it otherwise, and so knows it for one
+    if entry.parts != (name,):  # the dialect's reader renamed it, so it recognized it as a scale
         return True
     module = name[: match.start()]
     if match[1] == "input":
@@ -149,12 +149,12 @@ def is_calibration(checkpoint: Checkpoint, name: str) -> bool:
 
 
 def schemes_for(encoder: Encoder, weight: OutputWeight) -> Sequence[Scheme]:
-    """Those in which the dialect can hold `weight`, with its axis and its transform."""
+    """Returns the schemes in which the dialect can store `weight`, given its axis and its transform."""
     is_usual = weight.name.endswith(".weight") and len(weight.shape) > 1 and weight.axis == -1 and not weight.transform
     return encoder.schemes(weight) if is_usual or encoder.HOLDS_ANY_TENSOR else ()
 
 
 def to_be_quantized(encoder: Encoder, weight: OutputWeight) -> OutputWeight:
-    """Each expert gets a tensor-wide scale of its own, if the dialect has those."""
+    """Returns `weight` as the quantizer will produce it, with a tensor scale per expert if the dialect has those."""
     spans = encoder.SCALES_EACH_EXPERT and (weight.scheme.tensor_scaled or weight.scheme.block == (None, None))
     return replace(weight, transform=None, per_matrix=spans and len(weight.shape) > 2, convention="multiplier")
