@@ -3,10 +3,11 @@
 import importlib
 from collections.abc import Callable, Collection, Iterable
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
-# We use these packages' inner parts, so an older release would fail far from the cause. pyproject.toml has the same.
-_OLDEST = {"transformers": (5, 17), "triton": (3, 6)}
+# We use these packages' private APIs, so an older release would fail obscurely. pyproject.toml has the same minimums.
+_MINIMUM_VERSIONS = {"transformers": "5.17", "triton": "3.6"}
 
 
 class Error(Exception):
@@ -59,7 +60,7 @@ def _as_keyword(name: str, value: object) -> str:
 
 
 OPTION_SPELLING: ContextVar[Callable[[str, object], str]] = ContextVar("option_spelling", default=_as_keyword)
-"""How `option` spells one. The command line sets a function that gives its own flags."""
+"""The function that `option` calls. The command line replaces it with one that spells its own flags."""
 
 
 def option(name: str, value: object = True) -> str:
@@ -104,12 +105,20 @@ def require(module: str, purpose: str, extra: str | None = None) -> Any:
         imported = importlib.import_module(module)
     except ImportError as error:
         if isinstance(error, ModuleNotFoundError) and error.name == package:
-            remedy = f"; install it with {install_command(extra) if extra else f'`pip install {package}`'}"
-        else:
-            remedy = f", which is installed but does not load ({error}); repair that install"
-        raise MissingPackageError(f"{purpose} needs {package}{remedy}") from error
-    if (oldest := _OLDEST.get(module)) and tuple(map(int, imported.__version__.split(".")[:2])) < oldest:
+            command = install_command(extra) if extra else f"`pip install {package}`"
+            raise MissingPackageError(f"{purpose} needs {package}", f"install it with {command}") from error
+        problem = f"{purpose} needs {package}, which is installed but does not load ({error})"
+        raise MissingPackageError(problem, "repair that install") from error
+    if (minimum := _MINIMUM_VERSIONS.get(module)) and _release(imported.__version__) < _release(minimum):
         command = install_command(extra) if extra else f"`pip install --upgrade {package}`"
-        needed = f"{package} {oldest[0]}.{oldest[1]} or later, not {imported.__version__}"
-        raise MissingPackageError(f"{purpose} needs {needed}", f"upgrade it with {command}")
+        problem = f"{purpose} needs {package} {minimum} or later, not {imported.__version__}"
+        raise MissingPackageError(problem, f"upgrade it with {command}")
     return imported
+
+
+@cache
+def _release(version: str) -> tuple[int, ...]:
+    """Returns the release numbers alone, so that a development build counts as the release that it precedes."""
+    from packaging.version import Version
+
+    return Version(version).release

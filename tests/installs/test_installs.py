@@ -91,7 +91,7 @@ def test_the_sdist_holds_the_repository_and_nothing_else(dist):
 
 
 def test_the_readme(installed, expected_weights):
-    assert not re.search(r"(?m)^(torch|triton|jax|gguf)\b", installed.run("pip", "freeze").stdout)
+    assert not re.search(r"(?m)^(torch|triton|jax)\b", installed.run("pip", "freeze").stdout)
     where = installed.run("python", "-c", "import narrowfloat; print(narrowfloat.__file__)").stdout
     assert Path(where).is_relative_to(installed.folder.resolve())
     for command in COMMANDS:

@@ -36,7 +36,6 @@ NEEDS = {
     "nf.save('q.ptd', {'q': q})": "flatbuffers",
     "narrowfloat inspect file.ptd": "flatbuffers",
     "narrowfloat inspect file.pte": "flatbuffers",
-    "narrowfloat inspect q8.gguf": "gguf",
     "narrowfloat generate model Hello": "narrowfloat[models]",
     "narrowfloat compare model model --text text": "narrowfloat[models]",
     "narrowfloat compare model model --plot chart.png": "matplotlib",
@@ -46,6 +45,7 @@ NEED_NOTHING = [
     "import narrowfloat.testing; narrowfloat.testing.assert_close(q, x)",
     "nf.register_pytrees(); nf.hardware(); nf.backends_available()",
     "nf.dequantize(nf.load('fp4.gguf')['w'])",
+    "narrowfloat inspect q8.gguf",
     "narrowfloat info",
     "narrowfloat compare model model",
 ]

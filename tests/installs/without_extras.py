@@ -6,7 +6,7 @@ import json
 import sys
 from pathlib import Path
 
-ABSENT = "torch triton jax cupy torchao transformers peft matplotlib gguf flatbuffers safetensors".split()  # noqa: SIM905
+ABSENT = "torch triton jax cupy torchao transformers peft matplotlib flatbuffers safetensors".split()  # noqa: SIM905
 
 
 class Absent:

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from narrowfloat.checkpoints.containers.gguf import Blocks
+from narrowfloat.checkpoints.containers.gguf import BlockSpec
 from narrowfloat.checkpoints.containers.interface import TensorSpec
-from narrowfloat.checkpoints.dialects import DIALECTS, narrowfloat
+from narrowfloat.checkpoints.dialects import DIALECTS
 from narrowfloat.checkpoints.entries import Entry, dtype_name
 from narrowfloat.checkpoints.loading import interpret
 from narrowfloat.checkpoints.sources.opening import open_source
@@ -23,7 +23,7 @@ def inspect_checkpoint(source: str | os.PathLike[str], *, dialect: str | None = 
     try:
         checkpoint, is_understood = interpret(opened, dialect), True
     except CheckpointError as error:
-        if dialect or narrowfloat.recognizes(opened):
+        if dialect or DIALECTS["narrowfloat"].reader.recognizes(opened):
             raise
         checkpoint, is_understood = interpret(opened, "plain"), False
         notes.append(f"The tensors are listed as they are stored, because {error}")
@@ -31,7 +31,7 @@ def inspect_checkpoint(source: str | os.PathLike[str], *, dialect: str | None = 
         notes.append("These are the base model's tensors. A PEFT adapter lies beside them.")
     entries, files = dict(checkpoint.entries), opened.files.values()
     for name, tensor in opened.tensors.items():
-        if checkpoint.dialect == "plain" and isinstance(tensor.spec, Blocks):
+        if checkpoint.dialect == "plain" and isinstance(tensor.spec, BlockSpec):
             entries[name] = replace(entries[name], dtype=tensor.spec.type.name, shape=tensor.spec.values_shape)
     n_values, n_bytes = (sum(getattr(entry, key) for entry in entries.values()) for key in ("size", "nbytes"))
     return {

@@ -15,8 +15,9 @@ from narrowfloat.arrays.array import Array, with_framework
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.backends.devices import check_device
 from narrowfloat.checkpoints import recognition
-from narrowfloat.checkpoints.dialects import DIALECTS, narrowfloat
+from narrowfloat.checkpoints.dialects import DIALECTS
 from narrowfloat.checkpoints.dialects.interface import ParsedCheckpoint
+from narrowfloat.checkpoints.dialects.narrowfloat.spec import KEY as NARROWFLOAT_KEY
 from narrowfloat.checkpoints.entries import Entry
 from narrowfloat.checkpoints.sources.opening import Source, open_source
 from narrowfloat.errors import check_choice, require
@@ -54,7 +55,7 @@ class Checkpoint(Mapping[str, Any]):
     @property
     def metadata(self) -> dict[str, str]:
         """The strings in the files' headers, but for our own description."""
-        return {key: value for key, value in self.source.metadata.items() if key != narrowfloat.KEY}
+        return {key: value for key, value in self.source.metadata.items() if key != NARROWFLOAT_KEY}
 
     def unquantized(self, name: str) -> tuple[str, bool]:
         """The name that a tensor has in a model that is not quantized, and whether its last two axes are swapped there.

@@ -12,8 +12,8 @@ from narrowfloat.arrays.imports import to_buffer_or_array
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints import containers
 from narrowfloat.checkpoints.containers.interface import DTYPE_NAMES, TensorSpec
-from narrowfloat.checkpoints.dialects import narrowfloat
-from narrowfloat.checkpoints.dialects.narrowfloat import Stored
+from narrowfloat.checkpoints.dialects.narrowfloat.spec import KEY as NARROWFLOAT_KEY
+from narrowfloat.checkpoints.dialects.narrowfloat.write import StoredTensor, file_metadata, store
 from narrowfloat.checkpoints.loading import Checkpoint
 from narrowfloat.checkpoints.storage import staging
 from narrowfloat.errors import InvalidTypeError, InvalidValueError
@@ -46,7 +46,7 @@ def save(
         specs |= stored.specs
         if stored.description:
             descriptions[name] = stored.description
-    strings |= narrowfloat.file_metadata(descriptions)
+    strings |= file_metadata(descriptions)
     if metadata is None and isinstance(tensors, Checkpoint):
         strings |= _kept_metadata(tensors, specs)
     unchanged = tensors.source.unchanged() if isinstance(tensors, Checkpoint) else nullcontext()
@@ -56,7 +56,7 @@ def save(
                 file.write(part, frameworks.as_numpy(buffer))
 
 
-def _store(name: object, tensors: Mapping[str, Any], dtypes: Container[str]) -> Stored:
+def _store(name: object, tensors: Mapping[str, Any], dtypes: Container[str]) -> StoredTensor:
     if not _is_text(name):
         raise InvalidTypeError(f"save: the name {name!r} is not text", "use strings that UTF-8 can encode")
     assert isinstance(name, str)
@@ -68,8 +68,8 @@ def _store(name: object, tensors: Mapping[str, Any], dtypes: Container[str]) -> 
         if not isinstance(value, Array):
             if (dtype := DTYPE_NAMES.get(frameworks.dtype_name(value))) not in dtypes:
                 raise InvalidTypeError(f"{operation} is {value.dtype}, which the file has no name for", "convert it")
-            return Stored({}, {name: TensorSpec(str(dtype), tuple(value.shape))}, {name: value})
-    return narrowfloat.store(name, value, dtypes, tensors)
+            return StoredTensor({}, {name: TensorSpec(str(dtype), tuple(value.shape))}, {name: value})
+    return store(name, value, dtypes, tensors)
 
 
 def _kept_metadata(loaded: Checkpoint, specs: Mapping[str, TensorSpec]) -> dict[str, str]:
@@ -83,8 +83,8 @@ def _kept_metadata(loaded: Checkpoint, specs: Mapping[str, TensorSpec]) -> dict[
 def _check_metadata(metadata: Mapping[str, str]) -> dict[str, str]:
     if not (isinstance(metadata, Mapping) and all(_is_text(key) and _is_text(metadata[key]) for key in metadata)):
         raise InvalidTypeError(f"save: metadata is {metadata!r}", "pass a mapping of strings to strings")
-    if narrowfloat.KEY in metadata:
-        raise InvalidValueError(f"save: the metadata key {narrowfloat.KEY!r} holds our description", "choose another")
+    if NARROWFLOAT_KEY in metadata:
+        raise InvalidValueError(f"save: the metadata key {NARROWFLOAT_KEY!r} holds our description", "choose another")
     return dict(metadata)
 
 

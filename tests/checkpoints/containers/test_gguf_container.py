@@ -1,6 +1,7 @@
 """GGUF files, whole, damaged and split, and the ways to them."""
 
 import struct
+import subprocess
 import sys
 
 import gguf
@@ -11,9 +12,9 @@ from hypothesis import strategies as st
 
 import narrowfloat as nf
 from narrowfloat.checkpoints import inspect_checkpoint
-from narrowfloat.checkpoints.containers.gguf import Encoded, Writer, read
+from narrowfloat.checkpoints.containers.gguf import LazyArray, Writer, read
 from narrowfloat.checkpoints.containers.interface import TensorSpec
-from narrowfloat.errors import CheckpointError, UnavailableError
+from narrowfloat.errors import CheckpointError
 
 
 def text(string):
@@ -113,7 +114,7 @@ def test_the_package_reads_every_kind_of_field(tmp_path):
     lists = {
         "words": ["é", ""],
         "array": np.array([1.5, 2], np.float32),
-        "kept": Encoded(1, struct.pack("<IQB", 0, 1, 7)),
+        "kept": LazyArray(1, struct.pack("<IQB", 0, 1, 7)),
     }
     with Writer(tmp_path / "a", {"x": TensorSpec("I16", (2, 3))}, {**numbers, **lists, "text": "ü"}) as file:
         file.write("x", np.arange(6, dtype=np.int16))
@@ -180,10 +181,7 @@ def test_integer_types_are_refused_by_name_but_listed(tmp_path):
     assert nf.load(path, dialect="plain")["a.weight"].shape == (2, 144)
 
 
-def test_only_integer_types_need_the_package(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "gguf", None)
-    (tmp_path / "fp4.gguf").write_bytes(GOOD)
-    (tmp_path / "q4.gguf").write_bytes(file_with([], [tensor("a.weight", (256, 2), 12)], 288))
-    assert len(nf.load(tmp_path / "fp4.gguf")) == 2
-    with pytest.raises(UnavailableError, match="pip install gguf"):
-        nf.load(tmp_path / "q4.gguf")
+def test_other_formats_do_not_import_the_gguf_package(tmp_path):
+    nf.save(tmp_path / "a.safetensors", {"x": np.ones(2)})
+    program = "import sys, narrowfloat as nf, narrowfloat.cli; nf.load(sys.argv[1]); assert 'gguf' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program, tmp_path / "a.safetensors"], check=True)

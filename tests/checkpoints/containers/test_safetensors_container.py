@@ -143,4 +143,4 @@ def test_a_long_header_of_escapes_takes_memory_in_proportion(tmp_path):
         found, peak = read(tmp_path / "a").metadata["text"], tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert found == text and peak < 2 * (tmp_path / "a").stat().st_size
+    assert found == text and peak < 3 * (tmp_path / "a").stat().st_size

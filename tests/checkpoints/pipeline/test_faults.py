@@ -1,7 +1,5 @@
 """Kills, Ctrl-C and a full disk at every point of each way of writing; and sources that change while they are read."""
 
-import errno
-import fcntl
 import os
 import re
 import shutil

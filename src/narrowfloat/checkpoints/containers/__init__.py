@@ -1,21 +1,26 @@
 """File formats. A container knows names, dtypes, shapes and bytes, and nothing of what they mean."""
 
-import importlib
 from pathlib import Path
-from typing import Protocol, cast
+from typing import Protocol
 
+from narrowfloat.checkpoints.containers import gguf, ptd, pte, safetensors
 from narrowfloat.checkpoints.containers.interface import File, Writer
 from narrowfloat.errors import CheckpointError
 
-_SIGNATURES = {"ptd": (4, b"FT"), "pte": (4, b"ET"), "gguf": (0, b"GGUF")}  # where, and what; safetensors has none
-_WRITTEN = ("safetensors", "ptd")
+_SIGNATURES = {"ptd": (4, b"FT"), "pte": (4, b"ET"), "gguf": (0, b"GGUF")}  # (offset, magic); safetensors has none
 
 
 class Container(Protocol):
     """A module that writes one format. `DTYPES` are the `Spec` dtypes that it has a name or a number for."""
 
     DTYPES: frozenset[str]
-    Writer: type[Writer]
+
+    @property
+    def Writer(self) -> type[Writer]: ...
+
+
+_READERS = {"safetensors": safetensors.read, "gguf": gguf.read, "ptd": ptd.read, "pte": pte.read}
+_WRITERS: dict[str, Container] = {"safetensors": safetensors, "ptd": ptd}
 
 
 def identify(path: Path) -> str:
@@ -30,11 +35,11 @@ def read(path: Path) -> File:
     name = identify(path)
     if name == "safetensors" and path.suffix[1:].lower() in _SIGNATURES:
         name = path.suffix[1:].lower()
-    return cast(File, importlib.import_module(f"{__name__}.{name}").read(path))
+    return _READERS[name](path)
 
 
 def for_writing(path: Path) -> Container:
     """The container that a suffix stands for."""
-    if (name := path.suffix[1:].lower()) not in _WRITTEN:
+    if (name := path.suffix[1:].lower()) not in _WRITERS:
         raise CheckpointError(f"save: the suffix of {path} names no container", "end it in .safetensors or .ptd")
-    return cast(Container, importlib.import_module(f"{__name__}.{name}"))
+    return _WRITERS[name]

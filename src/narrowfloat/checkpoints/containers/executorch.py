@@ -45,7 +45,7 @@ def blob(n_bytes: int) -> TensorSpec:
     return TensorSpec("U8", (n_bytes,), opaque=True)
 
 
-class Reader:
+class MappedFile:
     """A mapped file of the kind that `suffix` stands for."""
 
     def __init__(self, path: Path, suffix: str) -> None:
@@ -54,53 +54,53 @@ class Reader:
         start, expected = self.mapped[:64].tobytes(), IDENTIFIERS[suffix]
         if (found := start[4:8]) != expected:
             if found in IDENTIFIERS.values():
-                fault = f"is ExecuTorch's other kind of file, not a {suffix}; rename it"
-            elif found[:2] == expected[:2] and found[2:].isdigit():
-                fault = f"has the format {found.decode()}, and narrowfloat reads {expected.decode()}"
-            else:
-                fault = jsonfile.impostor(start) or f"is not an ExecuTorch {suffix} file"
-            raise CheckpointError(f"{path} {fault}")
+                raise CheckpointError(f"{path} is ExecuTorch's other kind of file, not a {suffix}", "rename it")
+            if found[:2] == expected[:2] and found[2:].isdigit():
+                raise CheckpointError(
+                    f"{path} has the format {found.decode()}, and narrowfloat reads {expected.decode()}"
+                )
+            raise jsonfile.wrong_format(path, start, f"is not an ExecuTorch {suffix} file")
 
-    def error(self, fault: str) -> CheckpointError:
-        return CheckpointError(f"{self.path}: {fault}")
+    def error(self, problem: str, remedy: str = "") -> CheckpointError:
+        return CheckpointError(f"{self.path}: {problem}", remedy)
 
-    def need(self, n_bytes: int) -> None:
+    def check_size(self, n_bytes: int) -> None:
         if len(self.mapped) < n_bytes:
             sizes = f"it has {len(self.mapped):,} bytes, not {n_bytes:,}"
             raise CheckpointError(f"{self.path} is truncated: {sizes}", RESTORE)
 
-    def header(self, magic: bytes, least: int) -> list[int] | None:
+    def header(self, magic: bytes, min_fields: int) -> list[int] | None:
         """The first `least` to four uint64 of the header, which follow `magic` and the header's length."""
         if self.mapped[8:12].tobytes() != magic:
             return None
-        self.need(16)
+        self.check_size(16)
         length = int.from_bytes(self.mapped[12:16].tobytes(), "little")
-        if (count := (length - 8) // 8) < least:
+        if (count := (length - 8) // 8) < min_fields:
             raise self.error(f"its {magic.decode()} header has {length} bytes, which is too few")
-        self.need(8 + length)
+        self.check_size(8 + length)
         return [int(number) for number in self.mapped[16:][: 8 * min(count, 4)].view("<u8")]
 
     def root(self, n_bytes: int) -> Table:
         """The root of the FlatBuffer in the first `n_bytes`."""
-        self.need(n_bytes)
+        self.check_size(n_bytes)
         root = FlatBuffer(self.path, self.mapped[:n_bytes].data).root()
         if (version := root.integer(0, "I")) > VERSION:
-            raise self.error(f"its schema has version {version}, and narrowfloat reads up to {VERSION}; upgrade it")
+            raise self.error(f"its schema has version {version}, and narrowfloat reads up to {VERSION}", "upgrade it")
         return root
 
     def segments(self, tables: Iterable[Table], header_bytes: int, area: Span) -> list[Span]:
         """Where each `DataSegment` is. They must lie in `area`."""
-        self.need(area.end)
+        self.check_size(area.end)
         if area.n_bytes and area.start < header_bytes:
             raise self.error(f"its data starts at byte {area.start:,}, inside its header")
         spans = [Span(area.start + table.integer(0, "Q"), table.integer(1, "Q")) for table in tables]
         for index, span in enumerate(spans):
             if (excess := span.end - area.end) > 0:
                 raise self.error(f"segment {index} ends {excess:,} bytes past the end of the data")
-        self.check_apart(spans, "segment")
+        self.check_no_overlap(spans, "segment")
         return spans
 
-    def check_apart(self, spans: list[Span], kind: str) -> None:
+    def check_no_overlap(self, spans: list[Span], kind: str) -> None:
         """Any two must be the same bytes or share none."""
         for first, second in pairwise(sorted({span for span in spans if span.n_bytes})):
             if second.start < first.end:
@@ -135,7 +135,7 @@ class Reader:
         if number not in _DTYPES and number not in _OPAQUE_BYTES:
             raise self.error(f"tensor {name!r} has the unknown scalar type {number}")
         item_bytes = _OPAQUE_BYTES.get(number) or BITS[_DTYPES[number]] // 8
-        if not is_possible(shape, item_bytes):
+        if not is_valid_shape(shape, item_bytes):
             raise self.error(f"tensor {name!r} has the impossible shape {list(shape)}")
         if tuple(sorted(order)) != row_major:
             raise self.error(f"tensor {name!r} has {len(shape)} dimensions, but the dim_order {list(order)}")
@@ -144,7 +144,7 @@ class Reader:
         return TensorSpec(_DTYPES[number], shape), None if order == row_major else order
 
 
-def is_possible(shape: tuple[int, ...], item_bytes: int) -> bool:
+def is_valid_shape(shape: tuple[int, ...], item_bytes: int) -> bool:
     """Whether both ExecuTorch, whose sizes are int32, and NumPy can describe `shape`, even if it is empty."""
     return (
         len(shape) <= MAX_DIMENSIONS

@@ -18,10 +18,10 @@ from numpy.typing import NDArray
 from narrowfloat.checkpoints.containers import interface
 from narrowfloat.checkpoints.containers.interface import MAX_DIMENSIONS, Tensor, TensorSpec
 from narrowfloat.checkpoints.containers.mapping import map_file
-from narrowfloat.checkpoints.containers.offset_writer import PlacedWriter
+from narrowfloat.checkpoints.containers.offset_writer import OffsetWriter
 from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.checkpoints.storage.jsonfile import RESTORE
-from narrowfloat.errors import CheckpointError, require
+from narrowfloat.errors import CheckpointError
 
 MAGIC = b"GGUF"
 MAX_HEADER_BYTES = 100_000_000  # a vocabulary of 250,000 tokens takes about 15 MB
@@ -30,17 +30,11 @@ MAX_FIELDS = 100_000
 MAX_STRINGS = 4_000_000  # in all the arrays together
 SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 
-_PLAIN_TYPES = {0: "F32", 1: "F16", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 30: "BF16"}
-DTYPES = frozenset(_PLAIN_TYPES.values())
-_NUMBER_OF = {name: number for number, name in _PLAIN_TYPES.items()}
-_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_KIND_OF = {np.dtype(code): kind for kind, code in _SCALARS.items()}
-_STRING, _ARRAY = 8, 9
+DTYPES = frozenset({"F64", "F32", "F16", "BF16", "I64", "I32", "I16", "I8"})  # ggml and safetensors name these alike
 _LENGTH = struct.Struct("<Q")
-_ALIGNMENT = 32
 
 
-class BlockType(NamedTuple):
+class GgmlType(NamedTuple):
     """A ggml type whose rows are runs of `nbytes` bytes, each standing for `size` values."""
 
     number: int
@@ -49,17 +43,39 @@ class BlockType(NamedTuple):
     nbytes: int
 
 
-MXFP4, NVFP4 = BlockType(39, "MXFP4", 32, 17), BlockType(40, "NVFP4", 64, 36)
+@cache
+def tables() -> Any:
+    """Returns the `gguf` package, for its constants. It is imported on first use, so other formats start no slower."""
+    import gguf
+
+    return gguf
+
+
+@cache
+def ggml_type(key: int | str) -> GgmlType:
+    """Returns a type by its number or name. Raises `ValueError` for an unknown number."""
+    types = tables().GGMLQuantizationType
+    kind = types[key] if isinstance(key, str) else types(key)
+    return GgmlType(kind.value, kind.name, *tables().GGML_QUANT_SIZES[kind])
+
+
+@cache
+def _scalar_types() -> dict[int, np.dtype[Any]]:
+    return {int(kind): np.dtype(scalar) for kind, scalar in tables().GGUFReader.gguf_scalar_to_np.items()}
+
+
+def _scalar_type_number(dtype: np.dtype[Any]) -> int:
+    return next(number for number, each in _scalar_types().items() if each == dtype)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Blocks(TensorSpec):
+class BlockSpec(TensorSpec):
     """A tensor of a block type, as rows of bytes."""
 
-    type: BlockType
+    type: GgmlType
 
     @classmethod
-    def of(cls, kind: BlockType, shape: tuple[int, ...]) -> Self:
+    def of(cls, kind: GgmlType, shape: tuple[int, ...]) -> Self:
         return cls("U8", (*shape[:-1], shape[-1] // kind.size * kind.nbytes), opaque=True, type=kind)
 
     @property
@@ -68,7 +84,7 @@ class Blocks(TensorSpec):
 
 
 @dataclass(frozen=True)
-class Encoded:
+class LazyArray:
     """An array in a header, which is decoded only on request. `data` begins with the type of its items."""
 
     length: int
@@ -76,13 +92,13 @@ class Encoded:
 
     @property
     def holds_strings(self) -> bool:
-        return self.data.startswith(struct.pack("<I", _STRING))
+        return self.data.startswith(struct.pack("<I", tables().GGUFValueType.STRING))
 
     def tolist(self, errors: str = "strict") -> list[Any]:
         """The items. `errors` says what becomes of a string that is not UTF-8, as in `bytes.decode`."""
         (kind, _), end = struct.unpack_from("<IQ", self.data), struct.calcsize("<IQ")
-        if kind != _STRING:
-            return list(np.frombuffer(self.data, f"<{_SCALARS[kind]}", self.length, end).tolist())
+        if kind != tables().GGUFValueType.STRING:
+            return list(np.frombuffer(self.data, _scalar_types()[kind], self.length, end).tolist())
         strings = []
         for _ in range(self.length):
             start = end + _LENGTH.size
@@ -91,7 +107,7 @@ class Encoded:
         return strings
 
 
-Value = str | np.generic | NDArray[Any] | Sequence[str] | Encoded
+Value = str | np.generic | NDArray[Any] | Sequence[str] | LazyArray
 """A field. Numbers are NumPy's, since llama.cpp insists on each one's type."""
 
 
@@ -112,12 +128,12 @@ class _Header:
     def __init__(self, path: Path, data: memoryview) -> None:
         self.path, self._data, self.end, self._n_strings = path, data[:MAX_HEADER_BYTES], 0, 0
         if data[:4] != MAGIC:
-            raise self._error(jsonfile.impostor(bytes(data[:64])) or "is not a GGUF file")
+            raise jsonfile.wrong_format(path, bytes(data[:64]), "is not a GGUF file")
         _, version, n_tensors, n_fields = self._unpack("<4sIQQ")
         if version in (1 << 24, 2 << 24, 3 << 24):
-            raise self._error("is big-endian; convert it with gguf-convert-endian")
+            raise self._error("is big-endian", "convert it with gguf-convert-endian")
         if version not in (2, 3):
-            raise self._error(f"is in version {version} of GGUF, and only 2 and 3 are understood; convert it afresh")
+            raise self._error(f"is in version {version} of GGUF, and only 2 and 3 are understood", "convert it again")
         self._limit(n_tensors, MAX_TENSORS, "tensors")
         self._limit(n_fields, MAX_FIELDS, "fields")
         self.fields: dict[str, Value] = {}
@@ -129,18 +145,18 @@ class _Header:
             name = self._name(self.tensors, "tensors")
             self.tensors[name] = self._tensor(name)
 
-    def _error(self, fault: str) -> CheckpointError:
-        return CheckpointError(f"{self.path} {fault}")
+    def _error(self, problem: str, remedy: str = "") -> CheckpointError:
+        return CheckpointError(f"{self.path} {problem}", remedy)
 
     def _limit(self, count: int, limit: int, what: str) -> None:
         if count > limit:
-            raise self._error(f"claims {count:,} {what}, and the limit is {limit:,}; {RESTORE}")
+            raise self._error(f"claims {count:,} {what}, and the limit is {limit:,}", RESTORE)
 
     def _skip(self, n_bytes: int) -> int:
         start, self.end = self.end, self.end + n_bytes
         if self.end > len(self._data):
             self._limit(self.end, MAX_HEADER_BYTES, "bytes of header")
-            raise _Truncated(f"{self.path} is truncated: it ends inside its header; {RESTORE}")
+            raise _Truncated(f"{self.path} is truncated: it ends inside its header", RESTORE)
         return start
 
     def _unpack(self, layout: str) -> tuple[Any, ...]:
@@ -154,28 +170,28 @@ class _Header:
         try:
             name = self._string().decode()
         except UnicodeDecodeError:
-            raise self._error(f"has {what} with names that are not UTF-8; {RESTORE}") from None
+            raise self._error(f"has {what} with names that are not UTF-8", RESTORE) from None
         if name in taken:
             raise self._error(f"has two {what} named {name!r}")
         return name
 
     def _value(self, key: str) -> Value:
         (kind,) = self._unpack("<I")
-        if kind == _STRING:
+        if kind == tables().GGUFValueType.STRING:
             return self._string().decode(errors="replace")  # such as a description, cut in mid-character
-        if kind in _SCALARS:
-            number: np.generic = np.dtype(_SCALARS[kind]).type(self._unpack(f"<{_SCALARS[kind]}")[0])
+        if (dtype := _scalar_types().get(kind)) is not None:
+            number: np.generic = np.frombuffer(self._data, dtype, 1, self._skip(dtype.itemsize))[0]
             return number
-        if kind != _ARRAY:
+        if kind != tables().GGUFValueType.ARRAY:
             raise self._error(f"has the field {key!r} of the unknown type {kind}")
         start, (kind, length) = self.end, self._unpack("<IQ")
-        if kind == _STRING:
+        if kind == tables().GGUFValueType.STRING:
             self._skip_strings(length)
-        elif kind in _SCALARS:
-            self._skip(length * struct.calcsize(f"<{_SCALARS[kind]}"))
+        elif kind in _scalar_types():
+            self._skip(length * _scalar_types()[kind].itemsize)
         else:
             raise self._error(f"has the array {key!r} with items of type {kind}, not numbers or strings")
-        return Encoded(length, bytes(self._data[start : self.end]))
+        return LazyArray(length, bytes(self._data[start : self.end]))
 
     def _skip_strings(self, count: int) -> None:
         self._n_strings += count
@@ -195,34 +211,25 @@ class _Header:
         shape = tuple(reversed(lengths))
         if math.prod(filter(None, shape)) >= 2**56:
             raise self._error(f"has the tensor {name!r} of shape {shape}, which is too large")
-        if number in _PLAIN_TYPES:
-            return offset, TensorSpec(_PLAIN_TYPES[number], shape)
-        if (kind := _block_type(self.path, number)) is None:
+        try:
+            kind = ggml_type(number)
+        except ValueError:
             raise self._error(
-                f"has the tensor {name!r} of the unknown ggml type {number}; start from the original model, "
-                "or upgrade the gguf package if you only want the tensors listed"
-            )
+                f"has the tensor {name!r} of the unknown ggml type {number}",
+                "start from the original model, or upgrade the gguf package if you only want the tensors listed",
+            ) from None
+        if kind.name in DTYPES:
+            return offset, TensorSpec(kind.name, shape)
         if not shape or shape[-1] % kind.size:
             raise self._error(f"has the {kind.name} tensor {name!r} of shape {shape}, not in blocks of {kind.size}")
-        return offset, Blocks.of(kind, shape)
-
-
-def _block_type(path: Path, number: int) -> BlockType | None:
-    if number in (MXFP4.number, NVFP4.number):
-        return MXFP4 if number == MXFP4.number else NVFP4
-    return _all_block_types(require("gguf", f"{path} has ggml type {number}, which is not FP4; listing it")).get(number)
-
-
-@cache
-def _all_block_types(gguf: Any) -> dict[int, BlockType]:
-    return {kind.value: BlockType(kind.value, kind.name, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
+        return offset, BlockSpec.of(kind, shape)
 
 
 def read(path: Path) -> File:
     """Maps a file, having checked that its tensors lie inside it and apart."""
     mapped = map_file(path)
     header = _Header(path, mapped.data)
-    alignment = header.fields.get("general.alignment", np.uint32(_ALIGNMENT))
+    alignment = header.fields.get("general.alignment", np.uint32(tables().GGUF_DEFAULT_ALIGNMENT))
     if not (isinstance(alignment, np.uint32) and alignment.bit_count() == 1):
         raise CheckpointError(f"{path} has the alignment {alignment}, which is not a uint32 power of two")
     data_start, tensors, position = _aligned(header.end, int(alignment)), {}, 0
@@ -238,7 +245,7 @@ def read(path: Path) -> File:
         position = _aligned(offset + spec.nbytes, int(alignment))
     if len(mapped) > data_start + position:
         raise CheckpointError(f"{path} has data after its last tensor", RESTORE)
-    metadata = {key: str(value) for key, value in header.fields.items() if not isinstance(value, Encoded)}
+    metadata = {key: str(value) for key, value in header.fields.items() if not isinstance(value, LazyArray)}
     return File(tensors, metadata, fields=header.fields)
 
 
@@ -294,26 +301,26 @@ def read_split(path: Path) -> dict[Path, File]:
     return files
 
 
-class Writer(PlacedWriter):
+class Writer(OffsetWriter):
     def __init__(self, path: Path, specs: Mapping[str, TensorSpec], metadata: Mapping[str, Value]) -> None:
         header = [struct.pack("<4sIQQ", MAGIC, 3, len(specs), len(metadata))]
         header += [_text(key) + encode(value) for key, value in metadata.items()]
-        places, position = {}, 0
+        spans, position, alignment = {}, 0, tables().GGUF_DEFAULT_ALIGNMENT
         for name, spec in specs.items():
-            if isinstance(spec, Blocks):
+            if isinstance(spec, BlockSpec):
                 shape, number = spec.values_shape, spec.type.number
             else:
-                shape, number = spec.shape, _NUMBER_OF[spec.dtype]
+                shape, number = spec.shape, ggml_type(spec.dtype).number
             header.append(_text(name) + struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], number, position))
-            places[name] = position, position + spec.nbytes
-            position = _aligned(position + spec.nbytes)
+            spans[name] = position, position + spec.nbytes
+            position = _aligned(position + spec.nbytes, alignment)
         text = b"".join(header)
         if len(text) > MAX_HEADER_BYTES or len(specs) > MAX_TENSORS:
             raise CheckpointError(f"the header would take {len(text):,} bytes, over the limit", "write several files")
-        super().__init__(path, text.ljust(_aligned(len(text)), b"\0"), places, position)
+        super().__init__(path, text.ljust(_aligned(len(text), alignment), b"\0"), spans, position)
 
 
-def _aligned(position: int, alignment: int = _ALIGNMENT) -> int:
+def _aligned(position: int, alignment: int) -> int:
     return position + -position % alignment
 
 
@@ -327,12 +334,13 @@ def _text(text: str) -> bytes:
 
 def encode(value: Value) -> bytes:
     """A field's type and value, as a header stores them."""
+    kinds = tables().GGUFValueType
     if isinstance(value, str):
-        return struct.pack("<I", _STRING) + _text(value)
+        return struct.pack("<I", kinds.STRING) + _text(value)
     if isinstance(value, np.generic):
-        return struct.pack("<I", _KIND_OF[value.dtype]) + value.tobytes()
+        return struct.pack("<I", _scalar_type_number(value.dtype)) + value.tobytes()
     if isinstance(value, np.ndarray):
-        return struct.pack("<IIQ", _ARRAY, _KIND_OF[value.dtype], len(value)) + value.tobytes()
-    if isinstance(value, Encoded):
-        return struct.pack("<I", _ARRAY) + value.data
-    return struct.pack("<IIQ", _ARRAY, _STRING, len(value)) + b"".join(map(_text, value))
+        return struct.pack("<IIQ", kinds.ARRAY, _scalar_type_number(value.dtype), len(value)) + value.tobytes()
+    if isinstance(value, LazyArray):
+        return struct.pack("<I", kinds.ARRAY) + value.data
+    return struct.pack("<IIQ", kinds.ARRAY, kinds.STRING, len(value)) + b"".join(map(_text, value))

@@ -67,7 +67,7 @@ class Tensor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It pickles as its place in the file, which another process then maps for itself."""
-        return _find_again, (mapping.origin(self.file), self.spec, self.start, self.order)
+        return _find_again, (mapping.version_of(self.file), self.spec, self.start, self.order)
 
     @property
     def data(self) -> NDArray[np.uint8]:
@@ -117,5 +117,5 @@ class Writer(Protocol):
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None: ...
 
 
-def _find_again(origin: mapping.Origin, spec: TensorSpec, start: int, order: tuple[int, ...] | None) -> Tensor:
-    return Tensor(spec, mapping.map_again(origin), start, order)
+def _find_again(version: mapping.FileVersion, spec: TensorSpec, start: int, order: tuple[int, ...] | None) -> Tensor:
+    return Tensor(spec, mapping.map_again(version), start, order)

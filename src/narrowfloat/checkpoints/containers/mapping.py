@@ -32,7 +32,7 @@ _system_mmap = ctypes.CFUNCTYPE(
 Mapped = NDArray[np.uint8]
 
 
-class Origin(NamedTuple):
+class FileVersion(NamedTuple):
     """A file as it was at one time. Its `stamp`, a size and a time, tells one state from another on any machine."""
 
     path: Path
@@ -40,16 +40,16 @@ class Origin(NamedTuple):
     inode: int
 
     @classmethod
-    def of(cls, path: Path, status: os.stat_result | None = None) -> "Origin":
+    def of(cls, path: Path, status: os.stat_result | None = None) -> "FileVersion":
         status = status or path.stat()
         return cls(path.absolute(), (status.st_size, status.st_mtime_ns), status.st_ino)
 
 
 class _Mapping(mmap.mmap):
-    origin: Origin
+    version: FileVersion
 
 
-_MAPPED_AGAIN: WeakValueDictionary[Origin, Mapped] = WeakValueDictionary()
+_MAPPED_AGAIN: WeakValueDictionary[FileVersion, Mapped] = WeakValueDictionary()
 
 
 def map_file(path: Path) -> Mapped:
@@ -66,7 +66,7 @@ def map_file(path: Path) -> Mapped:
             raise CheckpointError(f"{path} is empty", RESTORE)
         flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
         mapping = _Mapping(-1, status.st_size, flags, mmap.PROT_READ)
-        mapping.origin = Origin.of(path, status)
+        mapping.version = FileVersion.of(path, status)
         mapped = np.frombuffer(memoryview(mapping), np.uint8)
         # Read-only is for a system that does not overcommit, and has no room for a copy.
         for access in (mmap.PROT_READ | mmap.PROT_WRITE, mmap.PROT_READ):
@@ -76,14 +76,14 @@ def map_file(path: Path) -> Mapped:
     raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
 
 
-def map_again(origin: Origin) -> Mapped:
+def map_again(version: FileVersion) -> Mapped:
     """In another process, which may be on another machine."""
-    if (file := _MAPPED_AGAIN.get(origin)) is None:
-        if not origin.path.exists() or Origin.of(origin.path).stamp != origin.stamp:
+    if (file := _MAPPED_AGAIN.get(version)) is None:
+        if not version.path.exists() or FileVersion.of(version.path).stamp != version.stamp:
             raise CheckpointError(
-                f"{origin.path} is missing here, or has changed", "all workers must see the same files"
+                f"{version.path} is missing here, or has changed", "all workers must see the same files"
             )
-        file = _MAPPED_AGAIN[origin] = map_file(origin.path)
+        file = _MAPPED_AGAIN[version] = map_file(version.path)
     return file
 
 
@@ -92,13 +92,13 @@ def _mapping(file: Mapped) -> _Mapping:
     return mapping
 
 
-def origin(file: Mapped) -> Origin:
-    return _mapping(file).origin
+def version_of(file: Mapped) -> FileVersion:
+    return _mapping(file).version
 
 
 def check_whole(file: Mapped) -> None:
     """Touching a page that the file no longer has would end the process, with SIGBUS."""
-    opened = origin(file)
+    opened = version_of(file)
     try:
         now = opened.path.stat()
     except OSError:  # it was removed, and the mapping keeps its bytes
@@ -107,16 +107,16 @@ def check_whole(file: Mapped) -> None:
         raise _changed(opened, "cut short")
 
 
-def check_unchanged(origins: Iterable[Origin]) -> None:
+def check_unchanged(versions: Iterable[FileVersion]) -> None:
     """A file that was removed, or had another renamed onto it, is unchanged: its mapping keeps the old bytes."""
-    for each in origins:
+    for each in versions:
         try:
-            now = Origin.of(each.path)
+            now = FileVersion.of(each.path)
         except OSError:
             continue
         if now.inode == each.inode and now.stamp != each.stamp:
             raise _changed(each, "cut short" if now.stamp[0] < each.stamp[0] else "written to")
 
 
-def _changed(origin: Origin, how: str) -> CheckpointError:
-    return CheckpointError(f"{origin.path} was {how} while it was being read", "start again once it is whole")
+def _changed(version: FileVersion, how: str) -> CheckpointError:
+    return CheckpointError(f"{version.path} was {how} while it was being read", "start again once it is whole")

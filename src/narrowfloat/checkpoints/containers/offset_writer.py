@@ -1,6 +1,5 @@
 """Writes a file that is a header and then each tensor at a known place."""
 
-import ctypes
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -15,7 +14,7 @@ from narrowfloat.errors import CheckpointError
 _FLUSH_BYTES = 32 << 20
 
 
-class PlacedWriter:
+class OffsetWriter:
     """A `Writer`, once it is told where everything goes.
 
     Args:
@@ -23,14 +22,11 @@ class PlacedWriter:
         n_bytes: the size of all that follows the header, padding included.
     """
 
-    def __init__(self, path: Path, header: bytes, places: Mapping[str, tuple[int, int]], n_bytes: int) -> None:
-        self._path, self._header, self._pending, self._n_bytes = path, header, dict(places), n_bytes
+    def __init__(self, path: Path, header: bytes, spans: Mapping[str, tuple[int, int]], n_bytes: int) -> None:
+        self._path, self._header, self._pending, self._n_bytes = path, header, dict(spans), n_bytes
 
     def __enter__(self) -> Self:
         self._file, self._n_unflushed = self._path.open("xb"), 0
-        if sys.platform == "linux":  # a hint, unlike os.posix_fallocate, which writes every block where it has to
-            size = ctypes.c_int64(len(self._header) + self._n_bytes)
-            ctypes.CDLL(None).fallocate(self._file.fileno(), 0, ctypes.c_int64(0), size)
         return self
 
     def divide(self, name: str, pieces: Sequence[str]) -> None:

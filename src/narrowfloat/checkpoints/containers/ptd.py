@@ -19,9 +19,9 @@ from typing import Any
 import numpy as np
 
 from narrowfloat.checkpoints.containers import executorch, flatbuffer
-from narrowfloat.checkpoints.containers.executorch import Reader, Span
+from narrowfloat.checkpoints.containers.executorch import MappedFile, Span
 from narrowfloat.checkpoints.containers.interface import BITS, MAX_DIMENSIONS, File, Tensor, TensorSpec
-from narrowfloat.checkpoints.containers.offset_writer import PlacedWriter
+from narrowfloat.checkpoints.containers.offset_writer import OffsetWriter
 from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.errors import CheckpointError
 
@@ -35,14 +35,14 @@ _ALIGNMENT = 128  # ExecuTorch's default for segments
 
 def read(path: Path) -> File:
     """Maps a file, having checked that every tensor fills a segment of it exactly."""
-    reader = Reader(path, ".ptd")
-    reader.need(8 + _HEADER.size)
-    if (header := reader.header(_MAGIC, 4)) is None:
-        raise reader.error(f"it has no {_MAGIC.decode()} header")
+    file = MappedFile(path, ".ptd")
+    file.check_size(8 + _HEADER.size)
+    if (header := file.header(_MAGIC, 4)) is None:
+        raise file.error(f"it has no {_MAGIC.decode()} header")
     header_bytes = header[0] + header[1]
-    root = reader.root(header_bytes)
-    segments = reader.segments(root.tables(1), header_bytes, Span(*header[2:]))
-    tensors = reader.named_data(root.tables(2), segments, layouts=True)
+    root = file.root(header_bytes)
+    segments = file.segments(root.tables(1), header_bytes, Span(*header[2:]))
+    tensors = file.named_data(root.tables(2), segments, layouts=True)
     metadata = _parse_metadata(path, tensors.pop(_METADATA)) if _METADATA in tensors else {}
     return File(executorch.in_stored_order(tensors), metadata)
 
@@ -56,15 +56,15 @@ def _parse_metadata(path: Path, blob: Tensor) -> dict[str, str]:
     return metadata
 
 
-class Writer(PlacedWriter):
+class Writer(OffsetWriter):
     def __init__(self, path: Path, specs: Mapping[str, TensorSpec], metadata: Mapping[str, str]) -> None:
         for name, spec in specs.items():
             _check(path, name, spec)
         text = json.dumps(dict(metadata), separators=(",", ":")).encode() if metadata else b""
         entries = {_METADATA: executorch.blob(len(text)), **specs} if metadata else specs
-        too_much = f"{path}: its header would be too large to be read; split the tensors among several files"
+        too_large = f"{path}: its header would be too large to be read", "split the tensors among several files"
         if 3 * len(entries) > flatbuffer.MAX_TABLES or len(text) > jsonfile.MAX_BYTES:
-            raise CheckpointError(too_much)
+            raise CheckpointError(*too_large)
 
         offsets, end = {}, 0
         for name, spec in entries.items():
@@ -72,31 +72,35 @@ class Writer(PlacedWriter):
             end = offsets[name] + spec.nbytes
         body = _build(flatbuffer.runtime(path).Builder(), entries, offsets)
         if len(body) > flatbuffer.MAX_BYTES:
-            raise CheckpointError(too_much)
+            raise CheckpointError(*too_large)
 
         data_start = _aligned(_HEADER.size + len(body))
         root = int.from_bytes(body[:4], "little") + _HEADER.size  # every other offset is relative, and survives
         spliced = _HEADER.pack(_MAGIC, _HEADER.size - 8, _HEADER.size, len(body), data_start, end)
         header = (root.to_bytes(4, "little") + body[4:8] + spliced + body[8:]).ljust(data_start, b"\0") + text
         starts = {name: offsets[name] - len(text) for name in specs}
-        places = {name: (start, start + specs[name].nbytes) for name, start in starts.items()}
-        super().__init__(path, header, places, end - len(text))
+        spans = {name: (start, start + specs[name].nbytes) for name, start in starts.items()}
+        super().__init__(path, header, spans, end - len(text))
 
 
 def _check(path: Path, name: str, spec: TensorSpec) -> None:
     if name == _METADATA:
-        fault = "has the name that is kept for the file's metadata; rename it"
+        problem = "has the name that is kept for the file's metadata"
+        remedy = "rename it"
     elif "\0" in name or name.encode(errors="replace").decode() != name:
-        fault = "has a name with a NUL or a lone surrogate, which ExecuTorch could not look up; rename it"
+        problem = "has a name with a NUL or a lone surrogate, which ExecuTorch could not look up"
+        remedy = "rename it"
     elif spec.opaque:
         return
     elif spec.dtype not in DTYPES:
-        fault = f"is {spec.dtype}, for which ExecuTorch has no scalar type; store its bytes as a blob"
-    elif not executorch.is_possible(spec.shape, BITS[spec.dtype] // 8):
-        fault = f"has the shape {spec.shape}, but a .ptd holds up to {MAX_DIMENSIONS} sizes below 2**31; reshape it"
+        problem = f"is {spec.dtype}, for which ExecuTorch has no scalar type"
+        remedy = "store its bytes as a blob"
+    elif not executorch.is_valid_shape(spec.shape, BITS[spec.dtype] // 8):
+        problem = f"has the shape {spec.shape}, but a .ptd holds up to {MAX_DIMENSIONS} sizes below 2**31"
+        remedy = "reshape it"
     else:
         return
-    raise CheckpointError(f"{path}: tensor {name!r} {fault}")
+    raise CheckpointError(f"{path}: tensor {name!r} {problem}", remedy)
 
 
 def _aligned(position: int) -> int:

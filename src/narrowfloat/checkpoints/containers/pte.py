@@ -17,7 +17,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from narrowfloat.checkpoints.containers import executorch
-from narrowfloat.checkpoints.containers.executorch import Reader, Span
+from narrowfloat.checkpoints.containers.executorch import MappedFile, Span
 from narrowfloat.checkpoints.containers.flatbuffer import Table
 from narrowfloat.checkpoints.containers.interface import File, Tensor, TensorSpec
 
@@ -30,13 +30,13 @@ _MAX_METHOD_NAME = 1024  # every input's name repeats it
 
 def read(path: Path) -> File:
     """Maps a program, having checked that every constant lies within a buffer of its own."""
-    reader = Reader(path, ".pte")
-    file_bytes = len(reader.mapped)
+    file = MappedFile(path, ".pte")
+    file_bytes = len(file.mapped)
     # The program's size, where the data starts and, in newer files, the data's size. Without data there is no header.
-    header_bytes, data_start, *rest = reader.header(b"eh00", 2) or (file_bytes, 0)
+    header_bytes, data_start, *rest = file.header(b"eh00", 2) or (file_bytes, 0)
     area = Span(data_start, rest[0] if rest else max(file_bytes - data_start, 0)) if data_start else Span(0, 0)
-    root = reader.root(header_bytes)
-    program = _Program(reader, root, reader.segments(root.tables(4), header_bytes, area))
+    root = file.root(header_bytes)
+    program = _Program(file, root, file.segments(root.tables(4), header_bytes, area))
     for plan in root.tables(1):
         program.add_method(plan)
     return File(executorch.in_stored_order(program.tensors), {}, program.inputs, program.external)
@@ -45,32 +45,32 @@ def read(path: Path) -> File:
 class _Program:
     """Collects what the methods take and use. They may share constants."""
 
-    def __init__(self, reader: Reader, root: Table, segments: list[Span]) -> None:
-        self.tensors = reader.named_data(root.tables(7), segments, layouts=False)
+    def __init__(self, file: MappedFile, root: Table, segments: list[Span]) -> None:
+        self.tensors = file.named_data(root.tables(7), segments, layouts=False)
         self.inputs: dict[str, TensorSpec] = {}
         self.external: dict[str, TensorSpec] = {}
-        self._reader, self._methods = reader, set[str]()
+        self._file, self._methods = file, set[str]()
         self._views: dict[str, dict[object, int]] = {}
         self._mutable = [self._divide(table, segments) for table in root.tables(6)]
         inline = [Span(*buffer.vector(0)) for buffer in root.tables(2)]
         in_segment = self._divide(table, segments) if (table := root.table(5)) else []
         if inline and in_segment:
-            raise reader.error("it has both a constant_buffer and a constant_segment")
-        reader.check_apart(inline, "buffer")
+            raise file.error("it has both a constant_buffer and a constant_segment")
+        file.check_no_overlap(inline, "buffer")
         self._constants = inline or in_segment
 
     def _divide(self, table: Table, segments: list[Span]) -> list[Span]:
         """The buffers in a `SubsegmentOffsets`. Their sizes are not stored, so each reaches to the next."""
         if not (offsets := table.integers(1, "Q")):
             return []
-        start, n_bytes = self._reader.pick(segments, table.integer(0, "I"), "a list of buffers", "segment")
+        start, n_bytes = self._file.pick(segments, table.integer(0, "I"), "a list of buffers", "segment")
         if max(offsets) > n_bytes:
-            raise self._reader.error(f"a buffer starts at byte {max(offsets):,} of a segment of {n_bytes:,}")
+            raise self._file.error(f"a buffer starts at byte {max(offsets):,} of a segment of {n_bytes:,}")
         ends = dict(pairwise([*sorted(set(offsets)), n_bytes]))
         return [Span(start + offset, ends[offset] - offset) for offset in offsets]
 
     def add_method(self, plan: Table) -> None:
-        method, error = plan.string(0), self._reader.error
+        method, error = plan.string(0), self._file.error
         if len(method) > _MAX_METHOD_NAME:
             raise error(f"a method's name has {len(method):,} characters, and the limit is {_MAX_METHOD_NAME:,}")
         if method in self._methods:
@@ -86,35 +86,35 @@ class _Program:
             if argument := values[index]:
                 if (dynamism := argument.integer(8, "b")) not in _DYNAMISM:
                     raise error(f"input {name!r} has the unknown shape_dynamism {dynamism}")
-                self.inputs[name + _DYNAMISM[dynamism]] = self._reader.layout(name, argument, sizes_field=2)[0]
+                self.inputs[name + _DYNAMISM[dynamism]] = self._file.layout(name, argument, sizes_field=2)[0]
 
     def _add_constant(self, tensor: Table) -> None:
         """Records `tensor` if its values, or its first values if it is mutable, are stored here or in a .ptd."""
-        reader, index = self._reader, tensor.integer(5, "I")
+        file, index = self._file, tensor.integer(5, "I")
         extra = tensor.table(9)
         group, name, location = (extra.integer(0, "Q"), extra.string(1), extra.integer(2, "b")) if extra else (0, "", 0)
         if location == _EMBEDDED and not index:
             return
         mutable = tensor.table(6) is not None
         label = name or (f"mutable:{group}:{index}" if mutable else f"constant:{index}")
-        spec, order = reader.layout(label, tensor, sizes_field=2)
+        spec, order = file.layout(label, tensor, sizes_field=2)
         if tensor.integer(1, "i") or tensor.integer(7, "b") == _SPARSE:
-            raise reader.error(f"tensor {label!r} has a storage offset or is sparse, which is not supported")
+            raise file.error(f"tensor {label!r} has a storage offset or is sparse, which is not supported")
         if location != _EMBEDDED:
             if location != _EXTERNAL or not name:
-                raise reader.error(f"tensor {label!r} is stored elsewhere, and the program does not say where")
+                raise file.error(f"tensor {label!r} is stored elsewhere, and the program does not say where")
             if self.external.setdefault(name, spec) != spec:
-                raise reader.error(f"the name {name!r} is used twice, for different tensors")
+                raise file.error(f"the name {name!r} is used twice, for different tensors")
             return
 
         buffers = (self._mutable[group] if group < len(self._mutable) else []) if mutable else self._constants
-        start, n_bytes = reader.pick(buffers, index, f"tensor {label!r}", "buffer")
+        start, n_bytes = file.pick(buffers, index, f"tensor {label!r}", "buffer")
         if spec.nbytes > n_bytes:
-            raise reader.error(f"tensor {label!r} takes {spec.nbytes:,} bytes, but its buffer has {n_bytes:,}")
+            raise file.error(f"tensor {label!r} takes {spec.nbytes:,} bytes, but its buffer has {n_bytes:,}")
         if not name:  # Constants with equal bytes share a buffer, whatever their dtypes and shapes.
             views = self._views.setdefault(label, {})
             view = views.setdefault((spec, order), len(views))
             name = f"{label}.{view}" if view else label
-        known = self.tensors.setdefault(name, Tensor(spec, reader.mapped, start, order))
+        known = self.tensors.setdefault(name, Tensor(spec, file.mapped, start, order))
         if (known.spec, known.start, known.order) != (spec, start, order):
-            raise reader.error(f"the name {name!r} is used twice, for different tensors")
+            raise file.error(f"the name {name!r} is used twice, for different tensors")

@@ -8,7 +8,7 @@ from typing import Any
 
 from narrowfloat.checkpoints.containers.interface import BITS, MAX_DIMENSIONS, File, Tensor, TensorSpec
 from narrowfloat.checkpoints.containers.mapping import map_file
-from narrowfloat.checkpoints.containers.offset_writer import PlacedWriter
+from narrowfloat.checkpoints.containers.offset_writer import OffsetWriter
 from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.errors import CheckpointError
 
@@ -37,19 +37,19 @@ def read(path: Path) -> File:
         tensors[name], position = Tensor(spec, mapped, data_start + begin), end
     if (expected := data_start + position) != file_bytes:
         fault = "is truncated" if file_bytes < expected else "has data after its last tensor"
-        raise CheckpointError(f"{path} {fault}: it has {file_bytes:,} bytes, not {expected:,}", f"{jsonfile.RESTORE}")
+        raise CheckpointError(f"{path} {fault}: it has {file_bytes:,} bytes, not {expected:,}", jsonfile.RESTORE)
     return File(tensors, metadata)
 
 
 def _header_length(path: Path, start: bytes, file_bytes: int) -> int:
     length = int.from_bytes(start[:_LENGTH_BYTES], "little")
     if not start[_LENGTH_BYTES:].lstrip().startswith(b"{"):
-        raise CheckpointError(f"{path} {jsonfile.impostor(start) or 'is not a safetensors file'}")
+        raise jsonfile.wrong_format(path, start, "is not a safetensors file")
     if length > jsonfile.MAX_BYTES:
         too_long = f"claims a header of {length:,} bytes, and the limit is {jsonfile.MAX_BYTES:,}"
-        raise CheckpointError(f"{path} {jsonfile.impostor(start) or too_long}")
+        raise jsonfile.wrong_format(path, start, too_long)
     if _LENGTH_BYTES + length > file_bytes:
-        raise CheckpointError(f"{path} is truncated: it ends inside its header", f"{jsonfile.RESTORE}")
+        raise CheckpointError(f"{path} is truncated: it ends inside its header", jsonfile.RESTORE)
     return length
 
 
@@ -73,15 +73,15 @@ def _parse_entry(path: Path, name: str, entry: object) -> tuple[tuple[int, int],
     raise CheckpointError(f"{path}: tensor {name!r} {fault}")
 
 
-class Writer(PlacedWriter):
+class Writer(OffsetWriter):
     def __init__(self, path: Path, specs: Mapping[str, TensorSpec], metadata: Mapping[str, str]) -> None:
         if _METADATA in specs:
             raise CheckpointError(f"safetensors keeps the name {_METADATA!r} for itself", "rename that tensor")
         header: dict[str, Any] = {_METADATA: dict(metadata)} if metadata else {}
-        places, position = {}, 0
+        spans, position = {}, 0
         # With the widest elements first and the header padded, every tensor is aligned although gaps are forbidden.
         for name, spec in sorted(specs.items(), key=lambda item: -BITS[item[1].dtype]):
-            places[name] = offsets = (position, position + spec.nbytes)
+            spans[name] = offsets = (position, position + spec.nbytes)
             header[name] = {"dtype": spec.dtype, "shape": list(spec.shape), "data_offsets": list(offsets)}
             _parse_entry(path, name, header[name])
             position += spec.nbytes
@@ -89,4 +89,4 @@ class Writer(PlacedWriter):
         text += b" " * (-len(text) % 8)
         if len(text) > jsonfile.MAX_BYTES:
             raise CheckpointError(f"the header would take {len(text):,} bytes, over the limit", "write several files")
-        super().__init__(path, len(text).to_bytes(_LENGTH_BYTES, "little") + text, places, position)
+        super().__init__(path, len(text).to_bytes(_LENGTH_BYTES, "little") + text, spans, position)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-from narrowfloat.checkpoints.dialects import encoder, fp8, gpt_oss, mlx, narrowfloat
+from narrowfloat.checkpoints.dialects import encoder, fp8, gpt_oss, mlx
 from narrowfloat.checkpoints.dialects.comfyui import read as comfyui_read
 from narrowfloat.checkpoints.dialects.comfyui import write as comfyui_write
 from narrowfloat.checkpoints.dialects.compressed_tensors import read as compressed_tensors_read
@@ -12,6 +12,8 @@ from narrowfloat.checkpoints.dialects.gguf import write as gguf_write
 from narrowfloat.checkpoints.dialects.interface import ParsedCheckpoint
 from narrowfloat.checkpoints.dialects.modelopt import read as modelopt_read
 from narrowfloat.checkpoints.dialects.modelopt import write as modelopt_write
+from narrowfloat.checkpoints.dialects.narrowfloat import read as narrowfloat_read
+from narrowfloat.checkpoints.dialects.narrowfloat import write as narrowfloat_write
 from narrowfloat.checkpoints.dialects.quark import read as quark_read
 from narrowfloat.checkpoints.dialects.quark import write as quark_write
 from narrowfloat.checkpoints.sources.opening import Source
@@ -46,6 +48,6 @@ DIALECTS = {
     "gpt-oss": Dialect(gpt_oss, gpt_oss.Encoder),
     "mlx": Dialect(mlx, mlx.Encoder),
     "modelopt": Dialect(modelopt_read, modelopt_write.Encoder),
-    "narrowfloat": Dialect(narrowfloat, narrowfloat.Encoder),
+    "narrowfloat": Dialect(narrowfloat_read, narrowfloat_write.Encoder),
     "quark": Dialect(quark_read, quark_write.Encoder),
 }

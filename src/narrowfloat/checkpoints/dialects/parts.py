@@ -106,7 +106,7 @@ def weight_entry(
                 "one tensor scale, or one for each expert"
             )
         names.append(tensor_scale)
-        factor = partial(read_factor, tensor, form, shape[:-2] if per_matrix else ())
+        factor = partial(read_global_scale, tensor, form, shape[:-2] if per_matrix else ())
     return Entry(
         scheme.element.name,
         shape,
@@ -124,7 +124,7 @@ def weight_entry(
 def scale_entry(source: Source, name: str, form: ScaleConvention = "multiplier") -> Entry:
     """The scale of activations or of a cache that is stored as `name`. It reads as a multiplier."""
     tensor = _ordinary(source, name, name)
-    factor = partial(read_factor, tensor, form, tensor.spec.shape)
+    factor = partial(read_global_scale, tensor, form, tensor.spec.shape)
     if form == "multiplier":
         return Entry(dtype_name(tensor.spec), tensor.spec.shape, (name,), tensor.spec.nbytes, tensor.to_numpy)
     read = partial(read_multiplier, factor)
@@ -150,7 +150,7 @@ def refuse_surplus(source: Source, entries: Mapping[str, Entry], parameters: Seq
             )
 
 
-def read_factor(tensor: Tensor, form: ScaleConvention, shape: tuple[int, ...]) -> GlobalScale:
+def read_global_scale(tensor: Tensor, form: ScaleConvention, shape: tuple[int, ...]) -> GlobalScale:
     return GlobalScale(tensor.to_numpy().astype(np.float32).reshape(shape), form)
 
 

@@ -21,7 +21,7 @@ class LlamaCpp(Loader):
         required = encoder.llama.required(bool(encoder.config.get("tie_word_embeddings")))
         if missing := next((name for name in required if name not in names), None):
             yield Fault(f"llama.cpp needs the tensor {missing!r}, which the model lacks")
-        unknown = (name for name in names if not (llama.their_name(name) or encoder.is_dropped(name)))
+        unknown = (name for name in names if not (llama.gguf_name(name) or encoder.is_dropped(name)))
         if name := next(unknown, None):
             yield Fault(f"llama.cpp refuses the tensor {name!r}, which is not part of a Llama")
         in_mlp = (each for each in model.weights if each.scheme == nvfp4 and ".mlp." in each.name)

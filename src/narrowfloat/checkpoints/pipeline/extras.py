@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from narrowfloat.checkpoints import containers, layers, loading
 from narrowfloat.checkpoints.containers.interface import File
-from narrowfloat.checkpoints.dialects import narrowfloat
+from narrowfloat.checkpoints.dialects import DIALECTS
 from narrowfloat.checkpoints.layers import Layer
 from narrowfloat.checkpoints.loading import Checkpoint, interpret
 from narrowfloat.checkpoints.sources import filenames
@@ -39,7 +39,7 @@ def with_quantized_extra_weights(checkpoint: Checkpoint) -> tuple[Checkpoint, di
     source, file_of_tensor = checkpoint.source, dict[str, str]()
     for name, file in extra_weight_files(source).items():
         alone = Source(source.extra_files[name], {source.extra_files[name]: file}, file.tensors, {}, {})
-        if narrowfloat.recognizes(alone) or not (holds_codes(alone) and quantization_evidence(alone)):
+        if DIALECTS["narrowfloat"].reader.recognizes(alone) or not (holds_codes(alone) and quantization_evidence(alone)):
             continue
         if twice := source.tensors.keys() & file.tensors.keys():
             raise CheckpointError(

@@ -63,11 +63,11 @@ class Source:
         return {key: value for file in self.files.values() for key, value in file.metadata.items()}
 
     @property
-    def origins(self) -> list[mapping.Origin]:
+    def origins(self) -> list[mapping.FileVersion]:
         """The identity of each file: for weight files when they were opened, and for extra files now."""
         firsts = (next(iter(file.tensors.values())) for file in self.files.values() if file.tensors)
-        extra_files = (mapping.Origin.of(path) for path in self.extra_files.values() if path.exists())
-        return [*(mapping.origin(tensor.file) for tensor in firsts), *extra_files]
+        extra_files = (mapping.FileVersion.of(path) for path in self.extra_files.values() if path.exists())
+        return [*(mapping.version_of(tensor.file) for tensor in firsts), *extra_files]
 
     def check_no_adapter(self, operation: str) -> None:
         """Refuses a model that transformers would load with an adapter, since the stored weights are not all of it."""
@@ -206,7 +206,7 @@ def _check_present(path: Path) -> None:
     if path.is_file():
         with path.open("rb") as file:
             if (start := file.read(64)).startswith(jsonfile.LFS_POINTER):
-                raise CheckpointError(f"{path} {jsonfile.impostor(start)}")
+                raise jsonfile.wrong_format(path, start, "is not a tensor file")
 
 
 def _is_copy(path: Path, tensors: dict[str, Tensor]) -> bool:

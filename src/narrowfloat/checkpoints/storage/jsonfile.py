@@ -25,7 +25,7 @@ def read_object(path: Path) -> dict[str, Any]:
 def parse_object(text: bytes | memoryview, what: str, may_repeat: bool = True) -> dict[str, Any]:
     """The object in `text`. A key may repeat only with the same value, since readers disagree on which wins."""
 
-    def unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def check_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(result := dict(pairs)) < len(pairs):
             seen: dict[str, Any] = {}
             for key, value in pairs:
@@ -34,15 +34,14 @@ def parse_object(text: bytes | memoryview, what: str, may_repeat: bool = True) -
                 seen[key] = value
         return result
 
-    start = bytes(text[:1024])
     try:
-        value = json.loads(str(text, json.detect_encoding(start)), object_pairs_hook=unambiguous)
+        value = json.loads(bytes(text), object_pairs_hook=check_duplicates)
     except CheckpointError:
         raise
     except RecursionError:
         raise CheckpointError(f"{what} is nested too deeply to be read", RESTORE) from None
     except ValueError as error:
-        raise CheckpointError(f"{what} {impostor(start) or f'is not valid JSON: {error}'}") from None
+        raise wrong_format(what, bytes(text[:1024]), f"is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise CheckpointError(f"{what} should hold a JSON object, but holds a {type(value).__name__}")
     return value
@@ -52,14 +51,18 @@ def write_object(path: Path, value: dict[str, Any]) -> None:
     path.write_bytes(json.dumps(value, indent=2).encode() + b"\n")
 
 
-def impostor(start: bytes) -> str | None:
-    """What a file is, with the remedy, if it begins like something that often stands in for a checkpoint's."""
+def wrong_format(what: object, start: bytes, problem: str, remedy: str = "") -> CheckpointError:
+    """Returns the error for a file in the wrong format, which begins with `start`.
+
+    `problem` and `remedy` are used unless it is a common mistake, such as a Git LFS pointer or a server's error page.
+    """
     if not start:
-        return f"is empty; {RESTORE}"
-    if start.startswith(LFS_POINTER):
-        return "is a Git LFS pointer, not the file itself; run `git lfs pull`"
-    if start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
-        return f"is a web page, probably an error from a server; {RESTORE}"
-    if start.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
-        return "is a pickle or a zip of one, which could run code and is never opened; convert it to safetensors"
-    return None
+        problem, remedy = "is empty", RESTORE
+    elif start.startswith(LFS_POINTER):
+        problem, remedy = "is a Git LFS pointer, not the file itself", "run `git lfs pull`"
+    elif start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
+        problem, remedy = "is a web page, probably an error from a server", RESTORE
+    elif start.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
+        problem = "is a pickle or a zip of one, which could run code and is never opened"
+        remedy = "convert it to safetensors"
+    return CheckpointError(f"{what} {problem}", remedy)

@@ -1,82 +1,51 @@
-"""Hidden folders for unfinished work. Each has one owner at a time, so what a killed one left can be told and taken."""
+"""Hidden folders for unfinished work. Each has a lock, which tells a running writer's from a killed one's."""
 
-import fcntl
 import os
 import shutil
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
 
 UNFINISHED = ".partial"
 _LOCK = "lock"
-_OWNERS: dict[Path, object] = {}  # the system's locks do not keep the threads of one process apart
 
 
 def hidden_beside(path: Path, token: str) -> Path:
-    """A long name is shortened, to leave room for the rest within the file system's limit."""
+    """Returns a hidden sibling of `path`. A long name is shortened to stay within the file system's limit."""
     name = path.name if len(path.name) <= 40 else f"{path.name[:32]}{zlib.crc32(os.fsencode(path.name)):08x}"
     return path.with_name(f".{name}.{token}{UNFINISHED}")
 
 
 @contextmanager
-def try_lock(folder: Path, *, unless_unsure: bool = False) -> Iterator[bool]:
-    """Makes `folder` if need be, and yields whether it is now the caller's. A claim ends with its process.
+def try_lock(folder: Path, *, skip_other_users: bool = False) -> Iterator[bool]:
+    """Creates `folder` if needed, tries to lock it without waiting, and yields whether that succeeded.
 
-    A folder that was there already is taken even if it is another user's, or cannot be locked; `unless_unsure`.
+    The lock excludes other threads too. It is released when its process dies, and forked children do not inherit it.
     """
-    key, owner = Path(os.path.realpath(folder)), object()
-    try:
-        if _OWNERS.setdefault(key, owner) is not owner or folder.is_symlink():
-            yield False
-            return
-        is_new = _make(folder)
-        is_trusted = is_new or not unless_unsure
-        if (lock := _open_lock(folder, is_new, is_trusted)) is None:
-            yield False
-            return
-        with lock:
-            yield _lock(lock.fileno(), folder / _LOCK, without_locks=is_trusted)
-    finally:
-        if _OWNERS.get(key) is owner:
-            del _OWNERS[key]
+    import filelock  # only commands that write need it
 
-
-def _make(folder: Path) -> bool:
-    try:
+    is_new = is_locked = False
+    with suppress(FileExistsError):
         folder.mkdir()
-    except FileExistsError:
-        return False
-    return True
-
-
-def _open_lock(folder: Path, is_new: bool, is_trusted: bool) -> BinaryIO | None:
-    try:
-        return (folder / _LOCK).open("ab") if is_trusted or folder.stat().st_uid == os.geteuid() else None
-    except FileNotFoundError:  # another process has just removed it
-        return None
-    except OSError as error:
-        if is_new:
-            with suppress(OSError):
-                folder.rmdir()
-        elif isinstance(error, PermissionError):
-            return None
-        raise
-
-
-def _lock(descriptor: int, path: Path, without_locks: bool) -> bool:
-    try:
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock's, this is not left to forked workers
-        return os.path.samestat(os.fstat(descriptor), path.stat())  # its last owner may have removed it meanwhile
-    except (BlockingIOError, PermissionError, FileNotFoundError):
-        return False
-    except OSError:
-        return without_locks
+        is_new = True
+    with ExitStack() as stack:
+        try:
+            if is_new or not (folder.is_symlink() or (skip_other_users and folder.stat().st_uid != os.geteuid())):
+                stack.enter_context(filelock.FileLock(folder / _LOCK, blocking=False))
+                is_locked = True
+        except (filelock.Timeout, FileNotFoundError):  # another writer holds the folder, or has just removed it
+            pass
+        except OSError as error:
+            if is_new:
+                remove(folder)
+            if is_new or not isinstance(error, PermissionError):
+                raise
+        yield is_locked
 
 
 def empty(folder: Path) -> None:
-    """Removes the work in a folder that the caller has claimed."""
+    """Deletes everything but the lock file from a folder that the caller has locked."""
     for path in list(folder.iterdir()):
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
@@ -85,14 +54,14 @@ def empty(folder: Path) -> None:
 
 
 def remove(folder: Path) -> None:
-    """Removes a folder that the caller has claimed, as far as it can. Its next owner removes the rest."""
+    """Deletes a folder that the caller has locked. If that fails, the next writer to lock it deletes the rest."""
     with suppress(OSError):
         empty(folder)
-        (folder / _LOCK).unlink()  # last, since another may claim the folder from now on
+        (folder / _LOCK).unlink(missing_ok=True)  # last, because another writer may lock the folder from now on
         folder.rmdir()
 
 
-def remove_if_abandoned(folder: Path, *, unless_unsure: bool = False) -> None:
-    with suppress(OSError), try_lock(folder, unless_unsure=unless_unsure) as is_ours:
-        if is_ours:
+def remove_if_abandoned(folder: Path, *, skip_other_users: bool = False) -> None:
+    with suppress(OSError), try_lock(folder, skip_other_users=skip_other_users) as is_locked:
+        if is_locked:
             remove(folder)

@@ -21,7 +21,7 @@ def check_unused(output: Path) -> None:
     if output.suffix in (".safetensors", ".gguf"):
         raise CheckpointError(f"{output} names a file, but the output is a folder, with the weights and a config.json")
     if not _is_unused(output):
-        _remove_stopped_jobs(output.resolve())  # one may have been killed just after it had finished
+        _remove_stale_folders(output.resolve())  # one may have been killed just after it had finished
         raise CheckpointError(f"{output} already exists", "remove it, or choose another output")
     if output.exists() and (output.samefile(Path.cwd()) or os.path.ismount(output)):
         raise CheckpointError(f"{output} is the working folder or a mount point", "name a new folder inside it")
@@ -51,8 +51,8 @@ def staged(output: Path, identity: str) -> Iterator[tuple[Path, Path]]:
     staging = locks.hidden_beside(target, identity[:_IDENTITY_DIGITS])
     result, scratch = staging / "result", staging / "scratch"
     try:
-        with made(target.parent), locks.try_lock(staging) as is_ours:
-            if not is_ours:
+        with made(target.parent), locks.try_lock(staging) as is_locked:
+            if not is_locked:
                 raise busy(output)
             is_kept = False
             try:
@@ -71,12 +71,12 @@ def staged(output: Path, identity: str) -> Iterator[tuple[Path, Path]]:
                 if not is_kept:
                     locks.remove(staging)
     except OSError as error:
-        sequel = "run it again to carry on from the finished shards" if result.exists() else "nothing was left there"
-        raise not_written(output, error, sequel) from error
-    _remove_stopped_jobs(target)
+        remedy = "run it again to carry on from the finished shards" if result.exists() else "nothing was left there"
+        raise not_written(output, error, remedy) from error
+    _remove_stale_folders(target)
 
 
-def _remove_stopped_jobs(target: Path) -> None:
+def _remove_stale_folders(target: Path) -> None:
     """Once `target` exists, none of them can become it."""
     with suppress(OSError, ValueError):  # the root has no name
         before, _, after = locks.hidden_beside(target, "\0").name.partition("\0")
@@ -126,26 +126,26 @@ def staged_file(path: Path) -> Iterator[Path]:
 @contextmanager
 def _scratch_beside(path: Path) -> Iterator[Path]:
     """The first of some numbered folders that is free. So those of killed writers are found without a listing."""
-    candidates = (locks.hidden_beside(path, str(number)) for number in count())
-    for folder in candidates:
-        with locks.try_lock(folder, unless_unsure=True) as is_ours:
-            if is_ours:
+    folders = (locks.hidden_beside(path, str(number)) for number in count())
+    for folder in folders:
+        with locks.try_lock(folder, skip_other_users=True) as is_locked:
+            if is_locked:
                 try:
                     locks.empty(folder)
                     yield folder
                 finally:
                     locks.remove(folder)
                 break
-    for folder in takewhile(os.path.exists, candidates):
-        locks.remove_if_abandoned(folder, unless_unsure=True)
+    for folder in takewhile(os.path.exists, folders):
+        locks.remove_if_abandoned(folder, skip_other_users=True)
 
 
 def busy(output: Path) -> CheckpointError:
     return CheckpointError(f"another process is writing {output}", "wait for it, or stop it")
 
 
-def not_written(output: Path, error: OSError, sequel: str) -> CheckpointError:
-    return CheckpointError(f"could not write {output}: {error.strerror or error}", sequel)
+def not_written(output: Path, error: OSError, remedy: str) -> CheckpointError:
+    return CheckpointError(f"could not write {output}: {error.strerror or error}", remedy)
 
 
 def sync(path: Path) -> None:

@@ -10,12 +10,13 @@ from narrowfloat.architectures import Role
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints.containers import safetensors
 from narrowfloat.checkpoints.containers.interface import Data, TensorSpec
-from narrowfloat.checkpoints.dialects import encoder, narrowfloat, parts
+from narrowfloat.checkpoints.dialects import encoder, parts
 from narrowfloat.checkpoints.dialects.comfyui import layout
 from narrowfloat.checkpoints.dialects.comfyui.layout import padded, tiled_shape
 from narrowfloat.checkpoints.dialects.comfyui.spec import METADATA_KEY, SCHEMES, WEIGHT_ONLY, Settings
 from narrowfloat.checkpoints.dialects.file_layout import FileLayout
 from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight, StaticScale, StoredScale
+from narrowfloat.checkpoints.dialects.narrowfloat.spec import KEY as NARROWFLOAT_KEY
 from narrowfloat.checkpoints.global_scales import GlobalScale
 from narrowfloat.formats import dtypes, schemes
 from narrowfloat.formats.schemes import Scheme
@@ -71,7 +72,7 @@ class Encoder(encoder.Encoder):
         """Keeps the source's metadata, because some models have their config there."""
         path = self.source_file
         found = safetensors.read(path).metadata if path and path.suffix.lower() == ".safetensors" else {}
-        kept = {key: text for key, text in found.items() if key not in (METADATA_KEY, narrowfloat.KEY)}
+        kept = {key: text for key, text in found.items() if key not in (METADATA_KEY, NARROWFLOAT_KEY)}
         return kept | {"format": "pt"}
 
 

@@ -10,25 +10,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from narrowfloat.checkpoints.containers.gguf import MXFP4, NVFP4, BlockType
-
 Bytes = NDArray[np.uint8]
 Rows = NDArray[np.intp]
 
 _SLAB = 1 << 18  # bytes
-_HALF: dict[BlockType, Any] = {MXFP4: np.uint64, NVFP4: np.uint32}  # half of the codes under one scale
-_RECORD: dict[BlockType, np.dtype[Any]] = {
-    MXFP4: np.dtype([("scales", "u1"), ("codes", "V16")]),
-    NVFP4: np.dtype([("scales", "u4"), ("codes", "V32")]),
+_HALF: dict[str, Any] = {"MXFP4": np.uint64, "NVFP4": np.uint32}  # half of the codes under one scale
+_RECORD: dict[str, np.dtype[Any]] = {
+    "MXFP4": np.dtype([("scales", "u1"), ("codes", "V16")]),
+    "NVFP4": np.dtype([("scales", "u4"), ("codes", "V32")]),
 }
 
 
-def join(kind: BlockType, elements: Bytes, scales: Bytes, order: Rows | None) -> Iterator[Bytes]:
+def join(type_name: str, elements: Bytes, scales: Bytes, order: Rows | None) -> Iterator[Bytes]:
     """The blocks for matrices of packed elements and of scales, with row `order[i]` as row i."""
-    record = _RECORD[kind]
+    record = _RECORD[type_name]
     for slab in _slabs(elements):
         rows = slab if order is None else order[slab]
-        halves = elements[rows].ravel().view(_HALF[kind])
+        halves = elements[rows].ravel().view(_HALF[type_name])
         even, odd = _exchange(halves[0::2].copy().view(np.uint8), halves[1::2].copy().view(np.uint8))
         pairs = odd.astype(np.uint16)
         pairs <<= 8
@@ -39,9 +37,9 @@ def join(kind: BlockType, elements: Bytes, scales: Bytes, order: Rows | None) ->
         yield blocks.view(np.uint8)
 
 
-def separate(kind: BlockType, data: Bytes, order: Rows | None) -> tuple[Bytes, Bytes]:
+def separate(type_name: str, data: Bytes, order: Rows | None) -> tuple[Bytes, Bytes]:
     """The packed elements and the scales of a matrix of blocks, with row `order[i]` as row i."""
-    record, n_blocks = _RECORD[kind], data.shape[1] // kind.nbytes
+    record, n_blocks = _RECORD[type_name], data.shape[1] // _RECORD[type_name].itemsize
     elements = np.empty((len(data), n_blocks * record["codes"].itemsize), np.uint8)
     scales = np.empty((len(data), n_blocks * record["scales"].itemsize), np.uint8)
     for slab in _slabs(data):
@@ -49,7 +47,7 @@ def separate(kind: BlockType, data: Bytes, order: Rows | None) -> tuple[Bytes, B
         scales[slab].ravel().view(record["scales"])[:] = blocks["scales"]
         pairs = blocks["codes"].copy().view(np.uint16)
         first, second = _exchange(pairs.astype(np.uint8), (pairs >> 8).astype(np.uint8))
-        halves = elements[slab].ravel().view(_HALF[kind])
+        halves = elements[slab].ravel().view(_HALF[type_name])
         halves[0::2], halves[1::2] = first.view(halves.dtype), second.view(halves.dtype)
     return elements, scales
 

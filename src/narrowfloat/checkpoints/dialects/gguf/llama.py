@@ -3,33 +3,25 @@
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from narrowfloat import architectures
-from narrowfloat.checkpoints.containers.gguf import Value
+from narrowfloat.checkpoints.containers.gguf import Value, tables
 from narrowfloat.errors import CheckpointError
 
 ROPE_FACTORS = "rope_freqs.weight"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
-_OUTER = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
-_INNER = {
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-}
-_FROM_OUTER, _FROM_INNER = ({theirs: ours for ours, theirs in table.items()} for table in (_OUTER, _INNER))
-_OUR_NAME = re.compile(r"(?:model\.layers\.(\d+)\.)?(.*)(\.(?:weight|bias|scale|input_scale))")
-_THEIR_NAME = re.compile(r"(?:blk\.(\d+)\.)?(.*)(\.(?:weight|bias|scale|input_scale))")
+_OUTER_MODULES = ("model.embed_tokens", "model.norm", "lm_head")
+_LAYER_MODULES = (
+    *("input_layernorm", "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj"),
+    *("post_attention_layernorm", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"),
+)
+_NAME = re.compile(r"(?:(?:model\.layers|blk)\.(\d+)\.)?.*(\.(?:weight|bias|scale|input_scale))")
 _ROTATED = re.compile(r"model\.layers\.\d+\.self_attn\.([qk])_proj\.(?:weight|bias)")
 _SIZES = {
     "vocab_size": "llama.vocab_size",
@@ -51,18 +43,29 @@ class Unsupported(Exception):
     """Why llama.cpp would not run a model as transformers does, as a clause."""
 
 
-def their_name(name: str) -> str | None:
-    return _renamed(_OUR_NAME.fullmatch(name), _OUTER, _INNER, "blk")
+def gguf_name(name: str) -> str | None:
+    """Returns llama.cpp's name for a tensor that transformers calls `name`, or None if Llama has no such tensor."""
+    return _rename(name, _gguf_modules())
 
 
-def our_name(name: str) -> str | None:
-    return _renamed(_THEIR_NAME.fullmatch(name), _FROM_OUTER, _FROM_INNER, "model.layers")
+def transformers_name(name: str) -> str | None:
+    """The inverse of `gguf_name`."""
+    return _rename(name, {theirs: ours for ours, theirs in _gguf_modules().items()})
 
 
-def _renamed(match: re.Match[str] | None, outer: Mapping[str, str], inner: Mapping[str, str], block: str) -> str | None:
-    if not (match and (module := (inner if match[1] else outer).get(match[2]))):
+@cache
+def _gguf_modules() -> dict[str, str]:
+    """Maps transformers' module names to llama.cpp's, with layer 0 standing for every layer."""
+    name_map = tables().get_tensor_name_map(tables().MODEL_ARCH.LLAMA, 1)
+    return {name: name_map[name] for name in (*_OUTER_MODULES, *(f"model.layers.0.{each}" for each in _LAYER_MODULES))}
+
+
+def _rename(name: str, modules: Mapping[str, str]) -> str | None:
+    if not (match := _NAME.fullmatch(name)):
         return None
-    return (f"{block}.{match[1]}." if match[1] else "") + module + match[3]
+    layer, parameter = f".{match[1] or 0}.", match[2]
+    module = modules.get(name.removesuffix(parameter).replace(layer, ".0.", 1))
+    return module and module.replace(".0.", layer) + parameter
 
 
 class Heads(NamedTuple):
@@ -191,9 +194,9 @@ class Llama:
 
     def required(self, is_tied: bool) -> Iterator[str]:
         """The tensors without which it does not run."""
-        yield from (f"{module}.weight" for module in _OUTER if not (is_tied and module == "lm_head"))
+        yield from (f"{module}.weight" for module in _OUTER_MODULES if not (is_tied and module == "lm_head"))
         for layer in range(self.sizes["num_hidden_layers"]):
-            yield from (f"model.layers.{layer}.{module}.weight" for module in _INNER)
+            yield from (f"model.layers.{layer}.{module}.weight" for module in _LAYER_MODULES)
 
 
 def heads_in(fields: Mapping[str, Value]) -> Heads | None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,12 @@ from numpy.typing import NDArray
 from narrowfloat.arrays.array import Array
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints.containers import gguf as container
-from narrowfloat.checkpoints.containers.gguf import NVFP4, Blocks, Encoded, Value
+from narrowfloat.checkpoints.containers.gguf import BlockSpec, LazyArray, Value
 from narrowfloat.checkpoints.containers.interface import Tensor
 from narrowfloat.checkpoints.dialects import parts
-from narrowfloat.checkpoints.dialects.gguf import blocks, llama, tokenizer_files
+from narrowfloat.checkpoints.dialects.gguf import blocks, llama
 from narrowfloat.checkpoints.dialects.gguf.llama import EMBEDDING, ROPE_FACTORS, Heads, Llama, Unsupported
-from narrowfloat.checkpoints.dialects.gguf.spec import CONFIG, LARGEST_SCALE, TYPES
+from narrowfloat.checkpoints.dialects.gguf.spec import CONFIG, LARGEST_SCALE, TYPE_NAMES
 from narrowfloat.checkpoints.dialects.interface import ParsedCheckpoint
 from narrowfloat.checkpoints.entries import Entry, plain_entry
 from narrowfloat.checkpoints.sources.opening import AS_STORED, Source
@@ -27,14 +28,14 @@ from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.errors import CheckpointError
 from narrowfloat.formats.schemes import Scheme, nvfp4
 
-_SCHEMES = {kind: scheme for scheme, kind in TYPES.items()}
+_SCHEMES = {kind: scheme for scheme, kind in TYPE_NAMES.items()}
 # Fields in these namespaces, and in the architecture's own, do not change what a stored tensor stands for.
 _KNOWN_NAMESPACES = ("general", "tokenizer", "split", "quantize", "narrowfloat")
 _TRANSFORM = re.compile(r"hadamard|rotation|permutation", re.IGNORECASE)
 _NOT_MODELS = {
-    "adapter": "a LoRA adapter, not a model; merge it into its base model with llama-export-lora",
-    "controlvector": "a control vector, not a model; pass the model that it steers",
-    "imatrix": "an importance matrix, not a model; pass the model that it was measured on",
+    "adapter": ("a LoRA adapter, not a model", "merge it into its base model with llama-export-lora"),
+    "controlvector": ("a control vector, not a model", "pass the model that it steers"),
+    "imatrix": ("an importance matrix, not a model", "pass the model that it was measured on"),
 }
 
 
@@ -57,14 +58,14 @@ def read(source: Source) -> ParsedCheckpoint:
     entries: dict[str, Entry] = {}
     for stored, tensor in source.tensors.items():
         module, _, suffix = stored.rpartition(".")
-        name = (heads and llama.our_name(stored)) or stored
+        name = (heads and llama.transformers_name(stored)) or stored
         owner = source.tensors.get(f"{module}.weight")
         if name in entries:
             raise CheckpointError(f"{source.path} has two tensors that stand for {name!r}")
-        if isinstance(tensor.spec, Blocks):
+        if isinstance(tensor.spec, BlockSpec):
             entries[name] = _weight_entry(source, stored, name, tensor.spec, heads)
         elif suffix == "scale" and (owner or name != stored):
-            if not (owner and isinstance(owner.spec, Blocks) and owner.spec.type == NVFP4):
+            if not (owner and isinstance(owner.spec, BlockSpec) and owner.spec.type.name == "NVFP4"):
                 raise CheckpointError(f"{source.path}: {stored!r} is the scale of no NVFP4 weight", AS_STORED)
         elif suffix == "input_scale":
             entries[name] = parts.scale_entry(source, stored)
@@ -85,18 +86,24 @@ def read(source: Source) -> ParsedCheckpoint:
     elif config is None and (architecture := first.metadata.get("general.architecture", "unknown")) != "unknown":
         caveats = [f"The tensors keep the names and the arrangement of llama.cpp's {architecture!r}, without a config."]
     markers = [ROPE_FACTORS] if heads and config and entries.pop(ROPE_FACTORS, None) else []
-    embedded_files = partial(tokenizer_files.files, source.path, first.fields)
+    embedded_files = partial(_tokenizer_files, source.path, first.fields)
     return ParsedCheckpoint(
         entries, markers, config=config, caveats=partial(tuple, caveats), embedded_files=embedded_files
     )
+
+
+def _tokenizer_files(path: Path, fields: Mapping[str, Value]) -> dict[str, bytes]:
+    from narrowfloat.checkpoints.dialects.gguf.tokenizer_files import files  # imports the gguf package
+
+    return files(path, fields)
 
 
 def _check_fields(source: Source, fields: Mapping[str, Value]) -> None:
     """Refuses a file whose fields say that its tensors are not simply a model's weights."""
     architecture = str(fields.get("general.architecture"))
     kind = "adapter" if "adapter.type" in fields else str(fields.get("general.type"))
-    if what := _NOT_MODELS.get(kind) or _NOT_MODELS.get(architecture):
-        raise CheckpointError(f"{source.path} is {what}, or {AS_STORED}")
+    if found := _NOT_MODELS.get(kind) or _NOT_MODELS.get(architecture):
+        raise CheckpointError(f"{source.path} is {found[0]}", f"{found[1]}, or {AS_STORED}")
     remedy = f"start from the original model, or {AS_STORED}"
     weights = {name for name in source.tensors if name.endswith(".weight")}
     for key, value in fields.items():
@@ -109,7 +116,7 @@ def _check_fields(source: Source, fields: Mapping[str, Value]) -> None:
                 remedy,
             )
         # A field that singles out a weight, as comfy.gguf.orig_shape.<name> does, is there to say how to read it.
-        mentioned = value.tolist("replace") if isinstance(value, Encoded) and value.holds_strings else []
+        mentioned = value.tolist("replace") if isinstance(value, LazyArray) and value.holds_strings else []
         mentioned += [key[dot.end() :] for dot in re.finditer(r"\.", key[:256])]
         if named := weights.intersection(mentioned):
             raise CheckpointError(
@@ -119,8 +126,8 @@ def _check_fields(source: Source, fields: Mapping[str, Value]) -> None:
             )
 
 
-def _weight_entry(source: Source, stored: str, name: str, spec: Blocks, heads: Heads | None) -> Entry:
-    if (scheme := _SCHEMES.get(spec.type)) is None:
+def _weight_entry(source: Source, stored: str, name: str, spec: BlockSpec, heads: Heads | None) -> Entry:
+    if (scheme := _SCHEMES.get(spec.type.name)) is None:
         raise CheckpointError(
             f"{source.path}: {stored!r} is {spec.type.name}, whose elements are integers, not FP4",
             f"start from the original model, or {AS_STORED}",
@@ -135,7 +142,7 @@ def _weight_entry(source: Source, stored: str, name: str, spec: Blocks, heads: H
                 f"{shape} has one F32 tensor scale, or one for each expert"
             )
         names.append(f"{module}.scale")
-        factor = partial(parts.read_factor, scale, "multiplier", shape[:-2] if per_matrix else ())
+        factor = partial(parts.read_global_scale, scale, "multiplier", shape[:-2] if per_matrix else ())
     if scheme == nvfp4 and f"{module}.input_scale" in source.tensors:
         activations = nvfp4
     return Entry(
@@ -155,7 +162,7 @@ def _read_weight(
     tensor: Tensor, scheme: Scheme, shape: tuple[int, ...], factor: Any, name: str, heads: Heads | None
 ) -> Quantized:
     rows = tensor.data.reshape(math.prod(shape[:-1]), tensor.spec.shape[-1])
-    elements, scales = blocks.separate(TYPES[scheme], rows, heads and heads.order(name, shape, back=True))
+    elements, scales = blocks.separate(TYPE_NAMES[scheme], rows, heads and heads.order(name, shape, back=True))
     if (code := scales.max(initial=0)) > LARGEST_SCALE[scheme]:
         if code != 0x7F:
             raise CheckpointError(
@@ -189,7 +196,7 @@ def _llama_config(
         stored = {key: value for key, value in fields.items() if key.startswith("llama.")}
         if original and settings.fields() == stored and settings.has_factors(factors):
             return original
-    if unknown := next((name for name in entries if name != ROPE_FACTORS and not llama.their_name(name)), None):
+    if unknown := next((name for name in entries if name != ROPE_FACTORS and not llama.gguf_name(name)), None):
         raise Unsupported(f"transformers has no place for {unknown!r}")
     if not (embedding and embedding.shape):
         raise Unsupported("it has no embedding")

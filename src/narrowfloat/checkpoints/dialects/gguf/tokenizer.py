@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gguf.constants import TokenType
 
 from narrowfloat.checkpoints.containers.gguf import Value, encode
 from narrowfloat.checkpoints.dialects.gguf import tokenizer_sources as sources
 from narrowfloat.checkpoints.dialects.gguf.llama import Unsupported
-from narrowfloat.checkpoints.dialects.gguf.tokenizer_sources import Document, TokenType
+from narrowfloat.checkpoints.dialects.gguf.tokenizer_sources import Document
 from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.errors import CheckpointError
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gguf.constants import TokenType
 
-from narrowfloat.checkpoints.containers.gguf import Encoded, Value
+from narrowfloat.checkpoints.containers.gguf import LazyArray, Value
 from narrowfloat.checkpoints.dialects.gguf import tokenizer_sources as sources
 from narrowfloat.checkpoints.dialects.gguf.llama import Unsupported
 from narrowfloat.checkpoints.dialects.gguf.tokenizer import (
@@ -21,7 +22,7 @@ from narrowfloat.checkpoints.dialects.gguf.tokenizer import (
     digest,
     end_setting,
 )
-from narrowfloat.checkpoints.dialects.gguf.tokenizer_sources import Document, TokenType
+from narrowfloat.checkpoints.dialects.gguf.tokenizer_sources import Document
 from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.errors import CheckpointError
 
@@ -65,7 +66,7 @@ def files(path: Path, fields: Mapping[str, Value]) -> dict[str, bytes]:
 
 
 def _python(value: Value) -> Any:
-    if isinstance(value, Encoded):
+    if isinstance(value, LazyArray):
         return value.tolist()
     return value.item() if isinstance(value, np.generic) else value
 

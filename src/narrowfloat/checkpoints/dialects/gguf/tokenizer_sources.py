@@ -5,9 +5,10 @@ split, so this module follows what transformers 5 builds from them for each toke
 """
 
 from collections.abc import Collection, Iterator, Mapping
-from enum import IntEnum
 from pathlib import Path
 from typing import Any
+
+from gguf.constants import TokenType
 
 from narrowfloat.checkpoints.dialects.gguf.llama import Unsupported
 from narrowfloat.checkpoints.storage import jsonfile
@@ -20,12 +21,6 @@ GENERIC_CLASS = "PreTrainedTokenizerFast"
 _ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _REPLACE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
-
-
-class TokenType(IntEnum):
-    """GGUF and SentencePiece number these alike."""
-
-    NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 
 
 def read(extra_files: Mapping[str, Path], config: Mapping[str, Any]) -> tuple[Document, Document]:

@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints import containers
 from narrowfloat.checkpoints.containers import gguf as container
-from narrowfloat.checkpoints.containers.gguf import Blocks, Value
+from narrowfloat.checkpoints.containers.gguf import BlockSpec, Value, ggml_type, tables
 from narrowfloat.checkpoints.containers.interface import Data, TensorSpec
 from narrowfloat.checkpoints.dialects import encoder, parts
 from narrowfloat.checkpoints.dialects.file_layout import FileLayout, ShardContents
-from narrowfloat.checkpoints.dialects.gguf import blocks, llama, tokenizer
+from narrowfloat.checkpoints.dialects.gguf import blocks, llama
 from narrowfloat.checkpoints.dialects.gguf.llama import EMBEDDING, ROPE_FACTORS, Llama, Unsupported
-from narrowfloat.checkpoints.dialects.gguf.spec import CONFIG, LARGEST_SCALE, TYPES
+from narrowfloat.checkpoints.dialects.gguf.spec import CONFIG, LARGEST_SCALE, TYPE_NAMES
 from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight, StaticScale, StoredScale
 from narrowfloat.checkpoints.global_scales import GlobalScale
 from narrowfloat.checkpoints.layers import Layer
@@ -27,7 +27,7 @@ from narrowfloat.checkpoints.sources import filenames, manifest
 from narrowfloat.errors import CheckpointError
 from narrowfloat.formats.schemes import Scheme, mxfp4, nvfp4
 
-_FILE_TYPES = {mxfp4: 38, nvfp4: 39}
+_FILE_TYPES = {mxfp4: "MOSTLY_MXFP4_MOE", nvfp4: "MOSTLY_NVFP4"}
 _MAX_NAME_BYTES, _MAX_DIMENSIONS = 63, 4  # ggml's
 
 
@@ -46,7 +46,7 @@ class Encoder(encoder.Encoder):
             self.why_not_llama = str(reason)
 
     def _name(self, name: str) -> str:
-        return (self.llama and llama.their_name(name)) or name
+        return (self.llama and llama.gguf_name(name)) or name
 
     def _order(self, name: str, shape: tuple[int, ...]) -> NDArray[np.intp] | None:
         return self.llama.heads.order(name, shape) if self.llama else None
@@ -54,7 +54,7 @@ class Encoder(encoder.Encoder):
     def schemes(self, weight: OutputWeight) -> Sequence[Scheme]:
         is_looked_up = self.llama and weight.name == EMBEDDING  # llama.cpp has no tensor scale for that
         held = (mxfp4,) if is_looked_up else (mxfp4, nvfp4)
-        return [scheme for scheme in held if weight.shape[-1] % TYPES[scheme].size == 0]
+        return [scheme for scheme in held if weight.shape[-1] % ggml_type(TYPE_NAMES[scheme]).size == 0]
 
     def stored_scale(self, scale: StaticScale) -> StoredScale | None:
         weight = scale.weight
@@ -89,7 +89,9 @@ class Encoder(encoder.Encoder):
                 break
 
     def specs(self, weight: OutputWeight) -> dict[str, TensorSpec]:
-        specs: dict[str, TensorSpec] = {self._name(weight.name): Blocks.of(TYPES[weight.scheme], weight.shape)}
+        specs: dict[str, TensorSpec] = {
+            self._name(weight.name): BlockSpec.of(ggml_type(TYPE_NAMES[weight.scheme]), weight.shape)
+        }
         if weight.scheme.tensor_scaled:
             specs[self._name(f"{weight.module}.scale")] = TensorSpec("F32", weight.tensor_scale_shape or (1,))
         return specs
@@ -105,7 +107,7 @@ class Encoder(encoder.Encoder):
                 "for another number",
                 "repair it, or choose another dialect",
             )
-        rows = blocks.join(TYPES[weight.scheme], elements, scales, self._order(weight.name, weight.shape))
+        rows = blocks.join(TYPE_NAMES[weight.scheme], elements, scales, self._order(weight.name, weight.shape))
         data: list[Data] = [rows, *([tensor_scale.values] if tensor_scale else [])]
         return dict(zip(self.specs(weight), data, strict=True))
 
@@ -134,16 +136,19 @@ class Encoder(encoder.Encoder):
         return dict.fromkeys(self.kept_specs(layer), values)
 
     def has_tokenizer(self) -> bool:
-        return bool(self._source_tokenizer()) or any(map(filenames.is_vocabulary, self.extra_files))
+        return bool(self._source_fields()) or any(map(filenames.is_vocabulary, self.extra_files))
 
     def tokenizer_fields(self) -> dict[str, Value]:
-        """The tokenizer of the source, if that is a GGUF file with one; or else that of its extra files."""
-        return self._source_tokenizer() or tokenizer.fields(self.extra_files, self.config)
+        """The tokenizer of the source, if that is a GGUF file with one; or else that of its extra_files."""
+        from narrowfloat.checkpoints.dialects.gguf import tokenizer  # imports the gguf package
 
-    def _source_tokenizer(self) -> dict[str, Value]:
+        return tokenizer.carried(self._source_fields()) or tokenizer.fields(self.extra_files, self.config)
+
+    def _source_fields(self) -> dict[str, Value]:
+        """Returns the source's fields if it is a GGUF file with a tokenizer, and otherwise none."""
         is_gguf = self.source_file and containers.identify(self.source_file) == "gguf"
         fields = container.read(self.source_file).fields if self.source_file and is_gguf else {}
-        return tokenizer.carried(fields) if "tokenizer.ggml.tokens" in fields else {}
+        return fields if "tokenizer.ggml.tokens" in fields else {}
 
     @property
     def file_layout(self) -> FileLayout:
@@ -161,10 +166,11 @@ class _SplitFiles(FileLayout):
 
     def headers(self, model: OutputModel, shards: Sequence[ShardContents]) -> Iterator[Any]:
         encoder = self.encoder
+        file_type = max(tables().LlamaFileType[_FILE_TYPES[weight.scheme]] for weight in model.weights)
         fields: dict[str, Value] = {
             "general.architecture": "llama" if encoder.llama else "unknown",
-            "general.file_type": np.uint32(max(_FILE_TYPES[weight.scheme] for weight in model.weights)),
-            "general.quantization_version": np.uint32(2),
+            "general.file_type": np.uint32(file_type),
+            "general.quantization_version": np.uint32(tables().GGML_QUANT_VERSION),
         }
         if encoder.config:
             fields[CONFIG] = json.dumps(dict(encoder.config), separators=(",", ":"))

@@ -50,9 +50,9 @@ class ModelOrigin:
     scales: Mapping[str, tuple[GlobalScale, str]] = field(default_factory=dict)
     tokenizer: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     repository: tuple[str, str] | None = None
-    extra_files: Mapping[str, mapping.Origin] = field(default_factory=dict)
+    extra_files: Mapping[str, mapping.FileVersion] = field(default_factory=dict)
     left_out: Mapping[str, str] = field(default_factory=dict)
-    weights: frozenset[mapping.Origin] = frozenset()
+    weights: frozenset[mapping.FileVersion] = frozenset()
     ties: Mapping[str, str] = field(default_factory=dict)
     loaded_ns: int = field(default_factory=time.time_ns)
 
@@ -70,9 +70,9 @@ class ModelOrigin:
             {name: (copied(static_scale_of(entries[name])), entries[name].dtype) for name in scales},
             {name: content for name, content in tokenizer.items() if name != manifest.GENERATION_CONFIG},
             None,
-            {name: mapping.Origin.of(path) for name, path in source.extra_files.items() if name not in tokenizer},
+            {name: mapping.FileVersion.of(path) for name, path in source.extra_files.items() if name not in tokenizer},
             source.left_out,
-            frozenset(mapping.Origin.of(path.parent.resolve() / path.name) for path in source.files),
+            frozenset(mapping.FileVersion.of(path.parent.resolve() / path.name) for path in source.files),
         )
 
     @classmethod
@@ -92,7 +92,7 @@ class ModelOrigin:
             name: path for name, path in extra_files.items() if name != manifest.GENERATION_CONFIG and path.is_file()
         }
         tokenizer = {name: path.read_bytes() for name, path in files.items() if filenames.is_tokenizer_file(name)}
-        others = {name: mapping.Origin.of(path) for name, path in files.items() if name not in tokenizer}
+        others = {name: mapping.FileVersion.of(path) for name, path in files.items() if name not in tokenizer}
         return replace(self, tokenizer=tokenizer, extra_files=others, left_out=left_out, repository=None)
 
     def downloaded(self) -> Self:
@@ -118,8 +118,8 @@ def tokenizer_files(checkpoint: Checkpoint) -> dict[str, bytes]:
     return found
 
 
-def weight_file_stamps(folder: Path) -> frozenset[mapping.Origin]:
-    return frozenset(mapping.Origin.of(folder.resolve() / name) for name in manifest.model_files(folder))
+def weight_file_stamps(folder: Path) -> frozenset[mapping.FileVersion]:
+    return frozenset(mapping.FileVersion.of(folder.resolve() / name) for name in manifest.model_files(folder))
 
 
 def extra_files_for(
@@ -161,7 +161,7 @@ def extra_files_for(
         )
 
     for name, file in origin.extra_files.items():
-        is_intact = file.path.exists() and mapping.Origin.of(file.path).stamp == file.stamp
+        is_intact = file.path.exists() and mapping.FileVersion.of(file.path).stamp == file.stamp
         if name not in names and is_intact:
             extra_files[name] = file.path
         elif name not in names:
