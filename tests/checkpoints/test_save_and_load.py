@@ -265,7 +265,7 @@ def test_any_description_is_refused_or_decodes(tmp_path_factory, part, key, valu
 @given(st.integers(0, 30_000), st.integers(0, 255), st.booleans())
 def test_any_damage_is_refused_or_reads(tmp_path_factory, position, byte, truncate):
     path = tmp_path_factory.mktemp("damaged") / "a.safetensors"
-    shutil.copyfile(Path(__file__).parent / "data" / "version-1.safetensors", path)
+    shutil.copyfile(Path(__file__).parent / "releases" / "data" / "version-1.safetensors", path)
     with path.open("r+b") as file:
         file.truncate(position) if truncate else os.pwrite(file.fileno(), bytes([byte]), position)
     try:
