@@ -1,4 +1,4 @@
-"""The exceptions. Each derives from `Error` and from the built-in that a caller would expect."""
+"""The exceptions, each of which also derives from the built-in that a caller would expect, and message helpers."""
 
 import importlib
 from collections.abc import Callable, Collection, Iterable
@@ -11,16 +11,16 @@ _MINIMUM_VERSIONS = {"transformers": "5.17", "triton": "3.6"}
 
 
 class Error(Exception):
-    """Base of every exception that narrowfloat raises on purpose. Its arguments are its `problem` and its `remedy`."""
+    """The base of every exception that narrowfloat raises on purpose. Its arguments are `problem` and `remedy`."""
 
     @property
     def problem(self) -> str:
-        """What is wrong."""
+        """A description of what is wrong."""
         return str(self.args[0]) if self.args else ""
 
     @property
     def remedy(self) -> str:
-        """What to do about it, or an empty string."""
+        """What the user can do about it, or an empty string."""
         return str(self.args[1]) if len(self.args) > 1 else ""
 
     def __str__(self) -> str:
@@ -28,11 +28,11 @@ class Error(Exception):
 
 
 class InvalidValueError(Error, ValueError):
-    """An argument is of the right kind but has a value that cannot be used."""
+    """An argument has the right type, but a value that cannot be used."""
 
 
 class InvalidTypeError(Error, TypeError):
-    """An argument is of the wrong kind, or an array has the wrong dtype."""
+    """An argument has the wrong type, or an array has the wrong dtype."""
 
 
 class InvalidIndexError(Error, IndexError, ValueError):
@@ -44,11 +44,11 @@ class UnavailableError(Error, RuntimeError):
 
 
 class MissingPackageError(UnavailableError, ImportError):
-    """What `require` raises, so that `import narrowfloat.torch` fails as any optional import does."""
+    """An optional package is missing, broken or too old. It is an `ImportError`, as for any optional import."""
 
 
 class ExchangeError(Error, BufferError):
-    """Memory cannot cross as asked: a capsule is malformed or has no meaning here, or `copy=False` needs a copy."""
+    """A DLPack exchange failed: the capsule is malformed or unsupported, or `copy=False` would need a copy."""
 
 
 class CheckpointError(Error, ValueError):
@@ -69,7 +69,7 @@ def option(name: str, value: object = True) -> str:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The remedy for a misspelt name, to end a message with: the closest choice, or else all of them."""
+    """Returns the remedy for a misspelt name: the closest choice, or else the list of all choices."""
     import difflib
 
     names = list(choices)
@@ -79,7 +79,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def check_choice(operation: str, what: str, value: object, choices: Collection[str]) -> str:
-    """Returns the choice that `value` spells, in any letter case and with - or _. Otherwise the error suggests one."""
+    """Returns the choice that matches `value`, ignoring case and - versus _. Raises an error if none does."""
     if isinstance(value, str) and value not in choices:
         spelling = value.lower().replace("-", "_")
         value = next((choice for choice in choices if choice.lower().replace("-", "_") == spelling), value)
@@ -87,19 +87,19 @@ def check_choice(operation: str, what: str, value: object, choices: Collection[s
 
 
 def check_exact_choice(operation: str, what: str, value: object, choices: Collection[str]) -> str:
-    """Like `check_choice`, for a name that is stored or compared as it was given, and so has only one spelling."""
+    """Like `check_choice`, but requires the exact spelling. Use it for a name that is stored or compared as given."""
     if isinstance(value, str) and value in choices:
         return value
     raise InvalidValueError(f"{operation}: unknown {what} {value!r}", suggest(str(value), choices))
 
 
 def install_command(extra: str) -> str:
-    """It works wherever narrowfloat came from, since pip keeps the installed copy and adds what the extra names."""
+    """Returns the pip command for an extra. pip keeps the installed narrowfloat and adds the extra's packages."""
     return f"`pip install 'narrowfloat[{extra}]'`"
 
 
 def require(module: str, purpose: str, extra: str | None = None) -> Any:
-    """Imports a module of an optional package, or says what to install: `extra` if given, and else the package."""
+    """Imports an optional module. If that fails, the error says to install `extra`, or by default the package."""
     package = module.partition(".")[0]
     try:
         imported = importlib.import_module(module)

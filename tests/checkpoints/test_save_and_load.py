@@ -49,9 +49,9 @@ def rewrite(path, change):
 
 @SEEDED
 @given(st.sampled_from(list(nf.DTYPES)), SHAPES, st.booleans(), st.booleans(), st.sampled_from(["safetensors", "ptd"]))
-def test_any_array(tmp_path_factory, dtype, shape, packed, turned, suffix):
+def test_any_array(tmp_path_factory, dtype, shape, packed, transposed, suffix):
     array = nf.Array.from_codes(version_1.codes(dtype, shape), dtype, packed=packed)
-    array = array.T if turned else array
+    array = array.T if transposed else array
     back = round_trip(tmp_path_factory.mktemp("a") / f"a.{suffix}", array)
     assert (back.dtype, back.packed) == (array.dtype, True)
     np.testing.assert_array_equal(back.codes(), array.codes(), strict=True)

@@ -9,11 +9,13 @@ from mlx_lm import utils
 from transformers import AutoModelForCausalLM
 
 import narrowfloat as nf
+from narrowfloat.architectures.families import FAMILIES
 from narrowfloat.checkpoints import convert_checkpoint, quantize_checkpoint
-from narrowfloat.checkpoints.dialects.mlx import _ALIKE, _older_keys
+from narrowfloat.checkpoints.dialects.mlx import _older_keys
 
+FAMILIES_IN_MLX = [name for name, family in FAMILIES.items() if "mlx" in family.dialect_names]
 MODES = ["mxfp4", "mxfp8", "nvfp4"]
-CASES = [*(("llama", mode) for mode in MODES), *((each, "mxfp4") for each in sorted(_ALIKE - {"llama"}))]
+CASES = [*(("llama", mode) for mode in MODES), *((each, "mxfp4") for each in FAMILIES_IN_MLX if each != "llama")]
 YARN = {
     "rope_type": "yarn",
     "factor": 4.0,

@@ -1,4 +1,4 @@
-"""Whole checkpoints, streamed without torch."""
+"""Loads, saves, quantizes, converts and compares whole checkpoints, one tensor at a time and without torch."""
 
 from narrowfloat.checkpoints.entries import Entry
 from narrowfloat.checkpoints.inspection import inspect_checkpoint

@@ -1,6 +1,6 @@
-"""A file for what is known of a model's activations and cache, where its dialect has no place for it.
+"""Our own JSON file for the activation and KV cache schemes and scales that a dialect cannot store.
 
-Only we read it. docs/dialects.md specifies it, and its schema only ever grows.
+No other loader reads it. The manual specifies it, and its schema may only be extended.
 """
 
 from collections.abc import Iterable, Mapping
@@ -25,21 +25,23 @@ _VERSION = "1.0"
 def document(
     scales: Mapping[str, GlobalScale], weights: Iterable[OutputWeight], kv_cache: Scheme | None
 ) -> dict[str, Any]:
+    """Returns the contents of the file."""
     return {
         "version": _VERSION,
         "activations": {weight.name: weight.activations.composed_name for weight in weights if weight.activations},
         "kv_cache": kv_cache and kv_cache.composed_name,
         "scales": {
-            name: {"form": factor.convention, "values": factor.values.tolist()} for name, factor in scales.items()
+            name: {"form": global_scale.convention, "values": global_scale.values.tolist()}
+            for name, global_scale in scales.items()
         },
     }
 
 
-def restore(source: Source, reading: ParsedCheckpoint) -> ParsedCheckpoint:
-    """`reading` with what the source's file adds to it."""
+def restore(source: Source, parsed: ParsedCheckpoint) -> ParsedCheckpoint:
+    """Returns `parsed` with the schemes and scales from the source's calibration file, if it has one."""
     if (found := source.documents.get(CALIBRATION)) is None:
-        return reading
-    entries, what = dict(reading.entries), f"{source.path}: {CALIBRATION}"
+        return parsed
+    entries, what = dict(parsed.entries), f"{source.path}: {CALIBRATION}"
     if not str(version := found.get("version")).startswith("1."):
         raise CheckpointError(f"{what} is in version {version}, and this release reads {_VERSION}", "upgrade it")
     try:
@@ -48,10 +50,12 @@ def restore(source: Source, reading: ParsedCheckpoint) -> ParsedCheckpoint:
         for name, scale in found["scales"].items():
             check_exact_choice(name, "form", scale["form"], ("multiplier", "divisor", "amax"))
             values = np.array(scale["values"], np.float32)
-            factor = partial(GlobalScale, values, scale["form"])
-            read = partial(read_multiplier, factor)
-            entries[name] = Entry("float32", values.shape, (), values.nbytes, read, factor=factor, form=scale["form"])
-        kv_cache = parse_scheme("kv_cache", found["kv_cache"]) if found["kv_cache"] else reading.kv_cache
+            global_scale = partial(GlobalScale, values, scale["form"])
+            read = partial(read_multiplier, global_scale)
+            entries[name] = Entry(
+                "float32", values.shape, (), values.nbytes, read, factor=global_scale, form=scale["form"]
+            )
+        kv_cache = parse_scheme("kv_cache", found["kv_cache"]) if found["kv_cache"] else parsed.kv_cache
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise CheckpointError(f"{what} does not fit the checkpoint ({error!r})", "restore it, or remove it") from None
-    return replace(reading, entries=entries, kv_cache=kv_cache)
+    return replace(parsed, entries=entries, kv_cache=kv_cache)

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors as their users think of them: a weight and its scales are one."""
+"""The logical tensors of a checkpoint, in which a quantized weight and its scales count as one."""
 
 import math
 from collections.abc import Callable
@@ -15,17 +15,22 @@ from narrowfloat.formats.transforms import Hadamard
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """What the headers say of one tensor.
+    """Describes a checkpoint's tensor without reading its data. A quantized weight and its scales are one entry.
 
     Attributes:
-        dtype: the name of the elements' dtype, or "blob" for bytes of unknown meaning.
-        parts: the names of the stored tensors that make it up.
-        nbytes: the size of those.
-        read: gives a `Quantized`, an `Array` or an ordinary array, held in NumPy.
-        scheme: None unless it is a `Quantized`, as for the four attributes after it.
-        per_matrix: whether a scale that would span the tensor is one for each expert instead.
-        activations: how the module's input is meant to be quantized, if it is.
-        factor: gives its tensor scale (or its own values, if it is a scale) in the `form` that the files have.
+        dtype: The name of the element dtype, or "blob" for bytes of unknown meaning.
+        shape: The logical shape, in elements.
+        parts: The names of the stored tensors that hold it.
+        nbytes: The total size of those tensors.
+        read: Returns the value as a `Quantized`, an `Array` or an ordinary array, held in NumPy.
+        scheme: The quantization scheme, or None if the value is not a `Quantized`.
+        axis: The quantized axis.
+        layout: The memory layout, as in `Quantized.layout`.
+        transform: The transform that was applied before quantizing, if any.
+        per_matrix: Whether stacked experts have one global scale each, rather than one for the whole stack.
+        activations: The scheme for the module's input, if that is to be quantized.
+        factor: Returns the global scale as it is stored. For an entry that is itself a scale, it returns its values.
+        form: The scale convention of `factor`: "multiplier", "divisor" or "amax".
     """
 
     dtype: str
@@ -44,6 +49,7 @@ class Entry:
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
 
@@ -54,7 +60,7 @@ def dtype_name(spec: TensorSpec) -> str:
 
 
 def plain_entry(name: str, tensor: Tensor) -> Entry:
-    """A stored tensor that stands for itself."""
+    """Returns the entry for a stored tensor that is loaded as it is."""
     return Entry(dtype_name(tensor.spec), tensor.spec.shape, (name,), tensor.spec.nbytes, partial(_read, tensor))
 
 

@@ -1,4 +1,4 @@
-"""Tensor-wide scales, which dialects store in three forms."""
+"""Global (per-tensor) scales, which dialects store in one of three conventions."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,10 +12,11 @@ _LARGEST = np.float32(6 * 448)  # NVFP4's largest element times its largest bloc
 
 @dataclass(frozen=True, slots=True)
 class GlobalScale:
-    """float32 numbers as a checkpoint has them. Changing their convention rounds, so it is put off until it is needed.
+    """A global scale as a checkpoint stores it. Changing its convention rounds, so that is done only when needed.
 
     Attributes:
-        convention: "multiplier" is ours. A "divisor" is its reciprocal, and an "amax" is 2688 times it.
+        convention: A "multiplier" is `Quantized.tensor_scale`. A "divisor" is its reciprocal, and an "amax" is 2688
+            times it.
     """
 
     values: NDArray[np.float32]
@@ -23,19 +24,19 @@ class GlobalScale:
 
     @np.errstate(all="ignore")
     def to(self, convention: ScaleConvention) -> NDArray[np.float32]:
-        """The numbers in `convention`, rounded once; as they are if they have it already."""
+        """Returns the values in `convention`, rounded at most once."""
         if convention == self.convention:
             return self.values
-        return np.asarray(_as_form(self._multiplier(), convention), np.float32)
+        return np.asarray(_from_multiplier(self._multiplier(), convention), np.float32)
 
     @np.errstate(all="ignore")
     def error(self, convention: ScaleConvention) -> float:
-        """The largest relative error of `to(convention)`."""
+        """Returns the largest relative rounding error of `to(convention)`."""
         if convention == self.convention:
             return 0.0
         exact, rounded = self._multiplier(), GlobalScale(self.to(convention), convention)._multiplier()
         errors = np.abs(rounded / exact - 1)
-        return float(np.max(errors, initial=0, where=errors > 2**-50))  # less is float64's own, and NaN is not ours
+        return float(np.max(errors, initial=0, where=errors > 2**-50))  # skips float64 noise, and NaNs
 
     def _multiplier(self) -> NDArray[np.float64]:
         values = self.values.astype(np.float64)
@@ -49,5 +50,5 @@ def storable(multiplier: NDArray[np.float32], convention: ScaleConvention) -> Gl
     return GlobalScale(GlobalScale(multiplier).to(convention), convention)
 
 
-def _as_form(multiplier: NDArray[np.float64], convention: ScaleConvention) -> NDArray[np.float64]:
+def _from_multiplier(multiplier: NDArray[np.float64], convention: ScaleConvention) -> NDArray[np.float64]:
     return 1 / multiplier if convention == "divisor" else multiplier * _LARGEST if convention == "amax" else multiplier

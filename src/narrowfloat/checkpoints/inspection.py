@@ -1,4 +1,4 @@
-"""What a checkpoint holds, from its headers alone."""
+"""Summarizes a checkpoint from its headers."""
 
 import os
 from collections.abc import Mapping
@@ -16,7 +16,14 @@ from narrowfloat.errors import CheckpointError, check_choice
 
 
 def inspect_checkpoint(source: str | os.PathLike[str], *, dialect: str | None = None) -> dict[str, Any]:
-    """What `narrowfloat inspect --json` prints. Unlike `load`, this downloads no weights, and takes a lone shard."""
+    """Returns the summary of a checkpoint that `narrowfloat inspect --json` prints.
+
+    Unlike `load`, it downloads only headers and accepts a single shard of a sharded model.
+
+    Args:
+        source: A file, a model's folder or a Hugging Face Hub id.
+        dialect: The dialect to read, instead of detecting it. "plain" lists the tensors as they are stored.
+    """
     if dialect is not None:
         dialect = check_choice("inspect", "dialect", dialect, [*DIALECTS, "plain"])
     opened, notes = replace(open_source(source, headers_only=True), path=Path(source)), []

@@ -1,4 +1,4 @@
-"""The role of each tensor in a checkpoint, which has no module types, and so only names and shapes to go by."""
+"""Infers the role of each tensor from its name and shape, because a checkpoint does not record module types."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from narrowfloat.checkpoints.containers.interface import FLOATS, TensorSpec
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    """A tensor and its role."""
+    """A tensor of a checkpoint, and its role in the model."""
 
     name: str
     spec: TensorSpec
@@ -29,7 +29,7 @@ class Layer:
 
 def classify(specs: Mapping[str, TensorSpec], config: Mapping[str, Any]) -> list[Layer]:
     architecture, vocabulary = architectures.find(config), config.get("vocab_size")
-    # GPT-2's projection to q, k and v is wide. In models that have its names on ordinary linear layers, that is tall.
+    # GPT-2's Conv1D stores the QKV projection as (in, 3 * in). Models that reuse its name for a Linear have (out, in).
     has_conv1d = any(
         name.endswith("c_attn.weight") and len(spec.shape) == 2 and spec.shape[0] < spec.shape[1]
         for name, spec in specs.items()

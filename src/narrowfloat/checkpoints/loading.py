@@ -1,4 +1,4 @@
-"""`load`: any checkpoint as a lazy mapping."""
+"""Opens any checkpoint as a lazy mapping."""
 
 import os
 import warnings
@@ -28,14 +28,14 @@ _FRAMEWORKS = ("numpy", "torch", "jax")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Checkpoint(Mapping[str, Any]):
-    """What `load` gives: tensors by name, each read when it is looked up.
+    """A read-only mapping of names to tensors, returned by `load`. Each tensor is read when it is looked up.
 
     Attributes:
-        dialect: how the files arrange quantized weights, or "plain" if they have none.
-        entries: each tensor's dtype, shape, scheme and size, from the headers alone.
-        config: the model's, from config.json or from the file itself; None if it has none.
-        kv_cache: how the model's keys and values are meant to be quantized, if they are.
-        caveats: gives what a user who converts it to another dialect should know.
+        dialect: The convention in which the files store quantized weights, or "plain" if they have none.
+        entries: Each tensor's dtype, shape, scheme and size, taken from the headers.
+        config: The model's config, from config.json or from the file itself. It is None if there is neither.
+        kv_cache: The scheme for the model's KV cache, if that is to be quantized.
+        caveats: Returns the sentences that a user should read before converting it to another dialect.
     """
 
     source: Source
@@ -50,17 +50,18 @@ class Checkpoint(Mapping[str, Any]):
 
     @property
     def path(self) -> Path:
+        """The file or folder that was opened."""
         return self.source.path
 
     @property
     def metadata(self) -> dict[str, str]:
-        """The strings in the files' headers, but for our own description."""
+        """The strings in the files' headers, without narrowfloat's own description of the tensors."""
         return {key: value for key, value in self.source.metadata.items() if key != NARROWFLOAT_KEY}
 
     def unquantized(self, name: str) -> tuple[str, bool]:
-        """The name that a tensor has in a model that is not quantized, and whether its last two axes are swapped there.
+        """Returns a tensor's name in the unquantized model, and whether its last two axes are transposed there.
 
-        Only stacked experts differ.
+        Only stacked experts have another name or orientation there.
         """
         module, entry = name.removesuffix(".weight"), self.entries[name]
         if not (entry.scheme and module != name and len(entry.shape) == 3 and is_experts_parameter(module)):
@@ -91,18 +92,19 @@ class Checkpoint(Mapping[str, Any]):
 def load(
     source: str | os.PathLike[str], *, framework: str = "numpy", device: object = None, dialect: str | None = None
 ) -> Checkpoint:
-    """Opens a file, a model's folder or a hub id as a mapping of names to tensors. Only headers are read.
+    """Opens a checkpoint as a mapping of names to tensors, reading only its headers.
 
-    A weight and its scales are one `Quantized`, narrow elements without scales are an `Array`, and the rest are the
-    framework's arrays. On the CPU they view the mapped files wherever the bytes allow.
+    A quantized weight and its scales load as one `Quantized`, narrow elements without scales as an `Array`, and other
+    tensors as the framework's arrays. On the CPU they are views of the memory-mapped files wherever possible.
 
     Args:
-        framework: "numpy", "torch" or "jax". On a GPU, "numpy" gives torch's.
-        device: "cpu", "cuda" or "cuda:N"; each tensor is copied there when it is looked up.
-        dialect: read as this one, whatever the files look like. "plain" gives the stored tensors as they are.
+        source: A file, a model's folder or a Hugging Face Hub id.
+        framework: "numpy", "torch" or "jax". With a GPU `device`, "numpy" is taken as "torch".
+        device: "cpu", "cuda" or "cuda:N". Each tensor is copied there when it is looked up.
+        dialect: The dialect to read, instead of detecting it. "plain" returns the tensors as they are stored.
 
     Raises:
-        CheckpointError: if a file is damaged, or holds something that could be misread.
+        CheckpointError: If a file is damaged, or its meaning is unknown or ambiguous.
     """
     framework = check_choice("load", "framework", framework, _FRAMEWORKS)
     place = None if device is None else check_device("load", device)
@@ -116,21 +118,21 @@ def load(
 
 
 def open_checkpoint(source: str | os.PathLike[str], dialect: str | None = None) -> Checkpoint:
-    """`load` for a job, which puts any warning in its report."""
+    """Like `load`, but issues no warnings, so that the caller can put them in a report."""
     if dialect is not None:
         dialect = check_choice("load", "dialect", dialect, [*DIALECTS, "plain"])
     return interpret(open_source(source), dialect)
 
 
 def interpret(source: Source, dialect: str | None = None) -> Checkpoint:
-    """`source` as `dialect`, or as the one that it shows. Its tensors come in the order of their names."""
+    """Reads an opened source as `dialect`, or as the detected dialect. Entries are sorted by name."""
     dialect = (
         check_choice("load", "dialect", dialect, [*DIALECTS, "plain"]) if dialect else recognition.recognize(source)
     )
-    reading = recognition.read(source, dialect)
-    entries = {name: reading.entries[name] for name in sorted(reading.entries, key=natural_order)}
-    config = reading.config or source.config
-    return Checkpoint(source, dialect, entries, config, reading.kv_cache, reading.caveats, _parsed=reading)
+    parsed = recognition.read(source, dialect)
+    entries = {name: parsed.entries[name] for name in sorted(parsed.entries, key=natural_order)}
+    config = parsed.config or source.config
+    return Checkpoint(source, dialect, entries, config, parsed.kv_cache, parsed.caveats, _parsed=parsed)
 
 
 def foreign_layout(checkpoint: Checkpoint) -> str:

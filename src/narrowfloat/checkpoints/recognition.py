@@ -1,4 +1,4 @@
-"""Telling a checkpoint's dialect, and making sure that reading it leaves nothing unexplained."""
+"""Detects a checkpoint's dialect, and checks that its reader accounts for every stored tensor."""
 
 from dataclasses import replace
 
@@ -23,9 +23,9 @@ _INTEGER_NAMES = {".qweight": "AWQ or GPTQ", ".quant_map": "bitsandbytes", ".SCB
 
 
 def recognize(source: Source) -> str:
-    """The name of the one dialect that the files show, or "plain" if they show no sign of scales."""
+    """Returns the name of the source's dialect, or "plain" if it shows no sign of quantization."""
     found = [name for name, dialect in DIALECTS.items() if dialect.reader.recognizes(source)]
-    if "narrowfloat" in found:  # a file that describes itself outranks a config that happens to lie beside it
+    if "narrowfloat" in found:  # the file's own description overrides any config in the same folder
         return "narrowfloat"
     if len(found) == 1:
         return found[0]
@@ -57,17 +57,17 @@ def recognize(source: Source) -> str:
 
 
 def read(source: Source, dialect: str) -> ParsedCheckpoint:
-    """With an entry for everything, each stored tensor being a part of exactly one."""
+    """Runs the dialect's reader and adds entries for the other tensors. No stored tensor may be in two entries."""
     dialect = check_choice("load", "dialect", dialect, [*DIALECTS, "plain"])
     if dialect == "plain":
         return ParsedCheckpoint({name: plain_entry(name, tensor) for name, tensor in source.tensors.items()})
     try:
-        reading = DIALECTS[dialect].reader.read(source)
+        parsed = DIALECTS[dialect].reader.read(source)
     except CheckpointError:
         raise
-    except (AttributeError, LookupError, TypeError, ValueError) as error:  # a config may hold anything anywhere
+    except (AttributeError, LookupError, TypeError, ValueError) as error:  # any config value may be malformed
         raise CheckpointError(f"{source.path}: its config is not as {dialect} writes it ({error!r})") from error
-    entries, owners = dict(reading.entries), dict.fromkeys(reading.markers, "")
+    entries, owners = dict(parsed.entries), dict.fromkeys(parsed.markers, "")
     for name, entry in entries.items():
         for part in entry.parts:
             if owners.setdefault(part, name) != name:
@@ -76,9 +76,9 @@ def read(source: Source, dialect: str) -> ParsedCheckpoint:
         if name in entries:
             raise CheckpointError(f"{source.path} has two tensors named {name!r}, one of them quantized")
         entries[name] = plain_entry(name, source.tensors[name])
-    if dialect != "narrowfloat":  # which holds whatever it was given
+    if dialect != "narrowfloat":  # our own dialect may hold any tensor
         _check_leftovers(source, dialect, [name for name in source.tensors if name not in owners])
-    return calibration_file.restore(source, replace(reading, entries=entries))
+    return calibration_file.restore(source, replace(parsed, entries=entries))
 
 
 def _check_leftovers(source: Source, dialect: str, names: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""`save`: any tensors into one file, without loss."""
+"""Saves any tensors to one file, losslessly."""
 
 import os
 from collections.abc import Container, Mapping
@@ -24,13 +24,13 @@ _STORAGE_KEYS = ("_quantization_metadata", "quantization_config")  # ComfyUI's a
 def save(
     path: str | os.PathLike[str], tensors: Mapping[str, Any], *, metadata: Mapping[str, str] | None = None
 ) -> None:
-    """Writes a file that `load` gives back bit for bit. It replaces any file at `path` in one step, or not at all.
+    """Writes tensors to one file, from which `load` returns them bit for bit. An old file is replaced atomically.
 
     Args:
-        path: ends in .safetensors, or in .ptd for ExecuTorch. It may be the file that `tensors` were loaded from.
-        tensors: names to `Quantized`, `Array` or ordinary arrays, of any framework and device.
-        metadata: strings of your own, which come back as `load(path).metadata`. If `tensors` is what `load` gave, the
-            default is the metadata that it has.
+        path: Ends in .safetensors, or in .ptd for ExecuTorch. It may be the file that `tensors` were loaded from.
+        tensors: Maps names to `Quantized`, `Array` or ordinary arrays, of any framework and device.
+        metadata: Strings to store in the header, which come back as `load(path).metadata`. If `tensors` is a
+            `Checkpoint`, the default is its metadata.
     """
     path = Path(path).expanduser()
     container = containers.for_writing(path)
@@ -73,7 +73,7 @@ def _store(name: object, tensors: Mapping[str, Any], dtypes: Container[str]) -> 
 
 
 def _kept_metadata(loaded: Checkpoint, specs: Mapping[str, TensorSpec]) -> dict[str, str]:
-    """The keys that say how tensors are stored are kept only if the tensors are written as they were stored."""
+    """Returns the metadata to carry over. Keys that describe the storage are dropped if the storage changes."""
     if loaded.dialect != "plain":
         return {key: value for key, value in loaded.metadata.items() if key not in _STORAGE_KEYS}
     stored = {name: tensor.spec for name, tensor in loaded.source.tensors.items()}

@@ -100,7 +100,7 @@ def test_mixed_precision_and_calibration_survive_a_trip_through_our_dialect(tmp_
     assert settings(tmp_path / "out") == {**settings(folder), "exclude_modules": ["lm_head"]}
 
 
-def test_stacked_experts_have_their_bytes_turned(tmp_path):
+def test_stacked_experts_have_their_bytes_transposed(tmp_path):
     data = np.stack([np.concatenate([PACKED, PACKED ^ 0x88, PACKED]).T] * 2)  # (experts, in / 2, out)
     scales = e4m3([[[0x38, 0x38, 0x40], [0x38, 0x38, 0x48]], [[0x30] * 3] * 2])
     tensors = {STACK: data.copy(), f"{STACK}_weight_scale": scales, f"{STACK}_weight_scale_2": f32(2)}

@@ -1,4 +1,4 @@
-"""File formats. A container knows names, dtypes, shapes and bytes, and nothing of what they mean."""
+"""File formats. A container stores names, dtypes, shapes and bytes, and knows nothing about quantization."""
 
 from pathlib import Path
 from typing import Protocol
@@ -11,7 +11,7 @@ _SIGNATURES = {"ptd": (4, b"FT"), "pte": (4, b"ET"), "gguf": (0, b"GGUF")}  # (o
 
 
 class Container(Protocol):
-    """A module that writes one format. `DTYPES` are the `Spec` dtypes that it has a name or a number for."""
+    """A module that can write its format. `DTYPES` are the `TensorSpec` dtypes that the format supports."""
 
     DTYPES: frozenset[str]
 
@@ -24,14 +24,14 @@ _WRITERS: dict[str, Container] = {"safetensors": safetensors, "ptd": ptd}
 
 
 def identify(path: Path) -> str:
-    """The name of a file's container, told from its first bytes."""
+    """Returns the name of a file's container, detected from its first bytes."""
     with path.open("rb") as file:
         start = file.read(16)
     return next((name for name, (at, mark) in _SIGNATURES.items() if start.startswith(mark, at)), "safetensors")
 
 
 def read(path: Path) -> File:
-    """Maps a file of any container, and checks its header. One that has no signature is read as its suffix says."""
+    """Memory-maps a file and validates its header. The suffix decides the container if the file has no signature."""
     name = identify(path)
     if name == "safetensors" and path.suffix[1:].lower() in _SIGNATURES:
         name = path.suffix[1:].lower()
@@ -39,7 +39,7 @@ def read(path: Path) -> File:
 
 
 def for_writing(path: Path) -> Container:
-    """The container that a suffix stands for."""
+    """Returns the container for the path's suffix."""
     if (name := path.suffix[1:].lower()) not in _WRITERS:
         raise CheckpointError(f"save: the suffix of {path} names no container", "end it in .safetensors or .ptd")
     return _WRITERS[name]

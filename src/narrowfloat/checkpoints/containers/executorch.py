@@ -1,4 +1,4 @@
-"""What ExecuTorch's .pte and .ptd files share: a FlatBuffer, a header spliced in at byte 8, then segments of data."""
+"""The layout that ExecuTorch's .pte and .ptd share: a FlatBuffer with a header inserted at byte 8, then segments."""
 
 import math
 from collections.abc import Iterable
@@ -31,7 +31,7 @@ _OPAQUE_BYTES = {8: 4, 10: 16, 12: 1, 13: 1, 14: 4, 16: 1, 17: 1, 18: 1, 19: 1, 
 
 
 class Span(NamedTuple):
-    """Bytes of a file."""
+    """A range of bytes in a file."""
 
     start: int
     n_bytes: int
@@ -46,7 +46,7 @@ def blob(n_bytes: int) -> TensorSpec:
 
 
 class MappedFile:
-    """A mapped file of the kind that `suffix` stands for."""
+    """A memory-mapped .pte or .ptd file, as `suffix` says, with validating readers for its parts."""
 
     def __init__(self, path: Path, suffix: str) -> None:
         self.path = path
@@ -70,7 +70,7 @@ class MappedFile:
             raise CheckpointError(f"{self.path} is truncated: {sizes}", RESTORE)
 
     def header(self, magic: bytes, min_fields: int) -> list[int] | None:
-        """The first `least` to four uint64 of the header, which follow `magic` and the header's length."""
+        """Returns up to four uint64 fields of the header, or None if the header does not begin with `magic`."""
         if self.mapped[8:12].tobytes() != magic:
             return None
         self.check_size(16)
@@ -81,7 +81,7 @@ class MappedFile:
         return [int(number) for number in self.mapped[16:][: 8 * min(count, 4)].view("<u8")]
 
     def root(self, n_bytes: int) -> Table:
-        """The root of the FlatBuffer in the first `n_bytes`."""
+        """Returns the root table of the FlatBuffer in the first `n_bytes`."""
         self.check_size(n_bytes)
         root = FlatBuffer(self.path, self.mapped[:n_bytes].data).root()
         if (version := root.integer(0, "I")) > VERSION:
@@ -89,7 +89,7 @@ class MappedFile:
         return root
 
     def segments(self, tables: Iterable[Table], header_bytes: int, area: Span) -> list[Span]:
-        """Where each `DataSegment` is. They must lie in `area`."""
+        """Returns the span of each `DataSegment`, and checks that it lies within `area`."""
         self.check_size(area.end)
         if area.n_bytes and area.start < header_bytes:
             raise self.error(f"its data starts at byte {area.start:,}, inside its header")
@@ -101,13 +101,13 @@ class MappedFile:
         return spans
 
     def check_no_overlap(self, spans: list[Span], kind: str) -> None:
-        """Any two must be the same bytes or share none."""
+        """Checks that any two spans are either identical or disjoint."""
         for first, second in pairwise(sorted({span for span in spans if span.n_bytes})):
             if second.start < first.end:
                 raise self.error(f"{kind} {spans.index(second)} overlaps {kind} {spans.index(first)}")
 
     def named_data(self, entries: Iterable[Table], segments: list[Span], *, layouts: bool) -> dict[str, Tensor]:
-        """Each `NamedData`: a key, a segment and, in a schema that has `layouts`, perhaps a `TensorLayout`."""
+        """Reads `NamedData` tables: a key, a segment and, if the schema has `layouts`, an optional `TensorLayout`."""
         tensors = {}
         for entry in entries:
             name = entry.string(0)
@@ -127,7 +127,7 @@ class MappedFile:
         return spans[index]
 
     def layout(self, name: str, table: Table, *, sizes_field: int) -> tuple[TensorSpec, tuple[int, ...] | None]:
-        """The spec and order in a table that starts with `scalar_type` and has `dim_order` right after `sizes`."""
+        """Reads a spec and an axis order. The table starts with `scalar_type`, and `dim_order` follows `sizes`."""
         number = table.integer(0, "b")
         shape = table.integers(sizes_field, "i", MAX_DIMENSIONS)
         order = table.integers(sizes_field + 1, "B", MAX_DIMENSIONS)
@@ -145,7 +145,7 @@ class MappedFile:
 
 
 def is_valid_shape(shape: tuple[int, ...], item_bytes: int) -> bool:
-    """Whether both ExecuTorch, whose sizes are int32, and NumPy can describe `shape`, even if it is empty."""
+    """Returns whether both ExecuTorch (int32 sizes) and NumPy can represent `shape`, even if it is empty."""
     return (
         len(shape) <= MAX_DIMENSIONS
         and all(0 <= size < 2**31 for size in shape)

@@ -14,12 +14,12 @@ MAX_REUSE = 4  # Offsets may share a target, so a small file could otherwise des
 
 
 def runtime(path: Path) -> Any:
-    """The `flatbuffers` package."""
+    """Returns the optional `flatbuffers` package."""
     return require("flatbuffers", f"the ExecuTorch file {path}")
 
 
 class FlatBuffer:
-    """The bytes of a FlatBuffer, and how much more of it may be read."""
+    """The bytes of a FlatBuffer, with a budget that limits how much of it is read."""
 
     def __init__(self, path: Path, data: memoryview) -> None:
         self.path, self.data, self.runtime = path, data, runtime(path)
@@ -33,16 +33,16 @@ class FlatBuffer:
             raise self.damaged(f"refers to {n_bytes:,} bytes at {start:,}, outside its {len(self.data):,}")
 
     def unpack(self, code: str, start: int, count: int = 1) -> tuple[int, ...]:
-        """`count` integers of the `struct` type `code`."""
+        """Reads `count` integers of the `struct` type `code`."""
         self.check(start, count * struct.calcsize(code))
         return struct.unpack_from(f"<{count}{code}", self.data, start)
 
     def follow(self, position: int) -> int:
-        """Where the offset at `position` points."""
+        """Returns the position to which the offset at `position` points."""
         return position + self.unpack("I", position)[0]
 
     def spend(self, n_bytes: int, n_tables: int = 0) -> None:
-        """Counts what is about to be read against the limits."""
+        """Charges a read to the budget, and raises an error if that is exceeded."""
         self._n_bytes += n_bytes
         self._n_tables += n_tables
         if self._n_tables > MAX_TABLES or self._n_bytes > MAX_BYTES:
@@ -51,12 +51,12 @@ class FlatBuffer:
         if self._n_bytes > MAX_REUSE * len(self.data):
             raise self.damaged(f"reuses its own parts to describe over {MAX_REUSE} times what it holds")
 
-    def damaged(self, fault: str) -> CheckpointError:
-        return CheckpointError(f"{self.path} is damaged or truncated: its header {fault}", RESTORE)
+    def damaged(self, problem: str) -> CheckpointError:
+        return CheckpointError(f"{self.path} is damaged or truncated: its header {problem}", RESTORE)
 
 
 class Table:
-    """A table, whose fields are asked for by their place in the schema. An absent field is zero or empty."""
+    """A table whose fields are read by their index in the schema. An absent field is zero or empty."""
 
     def __init__(self, buffer: FlatBuffer, position: int) -> None:
         vtable = position - buffer.unpack("i", position)[0]
@@ -69,7 +69,7 @@ class Table:
         self._buffer, self._table = buffer, buffer.runtime.table.Table(buffer.data, position)
 
     def integer(self, field: int, code: str) -> int:
-        """An integer of the `struct` type `code`."""
+        """Reads an integer of the `struct` type `code`."""
         position = self._find(field, struct.calcsize(code))
         return 0 if position is None else self._buffer.unpack(code, position)[0]
 
@@ -100,7 +100,7 @@ class Table:
         return (Table(self._buffer, self._buffer.follow(start + 4 * index)) for index in range(count))
 
     def vector(self, field: int, item_bytes: int = 1) -> tuple[int, int]:
-        """Where a vector's items start, and their number. They are not read."""
+        """Returns the position of a vector's first item and the number of items, without reading them."""
         if (position := self._find(field, 4)) is None:
             return 0, 0
         start = self._buffer.follow(position) + 4

@@ -35,7 +35,7 @@ _LENGTH = struct.Struct("<Q")
 
 
 class GgmlType(NamedTuple):
-    """A ggml type whose rows are runs of `nbytes` bytes, each standing for `size` values."""
+    """A ggml tensor type, which stores each block of `size` values in `nbytes` bytes."""
 
     number: int
     name: str
@@ -70,7 +70,7 @@ def _scalar_type_number(dtype: np.dtype[Any]) -> int:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class BlockSpec(TensorSpec):
-    """A tensor of a block type, as rows of bytes."""
+    """The spec of a tensor of a quantized ggml type. `shape` counts bytes, and `values_shape` counts values."""
 
     type: GgmlType
 
@@ -95,7 +95,7 @@ class LazyArray:
         return self.data.startswith(struct.pack("<I", tables().GGUFValueType.STRING))
 
     def tolist(self, errors: str = "strict") -> list[Any]:
-        """The items. `errors` says what becomes of a string that is not UTF-8, as in `bytes.decode`."""
+        """Decodes the items. `errors` handles strings that are not UTF-8, as in `bytes.decode`."""
         (kind, _), end = struct.unpack_from("<IQ", self.data), struct.calcsize("<IQ")
         if kind != tables().GGUFValueType.STRING:
             return list(np.frombuffer(self.data, _scalar_types()[kind], self.length, end).tolist())
@@ -108,12 +108,12 @@ class LazyArray:
 
 
 Value = str | np.generic | NDArray[Any] | Sequence[str] | LazyArray
-"""A field. Numbers are NumPy's, since llama.cpp insists on each one's type."""
+"""The value of a field. Numbers are NumPy scalars, because llama.cpp requires each field's exact type."""
 
 
 @dataclass(frozen=True)
 class File(interface.File):
-    """`metadata` has the `fields` that are not arrays, as text."""
+    """An opened GGUF file. `metadata` repeats, as text, the `fields` that are not arrays."""
 
     fields: dict[str, Value] = field(default_factory=dict)
 
@@ -123,7 +123,7 @@ class _Truncated(CheckpointError):
 
 
 class _Header:
-    """Parses the start of a file. Each count is checked against the bytes that are left before it is acted on."""
+    """Parses a header. Each count is checked against the remaining bytes before it is used."""
 
     def __init__(self, path: Path, data: memoryview) -> None:
         self.path, self._data, self.end, self._n_strings = path, data[:MAX_HEADER_BYTES], 0, 0
@@ -226,7 +226,7 @@ class _Header:
 
 
 def read(path: Path) -> File:
-    """Maps a file, having checked that its tensors lie inside it and apart."""
+    """Memory-maps a file, and checks that its tensors lie inside it without gaps or overlaps."""
     mapped = map_file(path)
     header = _Header(path, mapped.data)
     alignment = header.fields.get("general.alignment", np.uint32(tables().GGUF_DEFAULT_ALIGNMENT))
@@ -235,8 +235,8 @@ def read(path: Path) -> File:
     data_start, tensors, position = _aligned(header.end, int(alignment)), {}, 0
     for name, (offset, spec) in sorted(header.tensors.items(), key=lambda item: (item[1][0], item[1][1].nbytes)):
         if offset != position:  # ggml's own rule
-            fault = "overlaps the one before it" if offset < position else "leaves a gap before it"
-            raise CheckpointError(f"{path}: tensor {name!r} {fault}: it starts at byte {offset:,}, not {position:,}")
+            problem = "overlaps the one before it" if offset < position else "leaves a gap before it"
+            raise CheckpointError(f"{path}: tensor {name!r} {problem}: it starts at byte {offset:,}, not {position:,}")
         if (end := data_start + offset + spec.nbytes) > len(mapped):
             raise CheckpointError(
                 f"{path} is truncated: it has {len(mapped):,} bytes, and {name!r} ends at {end:,}", RESTORE
@@ -250,7 +250,7 @@ def read(path: Path) -> File:
 
 
 def read_start(path: Path, stream: IO[bytes]) -> bytes:
-    """Enough of `stream` to hold the header, whose length is not stored."""
+    """Reads `stream` until it has the whole header, whose length is not stored."""
     start = b""
     while more := stream.read(max(len(start), 1 << 20)):
         start += more
@@ -263,21 +263,21 @@ def read_start(path: Path, stream: IO[bytes]) -> bytes:
 
 
 def split_names(name: str) -> list[str]:
-    """The files that make up a model with this one."""
+    """Returns the names of all files in the split that `name` belongs to, or just `name` if it is not split."""
     if not (match := SPLIT.search(name)):
         return [name]
     return [f"{name[: match.start()]}-{number + 1:05}-of-{match[2]}.gguf" for number in range(int(match[2]))] or [name]
 
 
 def split_fields(index: int, count: int, n_tensors: int) -> dict[str, Value]:
-    """What each file of several says of them all."""
+    """Returns the fields that identify one file of a split."""
     if count >= 1 << 16:
         raise CheckpointError(f"GGUF cannot be split into {count:,} files", "raise the shard size")
     return {"split.no": np.uint16(index), "split.count": np.uint16(count), "split.tensors.count": np.int32(n_tensors)}
 
 
 def read_split(path: Path) -> dict[Path, File]:
-    """All the files of the model that `path` is, or is a part of."""
+    """Opens `path` and, if it is part of a split, all the other parts."""
     first = read(path)
     if first.metadata.get("split.count", "1") in ("0", "1"):
         return {path: first}
@@ -333,7 +333,7 @@ def _text(text: str) -> bytes:
 
 
 def encode(value: Value) -> bytes:
-    """A field's type and value, as a header stores them."""
+    """Returns a field's type and value as a header stores them."""
     kinds = tables().GGUFValueType
     if isinstance(value, str):
         return struct.pack("<I", kinds.STRING) + _text(value)

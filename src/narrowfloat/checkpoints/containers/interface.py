@@ -1,4 +1,4 @@
-"""What every container reads into, and is written from."""
+"""The types that all containers share."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -26,17 +26,17 @@ DTYPE_NAMES = {dtype.name: name for table in (NUMPY_DTYPES, FLOATS) for name, dt
 MAX_DIMENSIONS = 64  # NumPy's limit
 
 Data = NDArray[Any] | Iterable[NDArray[Any]]
-"""A tensor's bytes: an array in row-major order, or several in a row."""
+"""A tensor's data: one row-major array, or consecutive chunks."""
 
 
 @dataclass(frozen=True, slots=True)
 class TensorSpec:
-    """What a header says of a tensor.
+    """The dtype and shape of a stored tensor.
 
     Attributes:
-        dtype: safetensors' name, a key of `BITS`, whatever the container.
-        shape: counts elements, packed or not.
-        opaque: whether these are bytes, U8, that stand for something else. A container with blobs stores one.
+        dtype: The name that safetensors uses, in any container. It is a key of `BITS`.
+        shape: The shape in elements, whether or not they are packed.
+        opaque: Whether the tensor is raw U8 bytes that encode something else. ExecuTorch stores those as a blob.
     """
 
     dtype: str
@@ -57,7 +57,7 @@ class Tensor:
     """A tensor in a mapped file. Nothing is read until its bytes are used.
 
     Attributes:
-        order: the axes as they are stored, outermost first, if that is not row-major.
+        order: The axes as they are stored, outermost first, if that is not row-major.
     """
 
     spec: TensorSpec
@@ -66,7 +66,7 @@ class Tensor:
     order: tuple[int, ...] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """It pickles as its place in the file, which another process then maps for itself."""
+        """Pickles the tensor's position in the file rather than its data. The other process maps the file itself."""
         return _find_again, (mapping.version_of(self.file), self.spec, self.start, self.order)
 
     @property
@@ -76,7 +76,7 @@ class Tensor:
         return self.file[self.start : self.start + self.spec.nbytes]
 
     def to_numpy(self) -> NDArray[Any]:
-        """The values, if they take a byte or more each. They are copied only if the file has them misaligned."""
+        """Returns the values, whose dtype must be a byte or wider. They are copied only if they are misaligned."""
         shape, values = self.spec.shape, self.data.view(NUMPY_DTYPES[self.spec.dtype])
         if not values.flags.aligned:
             values = values.copy()
@@ -90,9 +90,9 @@ class File:
     """An opened file.
 
     Attributes:
-        tensors: in stored order.
-        inputs: what a program takes.
-        external: the constants that a program looks up in another file.
+        tensors: The tensors, in stored order.
+        inputs: The inputs of an ExecuTorch program.
+        external: The constants that an ExecuTorch program looks up in another file.
     """
 
     tensors: dict[str, Tensor]
@@ -102,7 +102,7 @@ class File:
 
 
 class Writer(Protocol):
-    """Writes a new file whose tensors are declared first and then given one at a time, in any order.
+    """Writes a new file. Its tensors are declared first, and then written one at a time in any order.
 
     Use it as a context manager; leaving it normally checks that no tensor was left out.
     """

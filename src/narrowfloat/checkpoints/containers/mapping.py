@@ -1,4 +1,4 @@
-"""Files that are mapped for reading, and what to do about those that change meanwhile."""
+"""Memory-maps files for reading, and detects changes to them while they are mapped."""
 
 import ctypes
 import mmap
@@ -33,7 +33,7 @@ Mapped = NDArray[np.uint8]
 
 
 class FileVersion(NamedTuple):
-    """A file as it was at one time. Its `stamp`, a size and a time, tells one state from another on any machine."""
+    """Identifies a file's contents at one time. `stamp` is its size and mtime, which also hold across machines."""
 
     path: Path
     stamp: tuple[int, int]
@@ -53,12 +53,12 @@ _MAPPED_AGAIN: WeakValueDictionary[FileVersion, Mapped] = WeakValueDictionary()
 
 
 def map_file(path: Path) -> Mapped:
-    """The bytes of a file, read-only. Pages are read when they are first touched.
+    """Memory-maps a file as a read-only byte array.
 
-    Torch has no read-only tensors, so the mapping is copy-on-write: a write changes a private page, and never crashes.
+    The mapping is copy-on-write, because torch has no read-only tensors and a write must not crash.
 
-    Before Python 3.13 an `mmap` of a file keeps a descriptor open, and a model may have more shards than a process may
-    have descriptors. So the `mmap` only reserves the addresses and frees them in the end, and the file is mapped there.
+    Before Python 3.13, `mmap.mmap` keeps the file's descriptor open, and a model may have more shards than the limit
+    on descriptors. So an anonymous `mmap.mmap` owns the address range, and the C function maps the file over it.
     """
     with path.open("rb") as file:
         status = os.fstat(file.fileno())
@@ -68,7 +68,7 @@ def map_file(path: Path) -> Mapped:
         mapping = _Mapping(-1, status.st_size, flags, mmap.PROT_READ)
         mapping.version = FileVersion.of(path, status)
         mapped = np.frombuffer(memoryview(mapping), np.uint8)
-        # Read-only is for a system that does not overcommit, and has no room for a copy.
+        # A system without overcommit may refuse a writable private mapping, so fall back to a read-only one.
         for access in (mmap.PROT_READ | mmap.PROT_WRITE, mmap.PROT_READ):
             address = mapped.__array_interface__["data"][0]
             if _system_mmap(address, len(mapped), access, flags | _MAP_FIXED, file.fileno(), 0) != _MAP_FAILED:
@@ -77,7 +77,7 @@ def map_file(path: Path) -> Mapped:
 
 
 def map_again(version: FileVersion) -> Mapped:
-    """In another process, which may be on another machine."""
+    """Maps the same version of a file in a worker process, which may be on another machine."""
     if (file := _MAPPED_AGAIN.get(version)) is None:
         if not version.path.exists() or FileVersion.of(version.path).stamp != version.stamp:
             raise CheckpointError(
@@ -97,7 +97,7 @@ def version_of(file: Mapped) -> FileVersion:
 
 
 def check_whole(file: Mapped) -> None:
-    """Touching a page that the file no longer has would end the process, with SIGBUS."""
+    """Raises an error if the file was truncated, since reading a lost page would kill the process with SIGBUS."""
     opened = version_of(file)
     try:
         now = opened.path.stat()
@@ -108,7 +108,7 @@ def check_whole(file: Mapped) -> None:
 
 
 def check_unchanged(versions: Iterable[FileVersion]) -> None:
-    """A file that was removed, or had another renamed onto it, is unchanged: its mapping keeps the old bytes."""
+    """Raises an error if a file was modified in place. Deleting or replacing it leaves a mapping intact."""
     for each in versions:
         try:
             now = FileVersion.of(each.path)

@@ -1,4 +1,4 @@
-"""Writes a file that is a header and then each tensor at a known place."""
+"""Writes a file that has a header followed by tensors at known offsets."""
 
 import os
 import sys
@@ -15,11 +15,11 @@ _FLUSH_BYTES = 32 << 20
 
 
 class OffsetWriter:
-    """A `Writer`, once it is told where everything goes.
+    """Implements `Writer`. A subclass builds the header and lays out the tensors.
 
     Args:
-        places: each tensor's first byte and the byte after its last, counted from the end of the header.
-        n_bytes: the size of all that follows the header, padding included.
+        spans: Each tensor's begin and end offsets, counted from the end of the header.
+        n_bytes: The size of everything after the header, including padding.
     """
 
     def __init__(self, path: Path, header: bytes, spans: Mapping[str, tuple[int, int]], n_bytes: int) -> None:
@@ -30,7 +30,7 @@ class OffsetWriter:
         return self
 
     def divide(self, name: str, pieces: Sequence[str]) -> None:
-        """Has the tensor `name` written as these equal `pieces` instead, each under its own name."""
+        """Splits the declared tensor `name` into equal slices, which are then written under the names `pieces`."""
         begin, end = self._pending.pop(name)
         size = (end - begin) // len(pieces)
         self._pending |= {piece: (begin + i * size, begin + (i + 1) * size) for i, piece in enumerate(pieces)}
@@ -46,7 +46,7 @@ class OffsetWriter:
             raise CheckpointError(f"{self._path}: tensor {name!r} has {n_bytes:,} bytes, not {end - begin:,}")
         self._n_unflushed += n_bytes
         if self._n_unflushed > _FLUSH_BYTES and sys.platform == "linux":
-            # The disk starts now rather than at the end, and the output does not push the source out of the cache.
+            # Starts writeback early, and keeps the output from evicting the source from the page cache.
             os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             self._n_unflushed = 0
 

@@ -34,7 +34,7 @@ _ALIGNMENT = 128  # ExecuTorch's default for segments
 
 
 def read(path: Path) -> File:
-    """Maps a file, having checked that every tensor fills a segment of it exactly."""
+    """Memory-maps a file, and checks that every tensor fills its segment exactly."""
     file = MappedFile(path, ".ptd")
     file.check_size(8 + _HEADER.size)
     if (header := file.header(_MAGIC, 4)) is None:
@@ -108,7 +108,7 @@ def _aligned(position: int) -> int:
 
 
 def _build(builder: Any, specs: Mapping[str, TensorSpec], offsets: Mapping[str, int]) -> bytes:
-    """The FlatBuffer, with a segment for each tensor."""
+    """Returns the FlatBuffer, with one segment for each tensor."""
     integer, child = builder.PrependUint32Slot, builder.PrependUOffsetTRelativeSlot
 
     def table(*fields: tuple[Any, int]) -> Any:

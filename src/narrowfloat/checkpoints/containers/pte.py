@@ -1,6 +1,6 @@
-"""ExecuTorch's .pte: a program, of which the constants and the inputs are read.
+"""ExecuTorch's .pte: a program. Only its constants and the specs of its inputs are read.
 
-The FlatBuffer's tables, with the places of the fields that are used:
+The FlatBuffer's tables, with the indexes of the fields that are used:
 
     Program            0 version, 1 execution_plan, 2 constant_buffer, 4 segments, 5 constant_segment,
                        6 mutable_data_segments, 7 named_data
@@ -29,7 +29,7 @@ _MAX_METHOD_NAME = 1024  # every input's name repeats it
 
 
 def read(path: Path) -> File:
-    """Maps a program, having checked that every constant lies within a buffer of its own."""
+    """Memory-maps a program, and checks that every constant lies within its buffer."""
     file = MappedFile(path, ".pte")
     file_bytes = len(file.mapped)
     # The program's size, where the data starts and, in newer files, the data's size. Without data there is no header.
@@ -43,7 +43,7 @@ def read(path: Path) -> File:
 
 
 class _Program:
-    """Collects what the methods take and use. They may share constants."""
+    """Collects the inputs and constants of a program's methods, which may share constants."""
 
     def __init__(self, file: MappedFile, root: Table, segments: list[Span]) -> None:
         self.tensors = file.named_data(root.tables(7), segments, layouts=False)
@@ -60,7 +60,7 @@ class _Program:
         self._constants = inline or in_segment
 
     def _divide(self, table: Table, segments: list[Span]) -> list[Span]:
-        """The buffers in a `SubsegmentOffsets`. Their sizes are not stored, so each reaches to the next."""
+        """Returns the buffers of a `SubsegmentOffsets`. Sizes are not stored, so each ends where the next begins."""
         if not (offsets := table.integers(1, "Q")):
             return []
         start, n_bytes = self._file.pick(segments, table.integer(0, "I"), "a list of buffers", "segment")
@@ -89,7 +89,7 @@ class _Program:
                 self.inputs[name + _DYNAMISM[dynamism]] = self._file.layout(name, argument, sizes_field=2)[0]
 
     def _add_constant(self, tensor: Table) -> None:
-        """Records `tensor` if its values, or its first values if it is mutable, are stored here or in a .ptd."""
+        """Records `tensor` if its values (initial values, if it is mutable) are stored here or in a .ptd."""
         file, index = self._file, tensor.integer(5, "I")
         extra = tensor.table(9)
         group, name, location = (extra.integer(0, "Q"), extra.string(1), extra.integer(2, "b")) if extra else (0, "", 0)

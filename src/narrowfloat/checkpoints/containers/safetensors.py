@@ -18,7 +18,7 @@ _METADATA = "__metadata__"
 
 
 def read(path: Path) -> File:
-    """Maps a file, having checked that its header describes every byte of it exactly once."""
+    """Memory-maps a file, and checks that its tensors cover its data without gaps or overlaps."""
     mapped = map_file(path)
     file_bytes = len(mapped)
     data_start = _LENGTH_BYTES + _header_length(path, mapped[:64].tobytes(), file_bytes)
@@ -32,12 +32,12 @@ def read(path: Path) -> File:
     tensors, position = {}, 0
     for (begin, end), spec, name in sorted(entries, key=lambda entry: entry[0]):
         if begin != position:
-            fault = "overlaps the one before it" if begin < position else "leaves a gap before it"
-            raise CheckpointError(f"{path}: tensor {name!r} {fault}: it starts at byte {begin:,}, not {position:,}")
+            problem = "overlaps the one before it" if begin < position else "leaves a gap before it"
+            raise CheckpointError(f"{path}: tensor {name!r} {problem}: it starts at byte {begin:,}, not {position:,}")
         tensors[name], position = Tensor(spec, mapped, data_start + begin), end
     if (expected := data_start + position) != file_bytes:
-        fault = "is truncated" if file_bytes < expected else "has data after its last tensor"
-        raise CheckpointError(f"{path} {fault}: it has {file_bytes:,} bytes, not {expected:,}", jsonfile.RESTORE)
+        problem = "is truncated" if file_bytes < expected else "has data after its last tensor"
+        raise CheckpointError(f"{path} {problem}: it has {file_bytes:,} bytes, not {expected:,}", jsonfile.RESTORE)
     return File(tensors, metadata)
 
 
@@ -57,20 +57,20 @@ def _parse_entry(path: Path, name: str, entry: object) -> tuple[tuple[int, int],
     match entry:
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [begin, end]}:
             if dtype not in BITS:
-                fault = f"has the unknown dtype {dtype!r}"
+                problem = f"has the unknown dtype {dtype!r}"
             elif len(shape) > MAX_DIMENSIONS:
-                fault = f"has {len(shape)} dimensions, and the limit is {MAX_DIMENSIONS}"
+                problem = f"has {len(shape)} dimensions, and the limit is {MAX_DIMENSIONS}"
             elif not all(type(number) is int and 0 <= number < 2**63 for number in (*shape, begin, end)):
-                fault = "has a shape or offsets that are not whole numbers from 0 to 2**63"
+                problem = "has a shape or offsets that are not whole numbers from 0 to 2**63"
             elif math.prod(filter(None, shape)) >= 2**56:
-                fault = f"has the shape {shape}, which is too large even for an empty tensor"
+                problem = f"has the shape {shape}, which is too large even for an empty tensor"
             elif math.prod(shape) * BITS[dtype] != 8 * (end - begin):
-                fault = f"is {dtype} of shape {shape}, which does not fill its {end - begin:,} bytes exactly"
+                problem = f"is {dtype} of shape {shape}, which does not fill its {end - begin:,} bytes exactly"
             else:
                 return (begin, end), TensorSpec(dtype, tuple(shape))
         case _:
-            fault = "should have a dtype, a shape and two data_offsets"
-    raise CheckpointError(f"{path}: tensor {name!r} {fault}")
+            problem = "should have a dtype, a shape and two data_offsets"
+    raise CheckpointError(f"{path}: tensor {name!r} {problem}")
 
 
 class Writer(OffsetWriter):

@@ -1,7 +1,7 @@
 """Fine-grained FP8, as DeepSeek and Qwen publish it.
 
-`p.weight` is FP8, and `p.weight_scale_inv`, which multiplies despite its name, has a scale for each block. The last
-blocks of a row or column may be short, so their size comes from the config and never from the number of scales.
+For a module `p`, `p.weight` is FP8 and `p.weight_scale_inv` has one scale per block, a multiplier despite its name.
+The last blocks of a row or column may be partial, so the block size comes from the config.
 """
 
 from collections.abc import Mapping, Sequence
@@ -83,7 +83,7 @@ def _is_quantized(source: Source, name: str) -> bool:
 
 
 def _weights(source: Source) -> dict[str, str]:
-    """The stored name of each weight's scales, by that of its elements."""
+    """Maps the stored name of each weight's elements to that of its scales."""
     found: dict[str, str] = {}
     for name in source.tensors:
         module, _, parameter = name.rpartition(".")
@@ -104,6 +104,7 @@ def _weights(source: Source) -> dict[str, str]:
 
 
 def _block(source: Source, config: Mapping[str, Any], weights: Mapping[str, str]) -> Block:
+    """Returns the block size from the config, or from the shapes if they leave no doubt."""
     if size := config.get("weight_block_size"):
         return replace(schemes.fp8_block, block=size).block
     shapes = [
@@ -115,7 +116,7 @@ def _block(source: Source, config: Mapping[str, Any], weights: Mapping[str, str]
         return _WHOLE
     if config.get("quant_method") == "mxfp8":
         return schemes.mxfp8.block
-    # The default, if a config leaves it to that or if some weight has several whole blocks of that size.
+    # Use the default of 128x128 if a config omits the size, or if some weight divides into several such blocks.
     if config or any(s.size > 1 and shape[-2:] == tuple(128 * n for n in s.shape[-2:]) for shape, s in shapes):
         return schemes.fp8_block.block
     raise CheckpointError(f"{source.path}: the block size would be a guess", "restore the config.json that gives it")
@@ -133,8 +134,8 @@ def _entry(source: Source, elements: str, scales: str, block: Block, activations
     if not elements.endswith(".weight"):
         config = source.config or {}
         hidden = (config.get("text_config") or config).get("hidden_size")
-        is_turned = elements.endswith("gate_up_proj") and hidden not in (None, entry.shape[-1])
-        if is_turned or architectures.find(config).is_transposed_stack(elements, source.tensors):
+        is_transposed = elements.endswith("gate_up_proj") and hidden not in (None, entry.shape[-1])
+        if is_transposed or architectures.find(config).is_transposed_stack(elements, source.tensors):
             raise CheckpointError(f"{source.path}: {elements!r} may be stored (experts, in, out)", AS_STORED)
     return entry
 
@@ -145,7 +146,7 @@ def _scheme(element: DType, block: Block, scale: DType) -> Scheme:
 
 
 def _dynamic_activations(block: Block, are_powers_of_two: bool) -> Scheme:
-    """Each token has scales of its own, for groups as long as the weights' blocks."""
+    """Returns the activation scheme: per-token scales, for groups as long as the weights' blocks."""
     return _scheme(dtypes.float8_e4m3fn, (1, block[1]), _E8M0 if are_powers_of_two else dtypes.float32)
 
 
@@ -198,8 +199,8 @@ class Encoder(encoder.Encoder):
 
 
 @cache
-def _schemes(wish: Scheme) -> list[Scheme]:
-    own = [wish.block] if wish.element == dtypes.float8_e4m3fn and None not in wish.block else []
+def _schemes(requested: Scheme) -> list[Scheme]:
+    own = [requested.block] if requested.element == dtypes.float8_e4m3fn and None not in requested.block else []
     blocks = dict.fromkeys([schemes.fp8_block.block, *own, schemes.fp8_group.block])
     blocked = [
         _scheme(dtypes.float8_e4m3fn, block, scale) for block in blocks for scale in (*parts.ORDINARY_SCALES, _E8M0)
@@ -224,11 +225,12 @@ def _is_static(model: OutputModel) -> bool:
 
 
 def has_exponents(model: OutputModel) -> bool:
+    """Returns whether every weight's scales are powers of two."""
     return all(weight.has_exponents or weight.scheme.scale == _E8M0 for weight in model.weights)
 
 
 def _kept_modules(model: OutputModel) -> list[str]:
-    """A tied head is among them, though it is not in the checkpoint."""
+    """Returns the unquantized modules, including a tied head, which is not in the checkpoint."""
     kept = dict.fromkeys([] if any(weight.role is Role.HEAD for weight in model.weights) else ["lm_head"])
     for layer in model.kept:
         if layer.role is Role.EXPERT or is_experts_parameter(layer.name):

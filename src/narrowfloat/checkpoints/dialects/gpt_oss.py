@@ -51,7 +51,7 @@ _SHARED_KEYS = (
 
 
 def recognizes(source: Source) -> bool:
-    """No other dialect has these names, and the shapes leave nothing to guess, so a config is not needed."""
+    """Needs no config, because the tensor names are unique to this dialect and the shapes are unambiguous."""
     return parts.quantization_config(source).get("quant_method", _METHOD) == _METHOD and any(_parts(source))
 
 
@@ -106,7 +106,7 @@ def _hub_name(name: str) -> str:
 
 
 def _projections(source: Source, name: str) -> dict[str, Entry]:
-    """The rows of queries, keys and values. There are as many queries as the output projection has inputs."""
+    """Splits a fused QKV tensor by rows. The output projection's input size gives the number of query rows."""
     _, number, *_, parameter = name.split(".")
     whole = plain_entry(name, source.tensors[name])
     n_queries = parts.stored(source, f"block.{number}.attn.out.weight", name).spec.shape[-1]
@@ -157,10 +157,8 @@ class Encoder(encoder.Encoder):
 
     def schemes(self, weight: OutputWeight) -> Sequence[Scheme]:
         is_stack = len(weight.shape) == 3 and is_experts_parameter(weight.module)
-        is_known = self.architecture.model_type in (
-            None,
-            "gpt_oss",
-        )  # or a reader would take another model's to be turned
+        # A reader would transpose the experts of any other model wrongly.
+        is_known = self.architecture.model_type in (None, "gpt_oss")
         return (mxfp4,) if is_stack and is_known and parts.has_whole_blocks(weight, mxfp4) else ()
 
     def documents(self, model: OutputModel) -> dict[str, dict[str, Any]]:
@@ -177,4 +175,5 @@ class Encoder(encoder.Encoder):
 
 
 def kept_experts(model: OutputModel) -> dict[str, None]:
+    """Returns the modules whose stacked experts are not quantized, as an ordered set."""
     return {layer.name.rpartition(".")[0]: None for layer in model.kept if is_experts_parameter(layer.name)}

@@ -1,10 +1,10 @@
-"""What passes between a dialect that reads and one that writes.
+"""The records that readers return and that encoders are given.
 
-Everything has one name and one meaning, whatever the files say:
+They use these canonical tensor names, whatever the files call them:
 
     <module>.weight                    a `Quantized`, (out, in) or (experts, out, in)
     <module>.input_scale               multiplies the module's quantized activations
-    <attention>.k_scale, .v_scale      multiply the quantized keys and values in the cache
+    <attention>.k_scale, .v_scale      multiply the quantized keys and values in the KV cache
 """
 
 import re
@@ -25,17 +25,17 @@ SCALE_NAME = re.compile(r"\.(input|k|v)_scale$")
 
 @dataclass(frozen=True)
 class ParsedCheckpoint:
-    """What a dialect makes of a checkpoint. Stored tensors that it does not mention stand for themselves.
+    """What a dialect's reader finds in the headers. Stored tensors that it does not mention are loaded as they are.
 
     Attributes:
-        entries: the quantized weights, the scales of activations and caches, and whatever else it renames.
-        markers: stored tensors that only describe others.
-        kv_cache: how keys and values are to be quantized, if they are.
-        config: the model's config, if that is not in a config.json as transformers would have it.
-        caveats: gives what a user who converts it to another dialect should know, in whole sentences.
-        warnings: gives those of the caveats that concern anyone who looks at its tensors.
-        foreign_layout: why its tensors are not named and arranged as its config implies, as a clause; or nothing.
-        embedded_files: gives the tokenizer files and the like that the checkpoint holds in its own header, by name.
+        entries: The quantized weights, the activation and KV cache scales, and any tensors that the reader renames.
+        markers: The stored tensors that only describe others, and so get no entry.
+        kv_cache: The scheme for the KV cache, if that is to be quantized.
+        config: The model's config in transformers' format, if no config.json holds that.
+        caveats: Returns the sentences that a user should read before converting it to another dialect.
+        warnings: Returns those caveats that also matter to a user who only loads it.
+        foreign_layout: A clause that says why the tensors are not named and arranged as the config implies, if so.
+        embedded_files: Returns the files, such as a tokenizer's, that the header holds, by name.
     """
 
     entries: dict[str, Entry]
@@ -50,15 +50,16 @@ class ParsedCheckpoint:
 
 @dataclass(frozen=True, slots=True)
 class OutputWeight:
-    """A quantized weight that is to be written.
+    """Describes a quantized weight that is to be written.
 
     Attributes:
-        per_matrix: whether a scale that would span the tensor is one for each expert instead.
-        activations: how the module's input is to be quantized, if it is.
-        has_input_scale: whether that has a fixed scale (for NVFP4, a fixed tensor scale), which is written too.
-        convention: the one that its tensor scale has in the source.
-        has_exponents: whether its scales are known to be powers of two, though of an ordinary dtype.
-        exact_tensor_scale: the multiplier, if the dialect's form would round it and the header is to keep it.
+        per_matrix: Whether stacked experts have one global scale each, rather than one for the whole stack.
+        activations: The scheme for the module's input, if that is to be quantized.
+        has_input_scale: Whether a static scale for that input (for NVFP4, a global scale) is written too.
+        convention: The convention of the global scale in the source.
+        has_exponents: Whether the scales are known to be powers of two, although their dtype is not E8M0.
+        exact_tensor_scale: The global scale as a multiplier, if the output's convention would round it and the header
+            should keep the exact value.
     """
 
     name: str
@@ -90,11 +91,12 @@ class OutputWeight:
 
 @dataclass(frozen=True, slots=True)
 class StaticScale:
-    """The scale of a module's activations, with that module's `weight`, or of a cache. `spec` is the source's.
+    """Describes a calibrated activation or KV cache scale in the source.
 
     Attributes:
-        kv_cache: the model's.
-        has_projection: whether it is a cache's, in an attention module that has a `k_proj` or `v_proj` for it.
+        weight: For an activation scale, the quantized weight of the same module.
+        kv_cache: The model's KV cache scheme.
+        has_projection: For a KV cache scale, whether its attention module has a matching `k_proj` or `v_proj`.
     """
 
     name: str
@@ -106,7 +108,7 @@ class StaticScale:
 
 
 class StoredScale(NamedTuple):
-    """Where a `StaticScale` goes. `spec` has as many elements, of a float dtype."""
+    """How a dialect stores a `StaticScale`. `spec` has a float dtype and the same number of elements."""
 
     name: str
     spec: TensorSpec
@@ -115,9 +117,9 @@ class StoredScale(NamedTuple):
 
 @dataclass(frozen=True)
 class OutputModel:
-    """All that is to be written, as the headers describe it."""
+    """Describes everything that is to be written. `kept` lists the tensors that are not quantized."""
 
     weights: list[OutputWeight]
     kept: list[Layer]
-    scales: list[StaticScale] = field(default_factory=list)  # those that have a `StoredScale`
+    scales: list[StaticScale] = field(default_factory=list)  # only those that the dialect can store
     kv_cache: Scheme | None = None

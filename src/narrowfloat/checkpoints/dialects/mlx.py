@@ -1,7 +1,7 @@
 """MLX, as mlx-lm loads it: `p.weight` is our packed elements viewed as uint32, and `p.scales` is bytes.
 
-Only experts can have a tensor scale, `p.global_scale`, which is an amax. mlx-lm stacks a block's experts under
-`switch_mlp`; where the family's record names them, they are read apart, and stacked again as they are written.
+Only experts can have a global scale, `p.global_scale`, which is an amax. mlx-lm stacks a block's experts under
+`switch_mlp`; if the `Architecture` names their projections, we unstack them on reading and restack them on writing.
 """
 
 import re
@@ -31,8 +31,8 @@ from narrowfloat.errors import CheckpointError
 from narrowfloat.formats import schemes
 from narrowfloat.formats.schemes import Scheme
 
-_ONE_LEVEL = replace(schemes.nvfp4, tensor_scaled=False)
-_SCHEMES = {"mxfp4": schemes.mxfp4, "mxfp8": schemes.mxfp8, "nvfp4": _ONE_LEVEL}
+_NVFP4_WITHOUT_GLOBAL_SCALE = replace(schemes.nvfp4, tensor_scaled=False)
+_SCHEMES = {"mxfp4": schemes.mxfp4, "mxfp8": schemes.mxfp8, "nvfp4": _NVFP4_WITHOUT_GLOBAL_SCALE}
 _MODES = {scheme: mode for mode, scheme in _SCHEMES.items()} | {schemes.nvfp4: "nvfp4"}
 _WORDS_PER_BLOCK = {4: "mxfp4", 8: "mxfp8", 2: "nvfp4"}
 
@@ -62,11 +62,11 @@ def read(source: Source) -> ParsedCheckpoint:
     for module in parts.modules_with(source, ".global_scale"):
         parts.stored(source, f"{module}.scales", f"{module}.global_scale")
 
-    tensors, stacks = _experts_apart(source, architecture)
+    tensors, stacks = _unstack_experts(source, architecture)
     modes |= {expert: modes[stack] for expert, stack in stacks.items() if stack in modes}
-    apart, entries = replace(source, tensors=tensors), {}
+    unstacked, entries = replace(source, tensors=tensors), {}
     for module in modes.keys() - stacks.values():
-        entries[f"{module}.weight"] = _weight(apart, module, modes[module])
+        entries[f"{module}.weight"] = _weight(unstacked, module, modes[module])
     for expert in stacks:  # the stored tensors are shared, so no expert has them as its parts
         name = f"{expert}.weight"
         if name not in entries and tensors[name].spec.dtype == "U32":
@@ -87,7 +87,7 @@ def read(source: Source) -> ParsedCheckpoint:
 
 
 def _mode(source: Source, module: str, override: Any) -> str:
-    """As in mlx-lm, the shapes outrank the config's default. No two modes have the same."""
+    """Infers a module's mode from its shapes, which override the config's default as they do in mlx-lm."""
     name, what = f"{module}.weight", f"{source.path}: {module!r}"
     weight, scales = parts.stored(source, name, f"{module}.scales").spec, source.tensors[f"{module}.scales"].spec
     if scales.dtype not in ("U8", "F8_E4M3", "F8_E8M0") or f"{module}.biases" in source.tensors:
@@ -116,10 +116,10 @@ def _settings(scheme: Scheme) -> dict[str, Any]:
     return settings | ({"global_scale": True} if scheme.tensor_scaled else {})
 
 
-def _experts_apart(
+def _unstack_experts(
     source: Source, architecture: architectures.Architecture
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors, with views of each expert in place of the stacks; and for each expert's module, its stack's."""
+    """Returns the tensors with each stack replaced by per-expert views, and a map from expert to stack."""
     tensors, stacks = dict(source.tensors), {}
     for name, tensor in source.tensors.items() if architecture.expert_projections else ():
         if match := _STACK.fullmatch(name):
@@ -142,19 +142,19 @@ def _experts_apart(
 def _weight(source: Source, module: str, mode: str) -> Entry:
     names = f"{module}.weight", f"{module}.scales"
     if f"{module}.global_scale" in source.tensors:
-        return parts.weight_entry(source, schemes.nvfp4, *names, f"{module}.global_scale", form="amax")
+        return parts.weight_entry(source, schemes.nvfp4, *names, f"{module}.global_scale", convention="amax")
     entry = parts.weight_entry(source, _SCHEMES[mode], *names)
     return replace(entry, scheme=schemes.nvfp4, read=partial(_as_nvfp4, entry.read)) if mode == "nvfp4" else entry
 
 
 def _as_nvfp4(read: Any) -> Quantized:
-    """A tensor scale of 1 changes no value, and makes it the scheme that kernels and other dialects know."""
+    """Adds a global scale of 1. That changes no value, and gives the scheme that kernels and other dialects know."""
     value = read()
     return Quantized(value.elements, value.scales, schemes.nvfp4, tensor_scale=np.float32(1))
 
 
 def _foreign_layout(tensors: Mapping[str, Tensor]) -> str:
-    """mlx-lm stacks experts and transposes convolutions, and shifts the norms of some models that have them."""
+    """Detects tensors that mlx-lm has rearranged: it stacks experts, transposes convolutions and shifts norms."""
     modules = (
         re.sub(r"\.(weight|scales|global_scale)$", "", name) for name in tensors if len(tensors[name].spec.shape) > 2
     )
@@ -173,7 +173,7 @@ class Encoder(encoder.Encoder):
         return [each for each in held if parts.has_whole_blocks(weight, each)]
 
     def for_quantizing(self, scheme: Scheme) -> Scheme:
-        return _ONE_LEVEL if scheme == schemes.nvfp4 else scheme
+        return _NVFP4_WITHOUT_GLOBAL_SCALE if scheme == schemes.nvfp4 else scheme
 
     def scale_convention(self, weight: OutputWeight) -> ScaleConvention:
         return "amax"
@@ -207,7 +207,7 @@ class Encoder(encoder.Encoder):
         return super().records_calibration(model) or (model.kv_cache is None and _quantizes_inputs(model))
 
     def notes(self, model: OutputModel) -> Iterator[str]:
-        if any(each.scheme == _ONE_LEVEL for each in model.weights):
+        if any(each.scheme == _NVFP4_WITHOUT_GLOBAL_SCALE for each in model.weights):
             yield (
                 "NVFP4 is stored without a tensor scale, as is usual in MLX, so blocks whose values are all below 0.1 "
                 "get coarse scales."
@@ -223,9 +223,9 @@ class Encoder(encoder.Encoder):
             specs[f"{weight.module}.global_scale"] = TensorSpec("F32", weight.shape[:-2])
         return specs
 
-    def encode(self, weight: OutputWeight, value: Quantized, tensor_scale: GlobalScale | None) -> Mapping[str, Data]:
-        for_each = tensor_scale and replace(
-            tensor_scale, values=np.broadcast_to(tensor_scale.values, weight.shape[:-2])
+    def encode(self, weight: OutputWeight, value: Quantized, global_scale: GlobalScale | None) -> Mapping[str, Data]:
+        for_each = global_scale and replace(
+            global_scale, values=np.broadcast_to(global_scale.values, weight.shape[:-2])
         )
         return super().encode(weight, value, for_each)
 
@@ -261,7 +261,7 @@ class _StackedExperts(FileLayout):
         return writer
 
     def stack_position(self, name: str) -> tuple[str, int] | None:
-        """For a tensor of one expert, the stack that holds it and its index there."""
+        """Returns the stack that holds an expert's tensor and its index there, or None for other tensors."""
         projections = self.expert_projections
         if not (projections and (match := _EXPERT.fullmatch(name)) and match[3] in projections):
             return None
@@ -269,7 +269,7 @@ class _StackedExperts(FileLayout):
 
 
 def _older_keys(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that transformers 5 no longer writes. Without them mlx-lm falls back on its defaults, and says nothing."""
+    """Returns the keys that transformers 5 no longer writes. Without them, mlx-lm silently uses its defaults."""
     keys, rope = {}, config.get("rope_parameters")
     if isinstance(rope, dict) and "rope_theta" in rope:
         keys = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
@@ -281,7 +281,7 @@ def _older_keys(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _quantizes_inputs(model: OutputModel) -> bool:
-    """`quantize_activations` is for all linear layers or none: each in its weight's scheme, and without a bias."""
+    """Returns whether `quantize_activations` fits: every linear layer uses its weight's scheme and has no bias."""
     kept = {layer.name for layer in model.kept}
     return any(each.activations for each in model.weights) and all(
         each.activations is None

@@ -1,4 +1,4 @@
-"""What most dialects share: elements and scales that are stored row by row, as ours are in memory."""
+"""Helpers for the usual storage of a weight: row-major elements and scales, each in a tensor of its own."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,11 +23,11 @@ from narrowfloat.formats.spellings import SAFETENSORS_NAMES
 
 ORDINARY_SCALES = (dtypes.float32, dtypes.bfloat16, dtypes.float16)
 HIDDEN_METHOD = "stored_quant_method"
-"""The key that holds the true `quant_method` of an output that other loaders must not recognise."""
+"""The config key that holds the real `quant_method` when that is hidden from loaders that would misread the output."""
 
 
 def quantization_config(source: Source) -> Mapping[str, Any]:
-    """The config's `quantization_config`, wherever it is; empty if there is none."""
+    """Returns the `quantization_config` of the config or of its `text_config`, or an empty mapping."""
     config = source.config or {}
     for holder in (config, config.get("text_config")):
         for key in ("quantization_config", "compression_config"):
@@ -39,19 +39,19 @@ def quantization_config(source: Source) -> Mapping[str, Any]:
 
 
 def modules_with(source: Source, suffix: str) -> Iterator[str]:
-    """What is left of each tensor's name that ends in `suffix`."""
+    """Yields the name of each tensor that ends in `suffix`, without that suffix."""
     return (name.removesuffix(suffix) for name in source.tensors if name.endswith(suffix))
 
 
 def stored(source: Source, name: str, owner: str) -> Tensor:
-    """The tensor `name`, without which `owner` has no meaning."""
+    """Returns the stored tensor `name`. If it is missing, the error says that `owner` needs it."""
     if name not in source.tensors:
         raise CheckpointError(f"{source.path}: {owner!r} is missing its {name!r}", RESTORE)
     return source.tensors[name]
 
 
 def scale_dtype(source: Source, name: str, owner: str) -> DType:
-    """The dtype of the scales `name`. Bytes are taken for e8m0."""
+    """Returns the dtype of the scales `name`, taking U8 as E8M0."""
     spec = stored(source, name, owner).spec
     dtype = dtypes.float8_e8m0fnu if spec.dtype == "U8" else FLOATS.get(spec.dtype)
     if dtype is None or not 8 <= dtype.bits <= 32:
@@ -66,14 +66,14 @@ def weight_entry(
     scales: str,
     tensor_scale: str | None = None,
     *,
-    form: ScaleConvention = "multiplier",
+    convention: ScaleConvention = "multiplier",
     shape: tuple[int, ...] | None = None,
     activations: Scheme | None = None,
 ) -> Entry:
-    """The weight whose parts are the stored tensors of these names, checked against `scheme`.
+    """Returns the entry for a weight stored in the named tensors, after checking them against `scheme`.
 
-    A narrow part may be stored as integers, and scales may have more or fewer axes of length 1. Unless `shape` is
-    given, it is that of the elements with their last axis unpacked.
+    Narrow dtypes may be stored as integers, and scales may have more or fewer axes of length 1. `shape` defaults to
+    the shape of the elements with their last axis unpacked.
     """
     data, scale_data = stored(source, elements, scales), stored(source, scales, elements)
     for name, tensor, dtype in ((elements, data, scheme.element), (scales, scale_data, scheme.scale)):
@@ -96,7 +96,7 @@ def weight_entry(
             "the config does not describe these tensors",
         )
     per_matrix = scheme.block == (None, None) and math.prod(scales_shape) > 1
-    names, factor = [elements, scales], None
+    names, global_scale = [elements, scales], None
     if tensor_scale is not None:
         tensor = _ordinary(source, tensor_scale, elements)
         per_matrix = tensor.spec.size != 1
@@ -106,33 +106,33 @@ def weight_entry(
                 "one tensor scale, or one for each expert"
             )
         names.append(tensor_scale)
-        factor = partial(read_global_scale, tensor, form, shape[:-2] if per_matrix else ())
+        global_scale = partial(read_global_scale, tensor, convention, shape[:-2] if per_matrix else ())
     return Entry(
         scheme.element.name,
         shape,
         tuple(names),
         sum(source.tensors[name].spec.nbytes for name in names),
-        partial(_read_weight, scheme, data, shape, scale_data, scales_shape, factor),
+        partial(_read_weight, scheme, data, shape, scale_data, scales_shape, global_scale),
         scheme,
         per_matrix=per_matrix,
         activations=activations,
-        factor=factor,
-        form=form,
+        factor=global_scale,
+        form=convention,
     )
 
 
-def scale_entry(source: Source, name: str, form: ScaleConvention = "multiplier") -> Entry:
-    """The scale of activations or of a cache that is stored as `name`. It reads as a multiplier."""
+def scale_entry(source: Source, name: str, convention: ScaleConvention = "multiplier") -> Entry:
+    """Returns the entry for the activation or KV cache scale `name`. It reads as a multiplier."""
     tensor = _ordinary(source, name, name)
-    factor = partial(read_global_scale, tensor, form, tensor.spec.shape)
-    if form == "multiplier":
+    global_scale = partial(read_global_scale, tensor, convention, tensor.spec.shape)
+    if convention == "multiplier":
         return Entry(dtype_name(tensor.spec), tensor.spec.shape, (name,), tensor.spec.nbytes, tensor.to_numpy)
-    read = partial(read_multiplier, factor)
-    return Entry("float32", tensor.spec.shape, (name,), tensor.spec.nbytes, read, factor=factor, form=form)
+    read = partial(read_multiplier, global_scale)
+    return Entry("float32", tensor.spec.shape, (name,), tensor.spec.nbytes, read, factor=global_scale, form=convention)
 
 
 def cache_scales(source: Source) -> dict[str, Entry]:
-    """Those that are stored under our own names, `k_scale` and `v_scale`. They come in pairs."""
+    """Returns the entries for KV cache scales named `k_scale` and `v_scale`, which must come in pairs."""
     modules = dict.fromkeys([*modules_with(source, ".k_scale"), *modules_with(source, ".v_scale")])
     names = [(f"{module}.{one}_scale", f"{module}.{other}_scale") for module in modules for one, other in ("kv", "vk")]
     for name, partner in names:
@@ -141,7 +141,7 @@ def cache_scales(source: Source) -> dict[str, Entry]:
 
 
 def refuse_surplus(source: Source, entries: Mapping[str, Entry], parameters: Sequence[str]) -> None:
-    """Makes sure that every stored tensor whose last name is among `parameters` is a part of an entry."""
+    """Raises an error if a tensor whose name ends in one of `parameters` belongs to no entry."""
     used = {part for entry in entries.values() for part in entry.parts}
     for name in source.tensors:
         if name.rpartition(".")[2] in parameters and name not in used:
@@ -150,17 +150,22 @@ def refuse_surplus(source: Source, entries: Mapping[str, Entry], parameters: Seq
             )
 
 
-def read_global_scale(tensor: Tensor, form: ScaleConvention, shape: tuple[int, ...]) -> GlobalScale:
-    return GlobalScale(tensor.to_numpy().astype(np.float32).reshape(shape), form)
+def read_global_scale(tensor: Tensor, convention: ScaleConvention, shape: tuple[int, ...]) -> GlobalScale:
+    return GlobalScale(tensor.to_numpy().astype(np.float32).reshape(shape), convention)
 
 
-def read_multiplier(factor: Any) -> NDArray[np.float32]:
-    values: NDArray[np.float32] = factor().to("multiplier")
+def read_multiplier(global_scale: Any) -> NDArray[np.float32]:
+    values: NDArray[np.float32] = global_scale().to("multiplier")
     return values
 
 
 def _read_weight(
-    scheme: Scheme, elements: Tensor, shape: tuple[int, ...], scales: Tensor, scales_shape: tuple[int, ...], factor: Any
+    scheme: Scheme,
+    elements: Tensor,
+    shape: tuple[int, ...],
+    scales: Tensor,
+    scales_shape: tuple[int, ...],
+    global_scale: Any,
 ) -> Quantized:
     return Quantized(
         Array.from_bytes(elements.data, scheme.element, shape),
@@ -168,7 +173,7 @@ def _read_weight(
         if scheme.scale.is_narrow
         else scales.to_numpy().reshape(scales_shape),
         scheme,
-        tensor_scale=factor and read_multiplier(factor),
+        tensor_scale=global_scale and read_multiplier(global_scale),
     )
 
 
@@ -184,31 +189,31 @@ def _squeezed(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def elements_spec(weight: OutputWeight) -> TensorSpec:
-    """FP8 under its own dtype, and anything narrower as bytes."""
+    """Returns the usual spec for elements: FP8 in its own dtype, and narrower types as packed bytes."""
     element = weight.scheme.element
     if element.bits == 8:
         return TensorSpec(SAFETENSORS_NAMES[element], weight.shape)
     return TensorSpec("U8", (*weight.shape[:-1], element.row_bytes(weight.shape[-1])))
 
 
-def scales_spec(weight: OutputWeight, lone: tuple[int, ...] = ()) -> TensorSpec:
-    """Under their own dtype, but e8m0 as bytes. A single scale for the whole tensor has the shape `lone`."""
+def scales_spec(weight: OutputWeight, scalar_shape: tuple[int, ...] = ()) -> TensorSpec:
+    """Returns the usual spec for scales, with E8M0 as U8. A single per-tensor scale gets `scalar_shape`."""
     scheme = weight.scheme
-    shape = lone if scheme.block == (None, None) and not weight.per_matrix else weight.scales_shape
+    shape = scalar_shape if scheme.block == (None, None) and not weight.per_matrix else weight.scales_shape
     return TensorSpec("U8" if scheme.scale == dtypes.float8_e8m0fnu else SAFETENSORS_NAMES[scheme.scale], shape)
 
 
 def scales_data(value: Quantized) -> NDArray[Any]:
-    """The block scales in their logical shape: bytes if they are narrow."""
+    """Returns the block scales in their logical shape, as bytes if their dtype is narrow."""
     data: NDArray[Any] = value.scales.data if isinstance(value.scales, Array) else value.scales
     return data
 
 
 def has_whole_blocks(weight: OutputWeight, scheme: Scheme) -> bool:
-    """Whether the rows divide into `scheme`'s blocks without a short one."""
+    """Returns whether the row length is a multiple of the scheme's block length."""
     return weight.shape[-1] % (scheme.block[1] or 1) == 0
 
 
 def experts_of(module: str) -> str:
-    """The module that holds all the experts of this one's block."""
+    """Returns the name of the module that holds this expert and its siblings."""
     return module.partition(".experts.")[0] + ".experts"

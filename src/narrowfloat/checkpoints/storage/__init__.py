@@ -1,1 +1,1 @@
-"""JSON files, locks, and writes that appear whole or not at all."""
+"""JSON files, locks and atomic writes."""

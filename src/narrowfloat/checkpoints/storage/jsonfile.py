@@ -1,4 +1,4 @@
-"""The JSON objects in a checkpoint: configs, indexes and headers."""
+"""Reads and writes the JSON objects of a checkpoint: configs, indexes and headers."""
 
 import json
 from pathlib import Path
@@ -16,14 +16,14 @@ RESTORE = (
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    """The object in a file of UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    """Reads a JSON object from a file in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
     if path.stat().st_size > MAX_BYTES:
         raise CheckpointError(f"{path} is larger than {MAX_BYTES:,} bytes, the limit for a JSON file")
     return parse_object(path.read_bytes(), str(path))
 
 
 def parse_object(text: bytes | memoryview, what: str, may_repeat: bool = True) -> dict[str, Any]:
-    """The object in `text`. A key may repeat only with the same value, since readers disagree on which wins."""
+    """Parses a JSON object. Parsers disagree on duplicate keys, so a key may repeat only with the same value."""
 
     def check_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(result := dict(pairs)) < len(pairs):

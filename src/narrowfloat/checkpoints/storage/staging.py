@@ -1,4 +1,4 @@
-"""Results that appear whole or not at all."""
+"""Atomic writes: an output is built in a hidden folder and then renamed into place."""
 
 import errno
 import glob
@@ -17,11 +17,11 @@ _IDENTITY_DIGITS = 12
 
 
 def check_unused(output: Path) -> None:
-    """Refuses an output that exists, unless it is an empty folder that another can be renamed onto."""
+    """Refuses an output that exists, unless it is an empty folder that a rename can replace."""
     if output.suffix in (".safetensors", ".gguf"):
         raise CheckpointError(f"{output} names a file, but the output is a folder, with the weights and a config.json")
     if not _is_unused(output):
-        _remove_stale_folders(output.resolve())  # one may have been killed just after it had finished
+        _remove_stale_folders(output.resolve())  # a job may have been killed just after its final rename
         raise CheckpointError(f"{output} already exists", "remove it, or choose another output")
     if output.exists() and (output.samefile(Path.cwd()) or os.path.ismount(output)):
         raise CheckpointError(f"{output} is the working folder or a mount point", "name a new folder inside it")
@@ -42,10 +42,11 @@ def check_room(output: Path, folder: Path, n_bytes: int) -> None:
 
 @contextmanager
 def staged(output: Path, identity: str) -> Iterator[tuple[Path, Path]]:
-    """Yields a hidden folder to fill, which then becomes `output` in one rename, and another for scratch.
+    """Yields a hidden folder that is renamed to `output` on success, and a second folder for scratch files.
 
-    If the job stops, the files in both await the next job of this `identity`, but for those named `UNFINISHED`. They
-    are removed if there is nothing to keep, or if the job was refused, as it would be again.
+    If the job is interrupted, both are kept so that the next job with this `identity` can resume, except for files
+    that end in `UNFINISHED`. They are deleted if no shard was finished, or if the job raised one of our own errors,
+    which a second run would raise again.
     """
     target = output.resolve()
     staging = locks.hidden_beside(target, identity[:_IDENTITY_DIGITS])
@@ -60,7 +61,7 @@ def staged(output: Path, identity: str) -> Iterator[tuple[Path, Path]]:
                     folder.mkdir(exist_ok=True)
                 _remove_unfinished(scratch)
                 yield result, scratch
-                for path in result.rglob("*"):  # or a power cut could leave the new name on files with holes
+                for path in result.rglob("*"):  # otherwise a power cut could leave incomplete files in `output`
                     sync(path)
                 result.rename(target)  # fails if anything was put there meanwhile
             except BaseException as error:
@@ -77,7 +78,7 @@ def staged(output: Path, identity: str) -> Iterator[tuple[Path, Path]]:
 
 
 def _remove_stale_folders(target: Path) -> None:
-    """Once `target` exists, none of them can become it."""
+    """Deletes the staging folders of interrupted jobs, which cannot be resumed now that `target` exists."""
     with suppress(OSError, ValueError):  # the root has no name
         before, _, after = locks.hidden_beside(target, "\0").name.partition("\0")
         for staging in list(target.parent.glob(glob.escape(before) + "[0-9a-f]" * _IDENTITY_DIGITS + after)):
@@ -95,7 +96,7 @@ def _is_unused(output: Path) -> bool:
 
 @contextmanager
 def made(folder: Path) -> Iterator[None]:
-    """Makes `folder` and its parents. Those that are new are removed again if they stay empty."""
+    """Creates `folder` and its parents. On exit, it deletes those that it created if they are still empty."""
     new = list(takewhile(lambda each: not each.exists(), (folder, *folder.parents)))
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -108,9 +109,9 @@ def made(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def staged_file(path: Path) -> Iterator[Path]:
-    """Yields a hidden name to write to, which then replaces `path`. Whoever has the old file open or mapped keeps it.
+    """Yields a temporary path that replaces `path` on success. Readers of the old file keep its contents.
 
-    A symbolic link is replaced, not followed, because in the hub's cache it leads to a file that others share.
+    A symbolic link is replaced, not followed, because in the Hub's cache it leads to a file that others share.
     """
     try:
         with _scratch_beside(path) as scratch:
@@ -125,7 +126,7 @@ def staged_file(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def _scratch_beside(path: Path) -> Iterator[Path]:
-    """The first of some numbered folders that is free. So those of killed writers are found without a listing."""
+    """Locks the first free numbered folder. Numbering lets us find stale folders without listing the parent."""
     folders = (locks.hidden_beside(path, str(number)) for number in count())
     for folder in folders:
         with locks.try_lock(folder, skip_other_users=True) as is_locked:

@@ -23,7 +23,7 @@ from narrowfloat.formats.spellings import SAFETENSORS_NAMES
 
 _FP8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 _SETTINGS = {"format", WEIGHT_ONLY, "num_experts", "orig_shape", "orig_dtype", "group_size"}
-_PREFIXES = ("", "model.diffusion_model.", "model.model.", "net.", "model.")  # the header's names may be without one
+_PREFIXES = ("", "model.diffusion_model.", "model.model.", "net.", "model.")  # the header may omit the prefix
 
 
 def recognizes(source: Source) -> bool:
@@ -43,7 +43,7 @@ def lacks(source: Source) -> str | None:
 def read(source: Source) -> ParsedCheckpoint:
     markers = [name for name in source.tensors if name.endswith((".comfy_quant", "scaled_fp8"))]
     is_marked = bool(markers) or METADATA_KEY in source.metadata
-    described = _described(source) if is_marked else _inferred(source)
+    described = _marked_settings(source) if is_marked else _infer_settings(source)
     old_markers = {name.removesuffix("scaled_fp8"): name for name in markers if name.endswith("scaled_fp8")}
     names = dict.fromkeys(described, ("weight_scale", "input_scale"))
     for module in parts.modules_with(source, ".scale_weight"):
@@ -54,7 +54,7 @@ def read(source: Source) -> ParsedCheckpoint:
             names[module] = "scale_weight", "scale_input"
 
     weights = {f"{module}.weight": parts.stored(source, f"{module}.weight", module).spec for module in described}
-    entries, unsure = {}, {}
+    entries, maybe_padded = {}, {}
     for layer in layers.classify(weights, source.config or {}):
         module, settings = layer.module, described[layer.module]
         scale, input_scale = (f"{module}.{name}" for name in names[module])
@@ -65,16 +65,16 @@ def read(source: Source) -> ParsedCheckpoint:
         if input_scale in source.tensors:
             entries[f"{module}.input_scale"] = parts.scale_entry(source, input_scale)
         if SCHEMES[settings["format"]].block[1] and "orig_shape" not in settings:
-            unsure[layer.name] = source.tensors[layer.name], entry
-    for name, tensor in source.tensors.items():  # ComfyUI takes FP8 without a scale at its face value
+            maybe_padded[layer.name] = source.tensors[layer.name], entry
+    for name, tensor in source.tensors.items():  # ComfyUI loads FP8 without a scale as it is
         if name.endswith(".weight") and name not in entries and tensor.spec.dtype in _FP8:
             entries[name] = plain_entry(name, tensor)
-    caveats = partial(_caveats, unsure)
+    caveats = partial(_caveats, maybe_padded)
     return ParsedCheckpoint(entries, markers, caveats=caveats, warnings=caveats)
 
 
-def _described(source: Source) -> dict[str, Settings]:
-    """Each marked module's settings, from its own tensor or from the header."""
+def _marked_settings(source: Source) -> dict[str, Settings]:
+    """Returns each marked module's settings, from its `comfy_quant` tensor or from the header."""
     found, parsed = {}, dict[bytes, Settings]()  # most layers have the same text
     for module in parts.modules_with(source, ".comfy_quant"):
         if (text := source.tensors[f"{module}.comfy_quant"].data.tobytes()) not in parsed:
@@ -88,8 +88,8 @@ def _described(source: Source) -> dict[str, Settings]:
         raise CheckpointError(f"{what} has the format_version {version!r}, and this release reads 1", "upgrade it")
     listed = content["layers"]
     prefix = next((each for each in _PREFIXES if all(f"{each}{name}.weight" in source.tensors for name in listed)), "")
-    for name, said in listed.items():
-        settings = {"format": said} if isinstance(said, str) else said
+    for name, declared in listed.items():
+        settings = {"format": declared} if isinstance(declared, str) else declared
         own = found.get(prefix + name, settings)
         if own.get("format") != settings.get("format"):
             raise CheckpointError(
@@ -100,8 +100,8 @@ def _described(source: Source) -> dict[str, Settings]:
     return found
 
 
-def _inferred(source: Source) -> dict[str, Settings]:
-    """For a file that has lost all its marks. No two formats have the same tensors."""
+def _infer_settings(source: Source) -> dict[str, Settings]:
+    """Infers the formats in a file without markers. No two formats have the same tensors."""
     found = {}
     for module in parts.modules_with(source, ".weight_scale"):
         if f"{module}.weight_scale_2" in source.tensors:
@@ -161,7 +161,7 @@ def _padded_weight(source: Source, module: str, scheme: Scheme, settings: Settin
             f"{stored} has swizzled {scheme.scale} scales of shape {tiled}",
             "this may be another dialect",
         )
-    # With the shape that its scales have once they are in order, it is like any other weight.
+    # Given the shape of its unswizzled scales, it can be validated like any other weight.
     in_order = replace(scales, spec=TensorSpec("U8", scheme.scales_shape(stored)))
     tensor_scale = f"{scale}_2" if scheme.tensor_scaled else None
     tensors = {name: elements, scale: in_order}
@@ -181,25 +181,25 @@ def _padded_weight(source: Source, module: str, scheme: Scheme, settings: Settin
 def _true_shape(
     source: Source, module: str, scheme: Scheme, stored: tuple[int, ...], settings: Settings
 ) -> tuple[int, ...]:
-    """ComfyUI takes it from the model's code. A file shows it only by `orig_shape`, or its rows by a bias."""
-    if (said := settings.get("orig_shape")) is not None:
-        shape = tuple(said)
+    """Returns the unpadded shape, if `orig_shape` or a bias shows it. ComfyUI takes it from the model's code."""
+    if (declared := settings.get("orig_shape")) is not None:
+        shape = tuple(declared)
         is_shape = len(shape) == len(stored) and all(type(length) is int for length in shape)
         if not is_shape or stored not in (shape, padded(scheme, shape)):
-            raise CheckpointError(f"{source.path}: {module!r} has the orig_shape {said}, but is stored as {stored}")
+            raise CheckpointError(f"{source.path}: {module!r} has the orig_shape {declared}, but is stored as {stored}")
         return shape
     bias = source.tensors.get(f"{module}.bias")
     shape = (*bias.spec.shape, stored[-1]) if bias and len(bias.spec.shape) == len(stored) - 1 else stored
     return shape if padded(scheme, shape) == stored else stored
 
 
-def _caveats(unsure: Mapping[str, tuple[Tensor, Entry]]) -> Iterator[str]:
+def _caveats(maybe_padded: Mapping[str, tuple[Tensor, Entry]]) -> Iterator[str]:
     def ends_in_zeros(tensor: Tensor, entry: Entry) -> bool:
         data = tensor.data.reshape(tensor.spec.shape)[..., : entry.shape[-2], :]
         last_column = data[..., :64, -1] & (0x0F if tensor.spec.dtype == "U8" else 0xFF)
         return not (data[..., -1:, :].any() and last_column.any())
 
-    if found := [name for name, (tensor, entry) in unsure.items() if ends_in_zeros(tensor, entry)]:
+    if found := [name for name, (tensor, entry) in maybe_padded.items() if ends_in_zeros(tensor, entry)]:
         yield (
             f"{len(found)} of the weights, such as {found[0]!r}, end in rows or columns of zeros, which were kept. "
             "They may be ComfyUI's padding: its files do not record a weight's true shape."

@@ -25,7 +25,7 @@ _FORMATS = {scheme: name for name, scheme in SCHEMES.items()}
 
 
 class Encoder(encoder.Encoder):
-    """Marks each layer with a tensor, as ComfyUI does. Unlike the header's names, those follow a change of prefix."""
+    """Marks each layer with a tensor, as ComfyUI does. Unlike names in the header, those survive a change of prefix."""
 
     def schemes(self, weight: OutputWeight) -> Sequence[Scheme]:
         if 0 in weight.shape or len(weight.shape) != (3 if weight.role is Role.STACKED_EXPERTS else 2):
@@ -54,13 +54,13 @@ class Encoder(encoder.Encoder):
             specs[f"{name}_scale"] = TensorSpec(parts.scales_spec(weight).dtype, tiled_shape(scheme, weight.shape))
         if scheme.tensor_scaled:
             specs[f"{name}_scale_2"] = TensorSpec("F32", weight.tensor_scale_shape)
-        return specs | {f"{weight.module}.comfy_quant": TensorSpec("U8", (len(_mark(weight)),))}
+        return specs | {f"{weight.module}.comfy_quant": TensorSpec("U8", (len(_marker(weight)),))}
 
-    def encode(self, weight: OutputWeight, value: Quantized, tensor_scale: GlobalScale | None) -> Mapping[str, Data]:
+    def encode(self, weight: OutputWeight, value: Quantized, global_scale: GlobalScale | None) -> Mapping[str, Data]:
         data = layout.write(value) if weight.scheme.block[1] else (value.elements.data, value.scales)
-        mark = np.frombuffer(_mark(weight), np.uint8)
+        marker = np.frombuffer(_marker(weight), np.uint8)
         return dict(
-            zip(self.specs(weight), [*data, *([tensor_scale.values] if tensor_scale else []), mark], strict=True)
+            zip(self.specs(weight), [*data, *([global_scale.values] if global_scale else []), marker], strict=True)
         )
 
     @property
@@ -77,14 +77,14 @@ class Encoder(encoder.Encoder):
 
 
 def quantizes_input(weight: OutputWeight) -> bool:
-    """ComfyUI quantizes a layer's input in the format of its weight, or not at all."""
-    wish, scheme = weight.activations, weight.scheme
-    if wish is None or weight.role is Role.EMBEDDING:
+    """Returns whether ComfyUI can quantize the input as requested. It can only use the weight's own format."""
+    requested, scheme = weight.activations, weight.scheme
+    if requested is None or weight.role is Role.EMBEDDING:
         return False
-    return (wish if wish.scale.is_narrow else replace(wish, scale=dtypes.float32)) == scheme
+    return (requested if requested.scale.is_narrow else replace(requested, scale=dtypes.float32)) == scheme
 
 
-def _mark(weight: OutputWeight) -> bytes:
+def _marker(weight: OutputWeight) -> bytes:
     settings: Settings = {"format": _FORMATS[weight.scheme]}
     if not quantizes_input(weight):
         settings[WEIGHT_ONLY] = True

@@ -11,7 +11,12 @@ from narrowfloat.architectures.roles import is_embedding
 from narrowfloat.arrays.quantized import Quantized, assemble
 from narrowfloat.checkpoints.containers.interface import FLOATS
 from narrowfloat.checkpoints.dialects import parts
-from narrowfloat.checkpoints.dialects.compressed_tensors.spec import EXACT_TENSOR_SCALES, METHOD, Targets, parse
+from narrowfloat.checkpoints.dialects.compressed_tensors.spec import (
+    EXACT_TENSOR_SCALES,
+    METHOD,
+    Targets,
+    from_arguments,
+)
 from narrowfloat.checkpoints.dialects.interface import ParsedCheckpoint
 from narrowfloat.checkpoints.entries import Entry
 from narrowfloat.checkpoints.global_scales import GlobalScale, ScaleConvention
@@ -46,8 +51,10 @@ def lacks(source: Source) -> str | None:
 def read(source: Source) -> ParsedCheckpoint:
     config = parts.quantization_config(source)
     if (method := config.get("quant_method", METHOD)) not in (METHOD, "sparseml"):
-        raise CheckpointError(f"{source.path} has the quant_method {method!r}, not {METHOD!r}", "drop dialect=")
-    group_of = _configured(source, config) if config else partial(_evident, source)
+        raise CheckpointError(
+            f"{source.path} has the quant_method {method!r}, not {METHOD!r}", "name another dialect, or none"
+        )
+    group_of = _groups_from_config(source, config) if config else partial(_infer_group, source)
     entries: dict[str, Entry] = {}
     modules = [*parts.modules_with(source, ".weight_scale"), *parts.modules_with(source, ".weight_packed")]
     for module in dict.fromkeys(modules):
@@ -64,7 +71,7 @@ def read(source: Source) -> ParsedCheckpoint:
 
 
 def _with_exact_tensor_scales(source: Source, entries: Mapping[str, Entry]) -> dict[str, Entry]:
-    """The weights for which the header has the multiplier that their stored divisor was rounded from."""
+    """Returns new entries for the weights whose exact multiplier, before rounding to a divisor, is in the header."""
     text, found = source.metadata.get(EXACT_TENSOR_SCALES, "{}"), {}
     for name, value in jsonfile.parse_object(text.encode(), f"{source.path}: {EXACT_TENSOR_SCALES}").items():
         entry, exact = entries.get(name), GlobalScale(np.array(value, np.float32))
@@ -74,11 +81,12 @@ def _with_exact_tensor_scales(source: Source, entries: Mapping[str, Entry]) -> d
     return found
 
 
-def _read_with_tensor_scale(read: Callable[[], Quantized], factor: GlobalScale) -> Quantized:
-    return assemble(read(), tensor_scale=factor.values)
+def _read_with_tensor_scale(read: Callable[[], Quantized], global_scale: GlobalScale) -> Quantized:
+    return assemble(read(), tensor_scale=global_scale.values)
 
 
-def _configured(source: Source, config: Mapping[str, Any]) -> Callable[[str], _Group]:
+def _groups_from_config(source: Source, config: Mapping[str, Any]) -> Callable[[str], _Group]:
+    """Returns a function that gives each module's config group."""
     is_sparse = (config.get("sparsity_config") or {}).get("format", "dense") != "dense"
     for what, key, is_set in (
         ("stored sparsely", "sparsity_config", is_sparse),
@@ -88,46 +96,50 @@ def _configured(source: Source, config: Mapping[str, Any]) -> Callable[[str], _G
         if is_set:
             raise CheckpointError(f"{source.path} is {what} (it has a {key}), which is not understood", AS_STORED)
     groups: dict[str, _Group] = {}
-    for name, said in (config.get("config_groups") or {}).items():
-        if group := _group(source, name, said, config):
-            groups |= dict.fromkeys(said["targets"], group)
+    for name, declared in (config.get("config_groups") or {}).items():
+        if group := _group(source, name, declared, config):
+            groups |= dict.fromkeys(declared["targets"], group)
     targets, ignored, distinct = Targets(groups), Targets(config.get("ignore") or ()), set(groups.values())
 
     def group_of(module: str) -> _Group:
         kind = "Embedding" if is_embedding(module) else "Linear"
         if reason := ignored.match(module, kind):
-            raise CheckpointError(f"{source.path}: {module!r} has scales, but the config ignores {reason!r}", "mend it")
+            raise CheckpointError(
+                f"{source.path}: {module!r} has scales, but the config ignores {reason!r}", "correct the config"
+            )
         if target := targets.match(module, kind):
             return groups[target]
-        if len(distinct) == 1:  # a target may be a class of the model's own, or a name that it has only once loaded
+        if len(distinct) == 1:  # a target may be a custom class, or a name that exists only after loading
             return next(iter(distinct))
         raise CheckpointError(f"{source.path}: {module!r} has scales, but no config group targets it", "add it to one")
 
     return group_of
 
 
-def _group(source: Source, name: str, said: Any, config: Mapping[str, Any]) -> _Group | None:
+def _group(source: Source, name: str, declared: Any, config: Mapping[str, Any]) -> _Group | None:
     where = f"{source.path}: in the config group {name!r}, the"
-    if not isinstance(said, dict):
+    if not isinstance(declared, dict):
         raise CheckpointError(f"{where} schemes are not spelled out", "save the model with compressed-tensors")
-    weights, inputs = said.get("weights"), said.get("input_activations")
-    if said.get("output_activations") or (inputs and not weights):
-        which = "outputs" if said.get("output_activations") else "inputs alone"
+    weights, inputs = declared.get("weights"), declared.get("input_activations")
+    if declared.get("output_activations") or (inputs and not weights):
+        which = "outputs" if declared.get("output_activations") else "inputs alone"
         raise CheckpointError(f"{where} {which} are quantized, which is not understood", AS_STORED)
     if not weights:
         return None
-    stored_as = said.get("format") or config.get("format")
-    scheme = parse(f"{where} weights", weights, None if stored_as in ("mixed-precision", "dense") else stored_as)
+    stored_as = declared.get("format") or config.get("format")
+    scheme = from_arguments(
+        f"{where} weights", weights, None if stored_as in ("mixed-precision", "dense") else stored_as
+    )
     if not inputs:
         return _Group(scheme, None, False)
-    activations, dynamic = parse(f"{where} activations", inputs), inputs.get("dynamic", False)
+    activations, dynamic = from_arguments(f"{where} activations", inputs), inputs.get("dynamic", False)
     if not dynamic and activations != schemes.fp8_tensor:
         raise CheckpointError(f"{where} activations have fixed block scales, which is not understood", AS_STORED)
     return _Group(scheme, activations, dynamic is not True)
 
 
-def _evident(source: Source, module: str) -> _Group:
-    """Without a config. The size of an FP8 block does not show in the number of scales, since the last may be short."""
+def _infer_group(source: Source, module: str) -> _Group:
+    """Infers a group without a config. FP8 block sizes cannot be inferred, because the last block may be partial."""
     packed, scales = (
         source.tensors.get(f"{module}.weight_packed"),
         parts.stored(source, f"{module}.weight_scale", module),
@@ -166,9 +178,9 @@ def _weight(source: Source, module: str, group: _Group) -> Entry:
     if not scheme.scale.is_narrow and (scale := parts.scale_dtype(source, f"{name}_scale", elements)).bits > 8:
         scheme = _with_scale(scheme, scale)
     divisor = f"{name}_global_scale" if scheme.tensor_scaled else None
-    form: ScaleConvention = "divisor" if divisor else "multiplier"
+    convention: ScaleConvention = "divisor" if divisor else "multiplier"
     return parts.weight_entry(
-        source, scheme, elements, f"{name}_scale", divisor, form=form, activations=group.activations
+        source, scheme, elements, f"{name}_scale", divisor, convention=convention, activations=group.activations
     )
 
 
@@ -177,10 +189,13 @@ def _with_scale(scheme: Scheme, scale: DType) -> Scheme:
     return replace(scheme, scale=scale)
 
 
-def _kv_cache(source: Source, said: Mapping[str, Any] | None) -> Scheme | None:
-    if not said:
+def _kv_cache(source: Source, declared: Mapping[str, Any] | None) -> Scheme | None:
+    if not declared:
         return None
-    scheme, dynamic = parse(f"{source.path}: the cached keys and values", said), said.get("dynamic", False)
+    scheme, dynamic = (
+        from_arguments(f"{source.path}: the cached keys and values", declared),
+        declared.get("dynamic", False),
+    )
     if dynamic is not True and scheme != schemes.fp8_tensor:
         raise CheckpointError(
             f"{source.path} has a {scheme} cache with fixed scales, which is not understood", AS_STORED
@@ -191,7 +206,7 @@ def _kv_cache(source: Source, said: Mapping[str, Any] | None) -> Scheme | None:
 
 
 def _zero_points(source: Source) -> list[str]:
-    """Older writers leave them in symmetric models too."""
+    """Returns the names of the all-zero zero points, which older writers store even for symmetric schemes."""
     names = [name for name in source.tensors if name.endswith("_zero_point")]
     for name in names:
         if source.tensors[name].data.any():

@@ -1,4 +1,4 @@
-"""How the config spells a scheme, and how it names modules."""
+"""Translates between schemes and the config's quantization arguments, and matches the config's targets."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -14,7 +14,7 @@ from narrowfloat.formats.schemes import Block, Scheme
 
 METHOD = "compressed-tensors"
 EXACT_TENSOR_SCALES = "narrowfloat.tensor_scales"
-"""A key of the header's metadata: a JSON object of the tensor scales that their stored divisors do not give back."""
+"""The header metadata key for a JSON object of the global scales that do not survive rounding to a divisor."""
 FLOAT_FORMAT = "float-quantized"
 NARROW_FORMATS = {
     schemes.mxfp8: "mxfp8-quantized",
@@ -28,7 +28,7 @@ _ENDING = re.compile(r"re:\(\.\*\\\.\)\?((?:\w|\\[.-])+)\$")
 
 @cache
 def described(scheme: Scheme) -> Scheme | None:
-    """What a config can say of `scheme`, if anything. Any FP8 but MXFP8 is said to have float32 scales."""
+    """Returns the scheme that a config would record for `scheme`, or None. Any FP8 but MXFP8 gets float32 scales."""
     if scheme in NARROW_FORMATS:
         return scheme
     across, along = scheme.block
@@ -37,8 +37,8 @@ def described(scheme: Scheme) -> Scheme | None:
     return replace(scheme, scale=dtypes.float32) if is_fp8 and is_blocked else None
 
 
-def spell(scheme: Scheme, dynamic: bool | str = False) -> dict[str, Any]:
-    """The arguments for a scheme that is `described`."""
+def to_arguments(scheme: Scheme, dynamic: bool | str = False) -> dict[str, Any]:
+    """Returns the quantization arguments for a scheme that `described` returned."""
     result: dict[str, Any] = {"type": "float", "num_bits": scheme.element.bits, "symmetric": True, "dynamic": dynamic}
     match scheme.block:
         case (None, None):
@@ -54,8 +54,8 @@ def spell(scheme: Scheme, dynamic: bool | str = False) -> dict[str, Any]:
     return result
 
 
-def parse(what: str, arguments: Mapping[str, Any], stored_as: str | None = None) -> Scheme:
-    """The inverse of `spell`. `stored_as` is the format of weights."""
+def from_arguments(what: str, arguments: Mapping[str, Any], stored_as: str | None = None) -> Scheme:
+    """The inverse of `to_arguments`. `stored_as` is the config's `format`, and `what` begins any error message."""
     kind, bits = str(arguments.get("type", "int")).lower(), arguments.get("num_bits", 8)
     if kind != "float" or bits not in _ELEMENTS:
         raise CheckpointError(f"{what} are {kind}{bits}, not FP8, FP6 or FP4", "start from the original model")
@@ -81,8 +81,8 @@ def parse(what: str, arguments: Mapping[str, Any], stored_as: str | None = None)
     if block and is_float and strategy != "tensor_group" and stored_as in (None, FLOAT_FORMAT, "naive-quantized"):
         return replace(schemes.fp8_tensor, block=block)
     for scheme, name in NARROW_FORMATS.items():
-        is_alike = (scheme.element, scheme.block) == (_ELEMENTS[bits], block)
-        if is_alike and scheme.tensor_scaled == (strategy == "tensor_group") and stored_as in (None, name):
+        is_match = (scheme.element, scheme.block) == (_ELEMENTS[bits], block)
+        if is_match and scheme.tensor_scaled == (strategy == "tensor_group") and stored_as in (None, name):
             return scheme
     raise CheckpointError(
         f"{what} are FP{bits} with the strategy {strategy!r}, group size {size} and scale dtype {scale}"
@@ -93,7 +93,7 @@ def parse(what: str, arguments: Mapping[str, Any], stored_as: str | None = None)
 
 
 def endings(module: str) -> list[str]:
-    """Runs of whole dotted parts, the shortest first."""
+    """Returns the suffixes of a dotted name, shortest first: "c", "b.c", "a.b.c"."""
     parts = module.split(".")
     return [".".join(parts[start:]) for start in reversed(range(len(parts)))]
 
@@ -103,7 +103,7 @@ def ending_pattern(ending: str) -> str:
 
 
 class Targets:
-    """Names, patterns and classes of modules. Those of `ending_pattern` are looked up, as there may be thousands."""
+    """Module names, regexes and class names. Regexes from `ending_pattern` go in a dict, as there may be thousands."""
 
     def __init__(self, targets: Iterable[str]) -> None:
         self._names: set[str] = set()
@@ -121,7 +121,7 @@ class Targets:
                 self._names.add(target)
 
     def match(self, module: str, kind: str) -> str | None:
-        """The one that wins in compressed-tensors: a name, else the first pattern in sorted order, else the class."""
+        """Returns the winning target, as in compressed-tensors: a name, then the first sorted regex, then the class."""
         if module in self._names:
             return module
         found = [target for target, pattern in self._patterns.items() if pattern.match(module)]

@@ -1,4 +1,4 @@
-"""Writing compressed-tensors."""
+"""Writes the compressed-tensors dialect."""
 
 import json
 from collections.abc import Container, Iterable, Sequence
@@ -18,7 +18,7 @@ from narrowfloat.checkpoints.dialects.compressed_tensors.spec import (
     described,
     ending_pattern,
     endings,
-    spell,
+    to_arguments,
 )
 from narrowfloat.checkpoints.dialects.file_layout import FileLayout
 from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight, StaticScale, StoredScale
@@ -79,21 +79,21 @@ def _metadata(weights: Sequence[OutputWeight]) -> dict[str, str]:
 
 
 @cache
-def _schemes(wish: Scheme, width: int) -> list[Scheme]:
-    """A short last block is fine, but not a short last group."""
-    known = dict.fromkeys(filter(None, [*_FP8_SCHEMES, *NARROW_FORMATS, described(wish)]))
+def _schemes(requested: Scheme, width: int) -> list[Scheme]:
+    """The block strategy allows a partial last block, but the group strategies need whole groups."""
+    known = dict.fromkeys(filter(None, [*_FP8_SCHEMES, *NARROW_FORMATS, described(requested)]))
     fitting = [each for each in known if each.block[0] != 1 or width % (each.block[1] or 1) == 0]
     ordinary = [each for each in fitting if not each.scale.is_narrow]
     return [*fitting, *(replace(each, scale=dtype) for each in ordinary for dtype in parts.ORDINARY_SCALES)]
 
 
 def _activations(scheme: Scheme | None) -> Scheme | None:
-    """What the config will say of them. They have no blocks that span tokens."""
+    """Returns the activation scheme that the config will record. It cannot express blocks that span tokens."""
     return described(scheme) if scheme and scheme.block[0] in (1, None) else None
 
 
-class _Kind(NamedTuple):
-    """What the modules of a config group share."""
+class _GroupKey(NamedTuple):
+    """The settings that the modules of a config group share."""
 
     weights: Scheme
     activations: Scheme | None
@@ -101,12 +101,12 @@ class _Kind(NamedTuple):
     is_expert: bool
 
 
-def _kinds(model: OutputModel) -> dict[_Kind, list[OutputWeight]]:
-    """Experts first, since transformers gives them the first group that has "experts" in a pattern."""
-    kinds: dict[_Kind, list[OutputWeight]] = {}
+def _config_groups(model: OutputModel) -> dict[_GroupKey, list[OutputWeight]]:
+    """Groups the weights. Experts come first, since transformers gives them the first group matching "experts"."""
+    kinds: dict[_GroupKey, list[OutputWeight]] = {}
     for weight in model.weights:
         scheme, activations = described(weight.scheme) or weight.scheme, _activations(weight.activations)
-        kind = _Kind(scheme, activations, weight.has_input_scale, weight.role is Role.EXPERT)
+        kind = _GroupKey(scheme, activations, weight.has_input_scale, weight.role is Role.EXPERT)
         kinds.setdefault(kind, []).append(weight)
     if len({kind._replace(is_expert=False) for kind in kinds}) == 1:
         return {next(iter(kinds))._replace(is_expert=False): model.weights}
@@ -114,10 +114,10 @@ def _kinds(model: OutputModel) -> dict[_Kind, list[OutputWeight]]:
 
 
 def _quantization_config(model: OutputModel) -> dict[str, Any]:
-    kinds, groups = _kinds(model), []
-    commonest = next((kind for kind in kinds if not kind.is_expert), None)
+    kinds, groups = _config_groups(model), []
+    most_common = next((kind for kind in kinds if not kind.is_expert), None)
     for kind, weights in kinds.items():
-        if kind == commonest:
+        if kind == most_common:
             targets = ["Linear", *(weight.module for weight in weights if weight.role is Role.EMBEDDING)]
         elif kind.is_expert and sum(other.is_expert for other in kinds) == 1:
             targets = [r"re:.*\.experts\.\d+\."]
@@ -127,9 +127,11 @@ def _quantization_config(model: OutputModel) -> dict[str, Any]:
         inputs = None
         if kind.activations:
             is_local = kind.has_input_scale and kind.activations.tensor_scaled
-            inputs = spell(kind.activations, "local" if is_local else not kind.has_input_scale)
+            inputs = to_arguments(kind.activations, "local" if is_local else not kind.has_input_scale)
         name = NARROW_FORMATS.get(kind.weights, FLOAT_FORMAT)
-        groups.append({"targets": targets, "weights": spell(kind.weights), "input_activations": inputs, "format": name})
+        groups.append(
+            {"targets": targets, "weights": to_arguments(kind.weights), "input_activations": inputs, "format": name}
+        )
     return {
         "quant_method": METHOD,
         "quantization_status": "compressed",
@@ -146,13 +148,13 @@ def _kv_cache_scheme(model: OutputModel) -> dict[str, Any] | None:
         return None
     assert model.kv_cache
     is_per_head = any(scale.spec.shape[1:] == (1, 1) for scale in scales)
-    return spell(model.kv_cache, not scales) | ({"strategy": "attn_head"} if is_per_head else {})
+    return to_arguments(model.kv_cache, not scales) | ({"strategy": "attn_head"} if is_per_head else {})
 
 
 def _ignored(model: OutputModel) -> list[str]:
-    """The modules that stay as they are.
+    """Returns the targets for the unquantized modules.
 
-    All heads are among them, since a tied head is not in the checkpoint and a new task's head is not yet.
+    Every head is listed, because neither a tied head nor a head that is added for a new task is in the checkpoint.
     """
     taken = _taken(model.weights)
     kept = (layer.module for layer in model.kept if layer.is_matrix and layer.role is not Role.EMBEDDING)
@@ -165,7 +167,7 @@ def _taken(weights: Iterable[OutputWeight]) -> set[str]:
 
 
 def _patterns(modules: Iterable[str], taken: Container[str]) -> list[str]:
-    """For each the shortest ending that is not `taken`, which holds however the model is wrapped when it is loaded."""
+    """Targets each module by its shortest suffix not in `taken`, which still matches if the model is wrapped."""
     patterns: dict[str, None] = {}
     for module in modules:
         ending = next((ending for ending in endings(module) if ending not in taken), None)

@@ -22,7 +22,7 @@ _RECORD: dict[str, np.dtype[Any]] = {
 
 
 def join(type_name: str, elements: Bytes, scales: Bytes, order: Rows | None) -> Iterator[Bytes]:
-    """The blocks for matrices of packed elements and of scales, with row `order[i]` as row i."""
+    """Yields ggml blocks for 2-D packed elements and scales. Output row i is input row `order[i]`."""
     record = _RECORD[type_name]
     for slab in _slabs(elements):
         rows = slab if order is None else order[slab]
@@ -38,7 +38,7 @@ def join(type_name: str, elements: Bytes, scales: Bytes, order: Rows | None) -> 
 
 
 def separate(type_name: str, data: Bytes, order: Rows | None) -> tuple[Bytes, Bytes]:
-    """The packed elements and the scales of a matrix of blocks, with row `order[i]` as row i."""
+    """Returns the packed elements and scales of a matrix of ggml blocks. Output row i is input row `order[i]`."""
     record, n_blocks = _RECORD[type_name], data.shape[1] // _RECORD[type_name].itemsize
     elements = np.empty((len(data), n_blocks * record["codes"].itemsize), np.uint8)
     scales = np.empty((len(data), n_blocks * record["scales"].itemsize), np.uint8)

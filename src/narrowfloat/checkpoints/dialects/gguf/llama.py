@@ -1,4 +1,4 @@
-"""The Llama architecture as llama.cpp has it: its names, its order of rows, and its fields for a config."""
+"""llama.cpp's Llama architecture: its tensor names, its order of Q and K rows, and its config fields."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -22,7 +22,7 @@ _LAYER_MODULES = (
     *("post_attention_layernorm", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"),
 )
 _NAME = re.compile(r"(?:(?:model\.layers|blk)\.(\d+)\.)?.*(\.(?:weight|bias|scale|input_scale))")
-_ROTATED = re.compile(r"model\.layers\.\d+\.self_attn\.([qk])_proj\.(?:weight|bias)")
+_QUERY_OR_KEY = re.compile(r"model\.layers\.\d+\.self_attn\.([qk])_proj\.(?:weight|bias)")
 _SIZES = {
     "vocab_size": "llama.vocab_size",
     "hidden_size": "llama.embedding_length",
@@ -40,7 +40,7 @@ _LLAMA3 = ("factor", "low_freq_factor", "high_freq_factor", "original_max_positi
 
 
 class Unsupported(Exception):
-    """Why llama.cpp would not run a model as transformers does, as a clause."""
+    """llama.cpp would not run the model as transformers does. The message is a clause that gives the reason."""
 
 
 def gguf_name(name: str) -> str | None:
@@ -69,20 +69,20 @@ def _rename(name: str, modules: Mapping[str, str]) -> str | None:
 
 
 class Heads(NamedTuple):
-    """llama.cpp rotates neighbouring rows of q and k, where transformers pairs the two halves of a head."""
+    """The numbers of Q and K heads. RoPE pairs adjacent rows in llama.cpp, and a head's two halves in transformers."""
 
     q: int
     k: int
 
     def order(self, name: str, shape: tuple[int, ...], back: bool = False) -> NDArray[np.intp] | None:
-        """For each of their rows, or of ours if `back`, its number on the other side. None if they are the same."""
-        if not (match := _ROTATED.fullmatch(name)):
+        """Returns the row permutation from transformers to llama.cpp (or `back`), or None if there is none."""
+        if not (match := _QUERY_OR_KEY.fullmatch(name)):
             return None
         n_heads = getattr(self, match[1])
         return np.arange(shape[0]).reshape(n_heads, *((-1, 2) if back else (2, -1))).swapaxes(1, 2).ravel()
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
-        if match := _ROTATED.fullmatch(name):
+        if match := _QUERY_OR_KEY.fullmatch(name):
             n_heads = getattr(self, match[1])
             if len(shape) not in (1, 2) or 0 in shape or shape[0] % (2 * n_heads):
                 raise CheckpointError(
@@ -93,7 +93,7 @@ class Heads(NamedTuple):
 
 @dataclass(frozen=True)
 class Llama:
-    """All that decides what a Llama computes, under transformers' names."""
+    """The hyperparameters that determine a Llama's output, under transformers' names."""
 
     sizes: dict[str, int]
     epsilon: float
@@ -162,7 +162,7 @@ class Llama:
         return fields
 
     def config(self, names: Collection[str]) -> dict[str, Any]:
-        """For a model with tensors of these names. Versions 4 and 5 of transformers both read it."""
+        """Returns the config for a model with these tensor names. Both transformers 4 and 5 can read it."""
         scaling = {key: value for key, value in self.rope.items() if key != "rope_theta"}
         return {
             "architectures": ["LlamaForCausalLM"],
@@ -178,7 +178,7 @@ class Llama:
 
     @np.errstate(all="ignore")
     def factors(self) -> NDArray[np.float32] | None:
-        """What divides each of rope's frequencies, under Llama 3's scaling."""
+        """Returns the divisor of each RoPE frequency under Llama 3's scaling, or None for other scalings."""
         if self.rope["rope_type"] != "llama3":
             return None
         factor, low, high, length = (self.rope[key] for key in _LLAMA3)
@@ -193,14 +193,14 @@ class Llama:
         return expected.shape == found.shape and np.allclose(found, expected, rtol=1e-5, atol=0)
 
     def required(self, is_tied: bool) -> Iterator[str]:
-        """The tensors without which it does not run."""
+        """Yields the names of the tensors that the model needs in order to run."""
         yield from (f"{module}.weight" for module in _OUTER_MODULES if not (is_tied and module == "lm_head"))
         for layer in range(self.sizes["num_hidden_layers"]):
             yield from (f"model.layers.{layer}.{module}.weight" for module in _LAYER_MODULES)
 
 
 def heads_in(fields: Mapping[str, Value]) -> Heads | None:
-    """None unless the file is a Llama's, without experts and with all its layers alike."""
+    """Returns the head counts, or None unless the file is a dense Llama whose layers all have the same counts."""
     q = _python(fields.get(_SIZES["num_attention_heads"]))
     k = _python(fields.get(_SIZES["num_key_value_heads"], q))
     is_llama = fields.get("general.architecture") == "llama" and not fields.get("llama.expert_count")
@@ -208,7 +208,7 @@ def heads_in(fields: Mapping[str, Value]) -> Heads | None:
 
 
 def _python(value: object) -> Any:
-    """A float32 becomes the shortest decimal that gives it back."""
+    """Converts a NumPy scalar. A float32 becomes the shortest decimal that round-trips."""
     if isinstance(value, np.floating):
         return float(str(value))
     return value.item() if isinstance(value, np.generic) else value

@@ -133,7 +133,7 @@ def _weight_entry(source: Source, stored: str, name: str, spec: BlockSpec, heads
             f"start from the original model, or {AS_STORED}",
         )
     module, shape = stored.removesuffix(".weight"), spec.values_shape
-    names, per_matrix, factor, activations = [stored], False, None, None
+    names, per_matrix, global_scale, activations = [stored], False, None, None
     if scheme == nvfp4 and (scale := source.tensors.get(f"{module}.scale")):
         per_matrix = scale.spec.size != 1
         if module == stored or scale.spec.dtype != "F32" or (per_matrix and scale.spec.shape != shape[:-2]):
@@ -142,7 +142,7 @@ def _weight_entry(source: Source, stored: str, name: str, spec: BlockSpec, heads
                 f"{shape} has one F32 tensor scale, or one for each expert"
             )
         names.append(f"{module}.scale")
-        factor = partial(parts.read_global_scale, scale, "multiplier", shape[:-2] if per_matrix else ())
+        global_scale = partial(parts.read_global_scale, scale, "multiplier", shape[:-2] if per_matrix else ())
     if scheme == nvfp4 and f"{module}.input_scale" in source.tensors:
         activations = nvfp4
     return Entry(
@@ -150,16 +150,16 @@ def _weight_entry(source: Source, stored: str, name: str, spec: BlockSpec, heads
         shape,
         tuple(names),
         sum(source.tensors[each].spec.nbytes for each in names),
-        partial(_read_weight, source.tensors[stored], scheme, shape, factor, name, heads),
+        partial(_read_weight, source.tensors[stored], scheme, shape, global_scale, name, heads),
         scheme,
         per_matrix=per_matrix,
         activations=activations,
-        factor=factor,
+        factor=global_scale,
     )
 
 
 def _read_weight(
-    tensor: Tensor, scheme: Scheme, shape: tuple[int, ...], factor: Any, name: str, heads: Heads | None
+    tensor: Tensor, scheme: Scheme, shape: tuple[int, ...], global_scale: Any, name: str, heads: Heads | None
 ) -> Quantized:
     rows = tensor.data.reshape(math.prod(shape[:-1]), tensor.spec.shape[-1])
     elements, scales = blocks.separate(TYPE_NAMES[scheme], rows, heads and heads.order(name, shape, back=True))
@@ -169,12 +169,12 @@ def _read_weight(
                 f"{name!r} has the block scale {code:02X}, which ggml and {scheme} decode differently",
                 "quantize the original model again",
             )
-        scales[scales == 0x7F] = 0  # as ggml has it
+        scales[scales == 0x7F] = 0  # ggml decodes this code as zero
     return Quantized(
         Array.from_bytes(elements, scheme.element, shape),
         scales.view(scheme.scale.numpy).reshape(scheme.scales_shape(shape)),
         scheme,
-        tensor_scale=factor().values if factor else np.ones((), np.float32) if scheme == nvfp4 else None,
+        tensor_scale=global_scale().values if global_scale else np.ones((), np.float32) if scheme == nvfp4 else None,
     )
 
 
@@ -186,7 +186,7 @@ def _read_kept(tensor: Tensor, name: str, heads: Heads | None) -> NDArray[Any]:
 def _llama_config(
     fields: Mapping[str, Value], entries: Mapping[str, Entry], original: dict[str, Any] | None
 ) -> dict[str, Any]:
-    """The `original` if the file still agrees with it, or else one from the fields."""
+    """Returns the `original` config if the fields still agree with it, and otherwise builds one from them."""
     rope, embedding = entries.get(ROPE_FACTORS), entries.get(EMBEDDING)
     if rope and rope.dtype != "float32":
         raise Unsupported(f"its {ROPE_FACTORS} are {rope.dtype}")

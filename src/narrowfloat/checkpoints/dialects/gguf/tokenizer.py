@@ -1,4 +1,4 @@
-"""A folder's tokenizer as llama.cpp's fields. llama.cpp has a fixed set of tokenizers, so any other is not written."""
+"""Converts a folder's tokenizer to GGUF fields, provided that llama.cpp implements the same tokenizer."""
 
 import hashlib
 import json
@@ -51,7 +51,7 @@ BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 
 
 def fields(extra_files: Mapping[str, Path], config: Mapping[str, Any]) -> dict[str, Value]:
-    """Raises `Unsupported` unless llama.cpp is known to have the same tokenizer."""
+    """Returns the tokenizer fields. Raises `Unsupported` unless llama.cpp is known to tokenize identically."""
     try:
         tokenizer, settings = sources.read(extra_files, config)
         path = extra_files.get("generation_config.json")
@@ -76,18 +76,18 @@ def fields(extra_files: Mapping[str, Path], config: Mapping[str, Any]) -> dict[s
 
 
 def carried(found: Mapping[str, Value]) -> dict[str, Value]:
-    """Those of a file's fields that make up its tokenizer."""
+    """Returns the tokenizer fields among a file's fields."""
     return {key: value for key, value in found.items() if key.startswith("tokenizer.") or key == ORIGINAL}
 
 
 def digest(found: Mapping[str, Value]) -> str:
-    """Changes when a tool edits the vocabulary or the special tokens."""
+    """Returns a hash that changes when a tool edits the vocabulary or the special tokens."""
     encoded = (key.encode() + encode(found[key]) for key in sorted(found) if key.startswith(PREFIX))
     return hashlib.sha256(b"".join(encoded)).hexdigest()
 
 
 def end_setting(numbers: list[int]) -> Document:
-    """The part of a generation config that lists its end tokens."""
+    """Returns the `eos_token_id` setting of a generation config."""
     ends = list(dict.fromkeys(numbers))
     return {"eos_token_id": ends if len(ends) > 1 else ends[0]} if ends else {}
 
@@ -124,7 +124,7 @@ def _vocabulary(tokenizer: Mapping[str, Any], ids: Mapping[str, int], size: int)
 
 
 def _steps(stage: Any) -> Iterator[str]:
-    """What a normalizer or a pre-tokenizer does to text."""
+    """Yields the steps that a normalizer or a pre-tokenizer applies to text."""
     match stage:
         case None:
             pass
@@ -147,7 +147,7 @@ def _steps(stage: Any) -> Iterator[str]:
 
 
 def _scores(merges: list[tuple[str, ...]], pieces: set[str]) -> dict[str, int]:
-    """SentencePiece joins any two pieces that make a third, the best score first. The merges must say the same."""
+    """Derives SentencePiece scores from merges. These must include every pair of pieces that forms a third."""
     if not set(merges).issuperset(sources.joinable_pairs(pieces)):
         raise Unsupported("the tokenizer's merges are not those of a SentencePiece model")
     return {left + right: -rank for rank, (left, right) in reversed(list(enumerate(merges)))}
@@ -156,7 +156,7 @@ def _scores(merges: list[tuple[str, ...]], pieces: set[str]) -> dict[str, int]:
 def _tokens_by_role(
     ids: Mapping[str, int], settings: Document, configs: list[Mapping[str, Any]]
 ) -> dict[str, list[int]]:
-    """The ids that the tokenizer and then the `configs` give to each role."""
+    """Returns the ids for each special token role, from the tokenizer first and then from `configs`."""
     known, roles = set(ids.values()), {}
     for role in ("bos", "eos", "unk", "pad"):
         numbers = [ids.get(settings.get(f"{role}_token") or "")]
@@ -191,7 +191,7 @@ def _special_tokens(
 
 
 def _surrounding(processor: Any) -> tuple[list[int], list[int]] | None:
-    """The tokens that a post-processor puts before a text, and after it; None if it does not say."""
+    """Returns the tokens that a post-processor puts before and after a text, or None if it does not say."""
     match processor:
         case None | {"type": "ByteLevel"}:
             return None
@@ -208,7 +208,7 @@ def _surrounding(processor: Any) -> tuple[list[int], list[int]] | None:
 
 
 def _templates(extra_files: Mapping[str, Path], settings: Mapping[str, Any]) -> dict[str, Value]:
-    """As in transformers, files of their own win over the tokenizer's config."""
+    """Returns the chat templates. As in transformers, template files override the tokenizer's config."""
     listed = settings.get("chat_template") or []
     templates = {
         "default" if name == "chat_template.jinja" else Path(name).stem: path.read_text("utf-8-sig")

@@ -1,4 +1,4 @@
-"""The tokenizer files of a model's folder, made from the fields of a GGUF file."""
+"""Rebuilds a folder's tokenizer files from the fields of a GGUF file."""
 
 import json
 import re
@@ -41,7 +41,7 @@ def files(path: Path, fields: Mapping[str, Value]) -> dict[str, bytes]:
     """Returns tokenizer.json, tokenizer_config.json and generation_config.json, or nothing if there is no tokenizer.
 
     Raises:
-        CheckpointError: if the tokenizer cannot be reproduced. The message is the reason, with no remedy.
+        CheckpointError: If the tokenizer cannot be reproduced. The message is the reason, with no remedy.
     """
     if f"{PREFIX}tokens" not in fields or fields.get(f"{PREFIX}model") in ("none", "no_vocab"):
         return {}
@@ -72,7 +72,7 @@ def _python(value: Value) -> Any:
 
 
 def _original(fields: Mapping[str, Value], values: Mapping[str, Any]) -> tuple[Document, ...] | None:
-    """The files that we wrote the fields from, unless the fields have been edited since."""
+    """Returns the files that the fields were written from, unless the fields have been edited since."""
     if ORIGINAL not in fields:
         return None
     original_digest, *texts = _python(fields[ORIGINAL])
@@ -98,7 +98,7 @@ def _vocabulary(values: Mapping[str, Any]) -> dict[str, int]:
 
 
 def _from_fields(fields: Mapping[str, Value], values: dict[str, Any]) -> tuple[Document, ...]:
-    """The files that tokenize as llama.cpp does, with its defaults for the fields that are absent."""
+    """Builds files that tokenize as llama.cpp does, using its defaults for absent fields."""
     model, name = values.get("model"), ALIASES.get(values.get("pre", ""), values.get("pre"))
     if model not in ("gpt2", "llama"):
         raise Unsupported(f"its model is {model!r}, and only 'gpt2' and 'llama' are known")
@@ -167,7 +167,7 @@ def _byte_level(ids: Mapping[str, int], merges: list[str], name: str | None) -> 
 
 
 def _merges_from_scores(values: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """llama.cpp joins the pair whose result has the best score, and the leftmost of those that tie.
+    """Derives merges from scores. llama.cpp merges the best-scoring pair, and the leftmost in a tie.
 
     A list of merges cannot break ties by position. It comes to the same for runs of spaces, which tie in Llama 2's
     and Mistral's vocabularies, if the longer left part goes first.

@@ -1,4 +1,4 @@
-"""A folder's tokenizer in the form of a tokenizer.json, whichever files hold it.
+"""Reads a folder's tokenizer into the structure of a tokenizer.json, whichever files hold it.
 
 Older folders have vocab.json and merges.txt, or a SentencePiece tokenizer.model. Those files do not say how text is
 split, so this module follows what transformers 5 builds from them for each tokenizer class.
@@ -71,7 +71,7 @@ def token_ids(tokenizer: Document) -> dict[str, int]:
 
 
 def added_token(token: str | Mapping[str, Any], *, special: bool) -> Document:
-    """An item of `added_tokens`, still without its id. Flags that `token` has win over `special`."""
+    """Returns an item of `added_tokens` without its id. The token's own flags override `special`."""
     given: Mapping[str, Any] = {} if isinstance(token, str) else token
     special = given.get("special", special)
     defaults = {"special": special, "normalized": not special}
@@ -88,7 +88,7 @@ def byte_level(*, use_regex: bool = True, add_prefix_space: bool = False) -> Doc
 
 
 def sentencepiece_tokenizer(vocabulary: Mapping[str, int], merges: list[Any], prefix: str) -> Document:
-    """`prefix` says where a space is put before text.
+    """Returns a SentencePiece-style tokenizer.json. `prefix` says where a space is put before text.
 
     "sentencepiece" puts one before each run of text between added tokens. "always", "first" and "never" are the
     `prepend_scheme` of Metaspace, which puts none before text that begins with a space.
@@ -106,7 +106,7 @@ def sentencepiece_tokenizer(vocabulary: Mapping[str, int], merges: list[Any], pr
 
 
 def post_processor(before: list[str], after: list[str], ids: Mapping[str, int]) -> Document:
-    """Puts the tokens `before` and `after` around each text."""
+    """Returns a post-processor that puts the tokens `before` and `after` around each text."""
 
     def template(text: str, type_id: int) -> list[Document]:
         start, end = ([{"SpecialToken": {"id": each, "type_id": type_id}} for each in side] for side in (before, after))
@@ -121,7 +121,7 @@ def post_processor(before: list[str], after: list[str], ids: Mapping[str, int]) 
 
 
 def joinable_pairs(pieces: Collection[str]) -> Iterator[tuple[str, str]]:
-    """Every two pieces that make a third, which are the pairs that SentencePiece merges."""
+    """Yields every pair of pieces that forms a third. These are the pairs that SentencePiece merges."""
     lengths = sorted({len(piece) for piece in pieces})
     pairs = ((piece[:cut], piece[cut:]) for piece in pieces for cut in lengths if 0 < cut < len(piece))
     return ((left, right) for left, right in pairs if left in pieces and right in pieces)
@@ -196,7 +196,7 @@ def _from_merges(extra_files: Mapping[str, Path], settings: Document) -> Documen
 
 
 def _from_sentencepiece(path: Path, settings: Document, is_generic: bool) -> Document:
-    """The generic class follows the file's settings and scores. LlamaTokenizer takes only its pieces, in order."""
+    """Converts tokenizer.model. The generic class uses its settings and scores; LlamaTokenizer, only its pieces."""
     model = _read_sentencepiece(path)
     trainer, normalizer = model.trainer_spec, model.normalizer_spec
     if trainer.model_type != trainer.BPE or not trainer.byte_fallback:

@@ -1,4 +1,4 @@
-"""Writing GGUF: a Llama that llama.cpp runs, or else tensors only."""
+"""Writes the gguf dialect: a complete model for a Llama, and only the tensors for any other architecture."""
 
 import json
 import math
@@ -52,8 +52,8 @@ class Encoder(encoder.Encoder):
         return self.llama.heads.order(name, shape) if self.llama else None
 
     def schemes(self, weight: OutputWeight) -> Sequence[Scheme]:
-        is_looked_up = self.llama and weight.name == EMBEDDING  # llama.cpp has no tensor scale for that
-        held = (mxfp4,) if is_looked_up else (mxfp4, nvfp4)
+        is_embedding = self.llama and weight.name == EMBEDDING  # llama.cpp has no global scale for an embedding
+        held = (mxfp4,) if is_embedding else (mxfp4, nvfp4)
         return [scheme for scheme in held if weight.shape[-1] % ggml_type(TYPE_NAMES[scheme]).size == 0]
 
     def stored_scale(self, scale: StaticScale) -> StoredScale | None:
@@ -96,7 +96,7 @@ class Encoder(encoder.Encoder):
             specs[self._name(f"{weight.module}.scale")] = TensorSpec("F32", weight.tensor_scale_shape or (1,))
         return specs
 
-    def encode(self, weight: OutputWeight, value: Quantized, tensor_scale: GlobalScale | None) -> Mapping[str, Data]:
+    def encode(self, weight: OutputWeight, value: Quantized, global_scale: GlobalScale | None) -> Mapping[str, Data]:
         n_rows = math.prod(weight.shape[:-1])
         elements, scales = (
             data.reshape(n_rows, data.shape[-1]) for data in (value.elements.data, parts.scales_data(value))
@@ -108,15 +108,15 @@ class Encoder(encoder.Encoder):
                 "repair it, or choose another dialect",
             )
         rows = blocks.join(TYPE_NAMES[weight.scheme], elements, scales, self._order(weight.name, weight.shape))
-        data: list[Data] = [rows, *([tensor_scale.values] if tensor_scale else [])]
+        data: list[Data] = [rows, *([global_scale.values] if global_scale else [])]
         return dict(zip(self.specs(weight), data, strict=True))
 
     def is_dropped(self, name: str) -> bool:
-        """Old checkpoints have rope's frequencies, which transformers ignores too."""
+        """Returns whether the tensor is an old checkpoint's RoPE frequencies, which transformers ignores too."""
         return bool(self.llama) and name.endswith(".rotary_emb.inv_freq")
 
     def _is_widened(self, layer: Layer) -> bool:
-        """llama.cpp multiplies by norms and adds biases only in float32."""
+        """Returns whether to store the tensor as float32, which llama.cpp requires of norms and biases."""
         return bool(self.llama) and len(layer.spec.shape) == 1 and layer.spec.dtype in ("BF16", "F16")
 
     def kept_specs(self, layer: Layer) -> dict[str, TensorSpec]:
@@ -139,7 +139,7 @@ class Encoder(encoder.Encoder):
         return bool(self._source_fields()) or any(map(filenames.is_vocabulary, self.extra_files))
 
     def tokenizer_fields(self) -> dict[str, Value]:
-        """The tokenizer of the source, if that is a GGUF file with one; or else that of its extra_files."""
+        """Returns the source's tokenizer fields if it is a GGUF file, or else builds them from its other files."""
         from narrowfloat.checkpoints.dialects.gguf import tokenizer  # imports the gguf package
 
         return tokenizer.carried(self._source_fields()) or tokenizer.fields(self.extra_files, self.config)
@@ -195,7 +195,7 @@ def shapes(model: OutputModel) -> dict[str, tuple[int, ...]]:
 
 
 class _Writer(container.Writer):
-    """Adds the one tensor that comes from the config."""
+    """Also writes the RoPE factors, a tensor that is computed from the config."""
 
     def __init__(self, path: Path, specs: Mapping[str, TensorSpec], header: _Header) -> None:
         self._factors = factors = header.rope_factors

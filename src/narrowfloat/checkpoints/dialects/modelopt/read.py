@@ -17,19 +17,19 @@ from narrowfloat.checkpoints.dialects.modelopt.spec import (
     CACHE_SCALES,
     CACHES,
     DOCUMENT,
-    FOR_STACKS,
     MIXED,
+    STACK_ALGORITHMS,
     Algorithm,
-    turned,
+    transpose_bytes,
 )
 from narrowfloat.checkpoints.entries import Entry
 from narrowfloat.checkpoints.sources import manifest
 from narrowfloat.checkpoints.sources.opening import AS_STORED, Source
-from narrowfloat.errors import CheckpointError
+from narrowfloat.errors import CheckpointError, option
 from narrowfloat.formats.dtypes import DType
 from narrowfloat.formats.schemes import Scheme, fp8_tensor
 
-_FOREIGN = (".k_bias", ".v_bias", ".q_scale", "output_scale", "input_scale", "_amax", "_lora_a", "_lora_b")
+_UNSUPPORTED_SUFFIXES = (".k_bias", ".v_bias", ".q_scale", "output_scale", "input_scale", "_amax", "_lora_a", "_lora_b")
 
 
 def recognizes(source: Source) -> bool:
@@ -45,7 +45,7 @@ def read(source: Source) -> ParsedCheckpoint:
     settings = _settings(source)
     entries: dict[str, Entry] = {}
     if settings.get("quant_algo") not in (None, MIXED):
-        _algorithm(source, settings)  # which says more than any tensor's shape would
+        _algorithm(source, settings)  # an unknown algorithm gives a clearer error than a wrong shape
     for module in parts.modules_with(source, ".weight_scale"):
         entries |= _entries(source, settings, module, f"{module}.weight", f"{module}.")
     for module in parts.modules_with(source, "_weight_scale"):
@@ -63,13 +63,13 @@ def read(source: Source) -> ParsedCheckpoint:
         is_bare_stack = tensor.spec.dtype in ("U8", "F8_E4M3") and is_experts_parameter(name)
         if name not in taken and is_bare_stack:
             parts.stored(source, f"{name}_weight_scale", name)
-        if name not in taken and name.endswith(_FOREIGN):
+        if name not in taken and name.endswith(_UNSUPPORTED_SUFFIXES):
             raise CheckpointError(f"{source.path}: {name!r} has no meaning that we know in modelopt", AS_STORED)
     return ParsedCheckpoint(entries, kv_cache=_kv_cache(source, settings))
 
 
 def _flat_settings(source: Source) -> Mapping[str, Any]:
-    """What config.json says, if ModelOpt wrote it. Early releases named no `quant_method`."""
+    """Returns config.json's quantization settings if ModelOpt wrote them. Early releases set no `quant_method`."""
     found = parts.quantization_config(source)
     producer = found.get("producer")
     maker = found.get("quant_method") or found.get("quant_library")
@@ -84,7 +84,7 @@ def _settings(source: Source) -> Mapping[str, Any]:
     for key in ("quant_algo", "group_size", "quantized_layers"):
         if flat.get(key) and own.get(key) and flat[key] != own[key] and str(flat[key]).upper() != str(own[key]).upper():
             raise CheckpointError(
-                f"{source.path}: {manifest.CONFIG} and {DOCUMENT} differ in their {key}", "remove the stale one's"
+                f"{source.path}: {manifest.CONFIG} and {DOCUMENT} differ in their {key}", "remove the stale setting"
             )
     return {**flat, **{key: value for key, value in own.items() if value is not None}}
 
@@ -108,9 +108,9 @@ def _with(scheme: Scheme, block: tuple[int | None, int | None], scale: DType) ->
 
 
 def _settings_of(source: Source, settings: Mapping[str, Any], module: str, prefix: str) -> Mapping[str, Any]:
-    """Those that hold for one module. Experts may be listed under the module that holds them all."""
+    """Returns one module's settings. Experts may be listed under their parent module."""
     if not settings:
-        return _evident_settings(source, prefix)
+        return _infer_settings(source, prefix)
     if settings.get("quant_algo") != MIXED:
         return settings
     listed, name = settings["quantized_layers"], module
@@ -122,8 +122,8 @@ def _settings_of(source: Source, settings: Mapping[str, Any], module: str, prefi
     return found
 
 
-def _evident_settings(source: Source, prefix: str) -> Mapping[str, Any]:
-    """For a file without a config. A size of FP8 blocks would be a guess, so no shape of scales stands for those."""
+def _infer_settings(source: Source, prefix: str) -> Mapping[str, Any]:
+    """Infers settings without a config. Block-scaled FP8 is refused, because its block size is ambiguous."""
     scales, is_static = source.tensors[f"{prefix}weight_scale"].spec, f"{prefix}input_scale" in source.tensors
     if scales.dtype == "F8_E4M3":
         return {"quant_algo": "NVFP4"}
@@ -138,7 +138,7 @@ def _evident_settings(source: Source, prefix: str) -> Mapping[str, Any]:
 
 
 def _entries(source: Source, settings: Mapping[str, Any], module: str, elements: str, prefix: str) -> dict[str, Entry]:
-    """A weight, and its input's scale if it has one. Without that, a static algorithm quantizes weights only."""
+    """Returns the entries for a weight and any input scale. Without that scale, a static algorithm is weight-only."""
     settings = _settings_of(source, settings, module, prefix)
     algorithm, scales, inputs = _algorithm(source, settings), f"{prefix}weight_scale", f"{prefix}input_scale"
     scheme, has_inputs = algorithm.weights, inputs in source.tensors
@@ -150,7 +150,7 @@ def _entries(source: Source, settings: Mapping[str, Any], module: str, elements:
     names = elements, scales, f"{scales}_2" if scheme.tensor_scaled else None
     if elements != module:
         entry = parts.weight_entry(source, scheme, *names)
-    elif str(settings["quant_algo"]).upper() not in FOR_STACKS:
+    elif str(settings["quant_algo"]).upper() not in STACK_ALGORITHMS:
         raise CheckpointError(
             f"{source.path}: the stacked experts {module!r} are {settings['quant_algo']}, whose scales may not run "
             f"along their inputs",
@@ -173,21 +173,23 @@ def _stack_entry(source: Source, scheme: Scheme, elements: str, scales: str, ten
             f"of its axes would be a guess",
             f"restore the model_type in {manifest.CONFIG}, or {AS_STORED}",
         )
-    upright = {name: source.tensors[name] for name in (scales, tensor_scale) if name in source.tensors}
+    untransposed = {name: source.tensors[name] for name in (scales, tensor_scale) if name in source.tensors}
     for name in (elements, scales) if scheme.tensor_scaled else (elements,):
         tensor = source.tensors[name]
-        upright[name] = replace(tensor, spec=TensorSpec(tensor.spec.dtype, swap_last(tensor.spec.shape)))
-    entry = parts.weight_entry(replace(source, tensors=upright), scheme, elements, scales, tensor_scale)
+        untransposed[name] = replace(tensor, spec=TensorSpec(tensor.spec.dtype, swap_last(tensor.spec.shape)))
+    entry = parts.weight_entry(replace(source, tensors=untransposed), scheme, elements, scales, tensor_scale)
     return replace(entry, read=partial(_read_stack, entry, data, scale_data))
 
 
 def _read_stack(entry: Entry, elements: Tensor, scales: Tensor) -> Quantized:
-    """`entry` reads the right shapes over bytes that are still in the stored order."""
+    """Transposes a stack's bytes. `entry` has the right shapes, but reads the bytes in their stored order."""
     value = entry.read()
-    data = Array.from_bytes(turned(elements.data.reshape(elements.spec.shape)), value.scheme.element, value.shape)
+    data = Array.from_bytes(
+        transpose_bytes(elements.data.reshape(elements.spec.shape)), value.scheme.element, value.shape
+    )
     if not value.scheme.tensor_scaled:
         return Quantized(data, value.scales, value.scheme)
-    blocks = turned(scales.data.reshape(scales.spec.shape)).view(value.scheme.scale.numpy)
+    blocks = transpose_bytes(scales.data.reshape(scales.spec.shape)).view(value.scheme.scale.numpy)
     return Quantized(data, blocks, value.scheme, tensor_scale=value.tensor_scale)
 
 
@@ -195,9 +197,9 @@ def _check_plain_layout(source: Source) -> None:
     is_marked = source.metadata.keys() & {"_quantization_metadata", "quantization_config"}
     if is_marked or "_diffusers_version" in (source.config or {}):
         raise CheckpointError(
-            f"{source.path} is a diffusion model, whose NVFP4 scales may be padded or swizzled without a word in its "
-            f"files",
-            f"if it is for ComfyUI pass dialect='comfyui', or else {AS_STORED}",
+            f"{source.path} is a diffusion model, whose NVFP4 scales may be padded or swizzled without its "
+            "files saying so",
+            f"if it is for ComfyUI pass {option('dialect', 'comfyui')}, or else {AS_STORED}",
         )
 
 

@@ -36,15 +36,15 @@ ALGORITHMS = {
     "MXFP4": Algorithm(mxfp4, mxfp4),
     "W4A8_MXFP4_FP8": Algorithm(mxfp4, fp8_tensor),
 }
-FOR_STACKS = ("FP8", "W8A16_FP8", "NVFP4", "W4A16_NVFP4")
+STACK_ALGORITHMS = ("FP8", "W8A16_FP8", "NVFP4", "W4A16_NVFP4")
 MIXED = "MIXED_PRECISION"
 CACHES = {"FP8": fp8_tensor, "NVFP4": nvfp4}
 CACHE_SCALES = {".k_proj.k_scale": ".k_scale", ".v_proj.v_scale": ".v_scale"}
 _TILE = 256
 
 
-def turned(stack: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """With the last two axes swapped. Each tile is first copied to rows that do not collide in the cache."""
+def transpose_bytes(stack: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Transposes the last two axes. Each tile goes through padded scratch rows, to avoid cache set conflicts."""
     result, scratch = np.empty(swap_last(stack.shape), np.uint8), np.empty((_TILE, _TILE + 64), np.uint8)
     *leading, height, width = stack.shape
     for index, top, left in product(np.ndindex(*leading), range(0, height, _TILE), range(0, width, _TILE)):

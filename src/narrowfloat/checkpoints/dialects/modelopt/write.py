@@ -1,4 +1,4 @@
-"""Writing ModelOpt's export, and the tables that reading shares."""
+"""Writes the modelopt dialect."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +11,14 @@ from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints.containers.interface import Data, TensorSpec
 from narrowfloat.checkpoints.dialects import encoder, parts
 from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight, StaticScale, StoredScale
-from narrowfloat.checkpoints.dialects.modelopt.spec import ALGORITHMS, CACHE_SCALES, CACHES, DOCUMENT, MIXED, turned
+from narrowfloat.checkpoints.dialects.modelopt.spec import (
+    ALGORITHMS,
+    CACHE_SCALES,
+    CACHES,
+    DOCUMENT,
+    MIXED,
+    transpose_bytes,
+)
 from narrowfloat.checkpoints.global_scales import GlobalScale
 from narrowfloat.checkpoints.sources import manifest
 from narrowfloat.formats.schemes import Scheme, fp8_block, fp8_row, fp8_tensor, mxfp8, nvfp4
@@ -27,13 +34,13 @@ _WITH_INPUT_SCALE = {nvfp4: "NVFP4", fp8_tensor: "FP8"}
 
 
 class Encoder(encoder.Encoder):
-    """It writes what servers load, so MXFP4 becomes NVFP4."""
+    """Writes only the algorithms that inference servers load, so MXFP4 is converted to NVFP4."""
 
     ROLES = (*QUANTIZED_BY_DEFAULT, Role.STACKED_EXPERTS)
     SCALES_EACH_EXPERT = False
 
     def schemes(self, weight: OutputWeight) -> Sequence[Scheme]:
-        known = (nvfp4, fp8_tensor) if self._is_turned(weight) else _WRITTEN
+        known = (nvfp4, fp8_tensor) if self._is_transposed(weight) else _WRITTEN
         return [scheme for scheme in known if scheme == fp8_block or parts.has_whole_blocks(weight, scheme)]
 
     def stored_scale(self, scale: StaticScale) -> StoredScale | None:
@@ -41,7 +48,9 @@ class Encoder(encoder.Encoder):
             if scale.name.endswith(canonical) and scale.spec.size == 1:
                 return StoredScale(scale.name.removesuffix(canonical) + ending, TensorSpec("F32", ()))
         weight = scale.weight
-        if not (weight and scale.spec.size == 1 and weight.scheme in (fp8_tensor, nvfp4) and _is_alike(weight)):
+        if not (
+            weight and scale.spec.size == 1 and weight.scheme in (fp8_tensor, nvfp4) and _inputs_match_weight(weight)
+        ):
             return None
         return StoredScale(f"{self._prefix(weight)}input_scale", TensorSpec("F32", ()))
 
@@ -56,7 +65,7 @@ class Encoder(encoder.Encoder):
             each = {module: _layer_settings(kind) for module, kind in listed.items()}
             settings = {"quant_algo": MIXED, "quantized_layers": each}
             groups = [{**_group(kind), "targets": [m for m in listed if listed[m] == kind]} for kind in kinds]
-        # Loaders look for the name, and the version is that of the format.
+        # Loaders check the producer's name. The version is the ModelOpt release whose format we write.
         producer = {"name": "modelopt", "version": "0.49.0", "written_by": "narrowfloat"}
         flat = {"quant_method": "modelopt", "producer": producer, **settings, "ignore": ignored}
         flat["config_groups"] = {f"group_{number}": group for number, group in enumerate(groups)}
@@ -83,7 +92,7 @@ class Encoder(encoder.Encoder):
         elif weight.scheme == fp8_block:
             scales = TensorSpec("F32", (*scales.shape[:-1], 1, scales.shape[-1], 1))
         result = {weight.name: elements, f"{prefix}weight_scale": scales}
-        if self._is_turned(weight):
+        if self._is_transposed(weight):
             result = {
                 name.removesuffix(".weight"): TensorSpec(spec.dtype, swap_last(spec.shape))
                 if len(spec.shape) == 3
@@ -94,44 +103,44 @@ class Encoder(encoder.Encoder):
             result[f"{prefix}weight_scale_2"] = TensorSpec("F32", weight.tensor_scale_shape)
         return result
 
-    def encode(self, weight: OutputWeight, value: Quantized, tensor_scale: GlobalScale | None) -> Mapping[str, Data]:
-        data: dict[str, Any] = dict(super().encode(weight, value, tensor_scale))
-        if self._is_turned(weight):
+    def encode(self, weight: OutputWeight, value: Quantized, global_scale: GlobalScale | None) -> Mapping[str, Data]:
+        data: dict[str, Any] = dict(super().encode(weight, value, global_scale))
+        if self._is_transposed(weight):
             for name, spec in self.specs(weight).items():
                 if len(spec.shape) == 3:
-                    data[name] = map(turned, data[name].reshape(swap_last(spec.shape)))
+                    data[name] = map(transpose_bytes, data[name].reshape(swap_last(spec.shape)))
         return data
 
-    def _is_turned(self, weight: OutputWeight) -> bool:
+    def _is_transposed(self, weight: OutputWeight) -> bool:
         return len(weight.shape) == 3 and self.architecture.is_transposed_stack(weight.module)
 
     def _prefix(self, weight: OutputWeight) -> str:
-        return weight.module + ("_" if self._is_turned(weight) else ".")
+        return weight.module + ("_" if self._is_transposed(weight) else ".")
 
 
 def _same_blocks(scheme: Scheme | None, other: Scheme | None) -> bool:
-    """Whether they differ at most in the dtype of ordinary scales."""
+    """Returns whether two schemes differ at most in the dtype of their 16- or 32-bit scales."""
     if scheme is None or other is None or scheme.scale.is_narrow or other.scale.is_narrow:
         return scheme == other
     return (scheme.element, scheme.block) == (other.element, other.block)
 
 
-def _is_alike(weight: OutputWeight) -> bool:
+def _inputs_match_weight(weight: OutputWeight) -> bool:
     return _same_blocks(weight.scheme, weight.activations)
 
 
 def algorithm_name(weight: OutputWeight) -> str:
-    """Servers use an input scale wherever the algorithm has one, so a weight without it needs a weight-only name."""
+    """Returns the `quant_algo`. A weight without an input scale needs a weight-only one, or servers expect it."""
     return (_WRITTEN | _WITH_INPUT_SCALE if weight.has_input_scale else _WRITTEN)[weight.scheme]
 
 
 def implied_activations(weight: OutputWeight) -> Scheme | None:
-    """What a reader will find."""
+    """Returns the activation scheme that a reader will infer from the weight's algorithm."""
     return ALGORITHMS[algorithm_name(weight)].activations
 
 
 def _listed(model: OutputModel) -> dict[str, str]:
-    """Each module's algorithm. A block's experts are one module, if they agree."""
+    """Returns each module's algorithm. A block's experts are listed as one module if they all share one."""
     blocks: dict[str, dict[str, str]] = {}
     for weight in model.weights:
         block, experts, _ = weight.module.partition(".experts.")
@@ -144,7 +153,7 @@ def _listed(model: OutputModel) -> dict[str, str]:
 
 
 def _ignored(model: OutputModel) -> list[str]:
-    """A head that is tied to the embedding is not stored, but is a linear layer all the same."""
+    """Returns the unquantized modules, including a tied head, which is not in the checkpoint."""
     names = {layer.module for layer in model.kept if layer.is_matrix}
     names |= {layer.name.rpartition(".")[0] for layer in model.kept if is_experts_parameter(layer.name)}
     if not any(weight.role is Role.HEAD for weight in model.weights):
@@ -158,7 +167,7 @@ def _layer_settings(name: str) -> dict[str, Any]:
 
 
 def _group(name: str) -> dict[str, Any]:
-    """The algorithm in the words of compressed-tensors, which the flat config repeats it in."""
+    """Returns the algorithm as a compressed-tensors config group, which config.json also holds."""
 
     def arguments(scheme: Scheme, dynamic: bool) -> dict[str, Any]:
         details: dict[Scheme, dict[str, Any]] = {

@@ -1,4 +1,4 @@
-"""Our own dialect: each tensor's buffers as they are in memory, and their description in the file's metadata.
+"""Our own dialect: each tensor's buffers as they are in memory, and a description of them in the file's metadata.
 
-docs/files.md specifies it. The schema only ever grows.
+The manual specifies it, and its schema may only be extended.
 """

@@ -77,9 +77,11 @@ def _entry(
     tensors = {part: file.tensors[name] for part, name in names.items()}
     parts, nbytes = tuple(names.values()), sum(tensor.spec.nbytes for tensor in tensors.values())
     load = partial(_load, description, tensors)
-    likeness = repr(({**description, "parts": None}, [(part, each.spec, each.order) for part, each in tensors.items()]))
+    signature = repr(
+        ({**description, "parts": None}, [(part, each.spec, each.order) for part, each in tensors.items()])
+    )
     try:
-        value = checked[likeness] if likeness in checked else checked.setdefault(likeness, load())
+        value = checked[signature] if signature in checked else checked.setdefault(signature, load())
     except Error as error:
         if version <= VERSION:
             raise CheckpointError(f"{what} has a faulty description ({error.problem})", error.remedy) from None
@@ -103,21 +105,23 @@ def _entry(
         value.transform,
         per_matrix,
     )
-    for form in OTHER_CONVENTIONS:
-        if t_shape is not None and (original := tensors.get(f"tensor_{form}")):
+    for convention in OTHER_CONVENTIONS:
+        if t_shape is not None and (original := tensors.get(f"tensor_{convention}")):
             if original.spec != TensorSpec("F32", t_shape):
-                raise CheckpointError(f"{what} has a tensor_{form} that is not F32 of shape {t_shape}")
-            return replace(entry, factor=partial(read_global_scale, original, form, t_shape), form=form)
+                raise CheckpointError(f"{what} has a tensor_{convention} that is not F32 of shape {t_shape}")
+            return replace(entry, factor=partial(read_global_scale, original, convention, t_shape), form=convention)
     return entry
 
 
 def _load(description: Description, tensors: Mapping[str, Tensor]) -> Array | Quantized:
     buffers = {}
     for part in set(part_names(description)) & tensors.keys():
-        tensor, said = tensors[part], description[part]
+        tensor, declared = tensors[part], description[part]
         found = dtype_name(tensor.spec)
-        if tensor.order or (tensor.spec.dtype != "U8" and isinstance(said, dict) and said.get("dtype") != found):
-            raise CheckpointError(f"the {part} are stored as {found} {tensor.spec.shape}, not as {said}")
+        if tensor.order or (
+            tensor.spec.dtype != "U8" and isinstance(declared, dict) and declared.get("dtype") != found
+        ):
+            raise CheckpointError(f"the {part} are stored as {found} {tensor.spec.shape}, not as {declared}")
         buffers[part] = tensor.data if tensor.spec.dtype not in ("BF16", "F16", "F32") else tensor.to_numpy()
     return rebuild(description, buffers, "numpy")
 

@@ -34,7 +34,7 @@ from narrowfloat.formats.spellings import SAFETENSORS_NAMES
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """A narrow tensor as it goes into a file. `specs` and `buffers` are by stored name."""
+    """A narrow tensor prepared for writing. `specs` and `buffers` are keyed by stored name."""
 
     description: Description
     specs: dict[str, TensorSpec]
@@ -44,7 +44,7 @@ class StoredTensor:
 def store(
     name: str, value: Array | Quantized, dtypes: Container[str] = safetensors.DTYPES, taken: Container[str] = ()
 ) -> StoredTensor:
-    """How a container that has `dtypes` holds `value`, under names that are not `taken` by other tensors."""
+    """Prepares `value` for a container that supports `dtypes`, avoiding the tensor names in `taken`."""
     if isinstance(value, Quantized):
         value = assemble(value, elements=value.elements.pack())
     else:  # row-major, so that a reader that ignores the description still has it right
@@ -53,7 +53,7 @@ def store(
     result = StoredTensor({**description, "parts": {}}, {}, {})
     for part, buffer in buffers.items():
         stored_name = name
-        if isinstance(value, Quantized):  # not under `name`, where such a reader would take them for the values
+        if isinstance(value, Quantized):  # under `name`, such a reader would mistake the codes for values
             stored_name = f"{name}.{part}"
             while stored_name in taken:
                 stored_name += "_"
@@ -97,10 +97,10 @@ class Encoder(encoder.Encoder):
     def specs(self, weight: OutputWeight) -> dict[str, TensorSpec]:
         return _store_weight(weight, _without_data(weight)).specs
 
-    def encode(self, weight: OutputWeight, value: Quantized, tensor_scale: GlobalScale | None) -> Mapping[str, Data]:
-        if tensor_scale:
-            value = assemble(value, tensor_scale=tensor_scale.to("multiplier"))
-        return _store_weight(weight, value, tensor_scale).buffers
+    def encode(self, weight: OutputWeight, value: Quantized, global_scale: GlobalScale | None) -> Mapping[str, Data]:
+        if global_scale:
+            value = assemble(value, tensor_scale=global_scale.to("multiplier"))
+        return _store_weight(weight, value, global_scale).buffers
 
     @property
     def file_layout(self) -> FileLayout:
@@ -112,30 +112,30 @@ def _metadata(weights: Sequence[OutputWeight]) -> dict[str, str]:
     return {"format": "pt", **file_metadata(descriptions)}
 
 
-def _store_weight(weight: OutputWeight, value: Quantized, tensor_scale: GlobalScale | None = None) -> StoredTensor:
-    """A tensor scale that came in another form is kept in that one too, since converting it back could change it."""
+def _store_weight(weight: OutputWeight, value: Quantized, global_scale: GlobalScale | None = None) -> StoredTensor:
+    """Also stores a global scale in its original convention, because converting it back could change it."""
     stored = store(weight.name, value)
     if value.tensor_scale is not None and weight.convention in OTHER_CONVENTIONS:
         name = stored.description["parts"][f"tensor_{weight.convention}"] = f"{weight.name}.tensor_{weight.convention}"
         stored.specs[name] = TensorSpec("F32", weight.tensor_scale_shape)
-        stored.buffers[name] = tensor_scale and tensor_scale.values
+        stored.buffers[name] = global_scale and global_scale.values
     return stored
 
 
 def _without_data(weight: OutputWeight) -> Quantized:
-    """What `encode` will be given, with one zero standing for all the bytes. Most layers look alike."""
+    """Returns a placeholder with the structure that `encode` will be given, cached because most layers are alike."""
     return _zeros_like(replace(weight, name=""))
 
 
 @lru_cache(256)
 def _zeros_like(weight: OutputWeight) -> Quantized:
-    turned, scheme = weight.axis == -2, weight.scheme
+    transposed, scheme = weight.axis == -2, weight.scheme
 
     def zeros(dtype: DType, shape: tuple[int, ...]) -> Any:
         if not dtype.is_narrow:
             return np.broadcast_to(np.zeros((), dtype.numpy), shape)
-        stored = stored_bytes_shape(dtype, swap_last(shape) if turned else shape or (1,))
-        return Array(np.broadcast_to(np.uint8(0), stored), dtype, shape, transposed=turned)
+        stored = stored_bytes_shape(dtype, swap_last(shape) if transposed else shape or (1,))
+        return Array(np.broadcast_to(np.uint8(0), stored), dtype, shape, transposed=transposed)
 
     return assemble(
         elements=zeros(scheme.element, weight.shape),

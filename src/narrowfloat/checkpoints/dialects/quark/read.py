@@ -24,8 +24,15 @@ from narrowfloat.formats import dtypes, schemes
 from narrowfloat.formats.schemes import Scheme, fp8_row, fp8_tensor, mxfp4
 
 _SCALES = {None: dtypes.float32, "float32": dtypes.float32, "e8m0": dtypes.float8_e8m0fnu}
-_FOLDED = ("autoround", "autosmoothquant", "awq", "gptaq", "gptq", "qronos", "smooth")  # they leave only weights
-_FOREIGN = ("input_scale", "input_scale_2", "output_scale", "output_scale_2", "bias_scale", ".input_rotation")
+_FOLDED = ("autoround", "autosmoothquant", "awq", "gptaq", "gptq", "qronos", "smooth")  # these only change weights
+_UNSUPPORTED_SUFFIXES = (
+    "input_scale",
+    "input_scale_2",
+    "output_scale",
+    "output_scale_2",
+    "bias_scale",
+    ".input_rotation",
+)
 _CACHED = {"k_proj": "k", "v_proj": "v"}
 _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.((?:gate_up|down)_proj)\.(weight|bias|input_scale)")
 
@@ -42,7 +49,7 @@ def lacks(source: Source) -> str | None:
 def read(source: Source) -> ParsedCheckpoint:
     config = parts.quantization_config(source) if recognizes(source) else {}
     _check_config(source, config)
-    settings_of = _settings(source, config) if config else partial(_evident_settings, source)
+    settings_of = _settings(source, config) if config else partial(_infer_settings, source)
     entries: dict[str, Entry] = {}
     for module in parts.modules_with(source, ".weight_scale"):
         entries |= _entries(source, module, settings_of(module))
@@ -50,7 +57,9 @@ def read(source: Source) -> ParsedCheckpoint:
     entries |= scales
 
     taken = {part for entry in entries.values() for part in entry.parts}
-    if name := next((name for name in source.tensors if name.endswith(_FOREIGN) and name not in taken), None):
+    if name := next(
+        (name for name in source.tensors if name.endswith(_UNSUPPORTED_SUFFIXES) and name not in taken), None
+    ):
         raise CheckpointError(f"{source.path}: {name!r} has no meaning that we know in quark", AS_STORED)
     architecture = architectures.find(source.config)
     if architecture.model_type == "gpt_oss":
@@ -81,7 +90,7 @@ def _check_config(source: Source, config: Mapping[str, Any]) -> None:
 
 
 def _first_match(patterns: Iterable[str]) -> Callable[[str], str | None]:
-    """Finds the first glob that matches a name, as fast for thousands of whole names as for one."""
+    """Returns a function that finds the first pattern matching a name. Literal names are looked up in a dict."""
     order = {pattern: number for number, pattern in enumerate(patterns)}
     globs = [pattern for pattern in order if any(sign in pattern for sign in "*?[")]
     any_glob = re.compile("|".join(f"{fnmatch.translate(glob)}()" for glob in globs) or "(?!)")
@@ -95,7 +104,7 @@ def _first_match(patterns: Iterable[str]) -> Callable[[str], str | None]:
 
 
 def _settings(source: Source, config: Mapping[str, Any]) -> Callable[[str], LayerSettings]:
-    """A layer has those of the first pattern that matches it, or else of its type, or else the global ones."""
+    """Returns a function that gives a layer's settings: by its first matching pattern, its type, or the default."""
 
     def parse(layer: Mapping[str, Any]) -> LayerSettings:
         if layer.get("bias"):
@@ -110,7 +119,7 @@ def _settings(source: Source, config: Mapping[str, Any]) -> Callable[[str], Laye
 
 
 def _parse(source: Source, key: str, stages: Any) -> TensorSettings:
-    """The second of two stages quantizes the first one's scales."""
+    """Parses one tensor's settings. If there are two stages, the second quantizes the scales of the first."""
     first, *rest = stages if isinstance(stages, list) else [stages]
     how, axis, size = first.get("qscheme"), first.get("ch_axis"), first.get("group_size")
     block: schemes.Block | None = None
@@ -139,8 +148,8 @@ def _parse(source: Source, key: str, stages: Any) -> TensorSettings:
     return TensorSettings(scheme, None if is_dynamic else "_scale_2" if rest else "_scale")
 
 
-def _evident_settings(source: Source, module: str) -> LayerSettings:
-    """For a file without a config. The two FP6 dtypes, and sizes of FP8 blocks, cannot be told apart."""
+def _infer_settings(source: Source, module: str) -> LayerSettings:
+    """Infers settings without a config. FP6 dtypes and FP8 block sizes are ambiguous, so they are refused."""
     name = f"{module}.weight_scale"
     data, scales = parts.stored(source, f"{module}.weight", name).spec, source.tensors[name].spec
     inputs = TensorSettings(fp8_tensor, "_scale") if f"{module}.input_scale" in source.tensors else None
@@ -162,7 +171,7 @@ def _entries(source: Source, module: str, settings: LayerSettings) -> dict[str, 
     entry = parts.weight_entry(source, scheme, name, scales, tensor_scale, activations=inputs and inputs.scheme)
     if len(entry.shape) != 2 and scheme.block[0] == 1 and scheme.block[1] is None:
         raise CheckpointError(
-            f"{source.path}: the channels of {name!r}, of shape {entry.shape}, are no rows", AS_STORED
+            f"{source.path}: the channels of {name!r}, of shape {entry.shape}, are not its rows", AS_STORED
         )
     entries = {name: entry}
     if inputs and inputs.suffix:
@@ -174,7 +183,7 @@ def _entries(source: Source, module: str, settings: LayerSettings) -> dict[str, 
 def _cache(
     source: Source, config: Mapping[str, Any], settings_of: Callable[[str], LayerSettings]
 ) -> tuple[dict[str, Entry], Scheme | None]:
-    """A projection that gives both keys and values has one scale for the two."""
+    """Returns the KV cache's scale entries and scheme. A fused projection has one scale for keys and values."""
     group = (config.get("export") or {}).get("kv_cache_group") or []
     own = {key: layer["output_tensors"] for key, layer in (config.get("kv_cache_quant_config") or {}).items()}
     is_cached, find = _first_match([*group, *own] if config else ["*.k_proj", "*.v_proj"]), _first_match(own)
@@ -200,7 +209,7 @@ def _cache(
 
 
 def _with_stacked_experts(source: Source, entries: dict[str, Entry]) -> dict[str, Entry]:
-    """gpt-oss's experts under the names that they have everywhere else."""
+    """Stacks gpt-oss's per-expert tensors under their canonical names."""
     stacks: dict[tuple[str, str], dict[int, Entry]] = {}
     for name in {**source.tensors, **entries}:
         if match := _EXPERT.fullmatch(name):
@@ -214,26 +223,26 @@ def _with_stacked_experts(source: Source, entries: dict[str, Entry]) -> dict[str
             raise CheckpointError(
                 f"{source.path}: the experts of {module!r} differ in their {kind}, or lack it", AS_STORED
             )
-        first, is_turned = members[0], kind == "weight" and not members[0].scheme
-        name = module if is_turned else f"{module}_bias" if kind == "bias" else f"{module}.{kind}"
+        first, is_transposed = members[0], kind == "weight" and not members[0].scheme
+        name = module if is_transposed else f"{module}_bias" if kind == "bias" else f"{module}.{kind}"
         entries[name] = replace(
             first,
-            shape=(len(members), *(first.shape[::-1] if is_turned else first.shape)),
+            shape=(len(members), *(first.shape[::-1] if is_transposed else first.shape)),
             parts=tuple(part for each in members for part in each.parts),
             nbytes=sum(each.nbytes for each in members),
-            read=partial(_read_stack, members, is_turned),
+            read=partial(_read_stack, members, is_transposed),
             per_matrix=bool(first.scheme and (first.scheme.tensor_scaled or first.scheme.block == (None, None))),
             factor=None,
         )
-        if is_turned and first.dtype not in map(str, parts.ORDINARY_SCALES):
+        if is_transposed and first.dtype not in map(str, parts.ORDINARY_SCALES):
             parts.stored(source, f"{first.parts[0]}_scale", first.parts[0])
     return entries
 
 
-def _read_stack(members: Sequence[Entry], is_turned: bool) -> Any:
+def _read_stack(members: Sequence[Entry], is_transposed: bool) -> Any:
     values = [member.read() for member in members]
     if (scheme := members[0].scheme) is None:
-        return np.stack([value.T if is_turned else value for value in values])
+        return np.stack([value.T if is_transposed else value for value in values])
     data = np.stack([value.elements.data for value in values])
     return Quantized(
         Array.from_bytes(data, scheme.element, (len(values), *members[0].shape)),

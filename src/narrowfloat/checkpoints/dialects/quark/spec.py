@@ -19,7 +19,7 @@ ELEMENTS = {
 
 
 class TensorSettings(NamedTuple):
-    """How one tensor of a layer is quantized. `suffix` follows "input" or "output" in the name of a fixed scale."""
+    """How one tensor of a layer is quantized. `suffix` follows "input" or "output" in a static scale's name."""
 
     scheme: Scheme
     suffix: str | None = None
@@ -40,5 +40,5 @@ def renamed(name: str, changes: Mapping[str, str]) -> str:
 
 @cache
 def with_scale(scheme: Scheme, dtype: DType) -> Scheme:
-    """Only ordinary scales come in several dtypes."""
+    """Returns `scheme` with scales of `dtype`, unless either scale dtype is narrow."""
     return scheme if scheme.scale.is_narrow or dtype.is_narrow else replace(scheme, scale=dtype)

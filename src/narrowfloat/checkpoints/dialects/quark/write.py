@@ -1,4 +1,4 @@
-"""Writing Quark's export, and the tables that reading shares."""
+"""Writes the quark dialect."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -94,12 +94,12 @@ class Encoder(encoder.Encoder):
             result[f"{name}_scale_2"] = TensorSpec("F32", weight.tensor_scale_shape)
         return result
 
-    def encode(self, weight: OutputWeight, value: Quantized, tensor_scale: GlobalScale | None) -> Mapping[str, Data]:
+    def encode(self, weight: OutputWeight, value: Quantized, global_scale: GlobalScale | None) -> Mapping[str, Data]:
         if not self._is_split(weight.module):
-            return super().encode(weight, value, tensor_scale)
+            return super().encode(weight, value, global_scale)
         count, scales = weight.shape[0], parts.scales_data(value)
         stacks = [value.elements.data, np.broadcast_to(scales, (count, *scales.shape[1:]))]
-        stacks += [np.broadcast_to(tensor_scale.values, (count,))] if tensor_scale else []
+        stacks += [np.broadcast_to(global_scale.values, (count,))] if global_scale else []
         return dict(zip(self.specs(weight), (stack[i] for i in range(count) for stack in stacks), strict=True))
 
     def kept_specs(self, layer: Layer) -> dict[str, TensorSpec]:
@@ -116,6 +116,7 @@ class Encoder(encoder.Encoder):
         return dict(zip(specs, whole.reshape(layer.spec.shape), strict=True))
 
     def _is_split(self, module: str) -> bool:
+        """Returns whether the module is a stack of experts that Quark stores as one module per expert."""
         return self.architecture.model_type == "gpt_oss" and is_experts_parameter(module)
 
     def _modules(self, module: str, shape: tuple[int, ...]) -> list[str]:
@@ -133,7 +134,7 @@ def _preset(scheme: Scheme | None) -> Scheme | None:
 
 
 def _inputs(weight: OutputWeight) -> TensorSettings | None:
-    """None also if Quark has no words for them."""
+    """Returns the settings for the module's input, or None if it is unquantized or Quark cannot express them."""
     scheme = _preset(weight.activations)
     if scheme == nvfp4:
         return TensorSettings(nvfp4, "_scale_2") if weight.has_input_scale else None
