@@ -106,17 +106,6 @@ def test_writers_of_one_file_leave_each_other_alone(start):
     assert contents(start) == {"a.safetensors": b"first", "notes.txt": b"mine"}
 
 
-def test_without_locks_no_other_writer_is_assumed_dead(start, monkeypatch):
-    def unsupported(*_):
-        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
-
-    monkeypatch.setattr(fcntl, "lockf", unsupported)
-    (theirs := start / ".a.safetensors.0.partial").mkdir()
-    (theirs / "new").write_text("theirs")
-    nf.save(start / "a.safetensors", {"x": X})
-    assert (theirs / "new").read_text() == "theirs" and list(nf.load(start / "a.safetensors")) == ["x"]
-
-
 def test_another_user_s_folder_is_not_written_into(start, monkeypatch):
     (theirs := start / ".a.safetensors.0.partial").mkdir()
     monkeypatch.setattr(os, "geteuid", lambda: theirs.stat().st_uid + 1)

@@ -39,7 +39,9 @@ def with_quantized_extra_weights(checkpoint: Checkpoint) -> tuple[Checkpoint, di
     source, file_of_tensor = checkpoint.source, dict[str, str]()
     for name, file in extra_weight_files(source).items():
         alone = Source(source.extra_files[name], {source.extra_files[name]: file}, file.tensors, {}, {})
-        if DIALECTS["narrowfloat"].reader.recognizes(alone) or not (holds_codes(alone) and quantization_evidence(alone)):
+        if DIALECTS["narrowfloat"].reader.recognizes(alone) or not (
+            holds_codes(alone) and quantization_evidence(alone)
+        ):
             continue
         if twice := source.tensors.keys() & file.tensors.keys():
             raise CheckpointError(

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from narrowfloat.arrays.array import Array
-from narrowfloat.arrays.description import Description, part_names, rebuild
-from narrowfloat.arrays.quantized import Quantized
+from narrowfloat.arrays.description import Description, part_names
+from narrowfloat.arrays.quantized import Quantized, rebuild
 from narrowfloat.checkpoints.containers.interface import File, Tensor, TensorSpec
 from narrowfloat.checkpoints.dialects.interface import (
     ParsedCheckpoint,
