@@ -58,8 +58,8 @@ test-gpu-sanitized:
 	$(SANITIZER) --padding 64 $(PYTHON) -m pytest -q $(GPU_TESTS) $(CUDA_TESTS) tests/stress/test_random_calls.py \
 		-k "not (graph or chain or afresh or scratch or compile_little)"
 	for tool in racecheck synccheck; do \
-		$(SANITIZER) --tool $$tool --kernel-name regex='staged|hopper|few_rows' $(PYTHON) -m pytest -q $(GPU_TESTS) \
-			$(CUDA_TESTS) -k "(every_shape or size_class) and bfloat16" || exit; \
+		$(SANITIZER) --tool $$tool --kernel-name regex='sm(75|90)_.*_gemm' $(PYTHON) -m pytest -q $(GPU_TESTS) \
+			$(CUDA_TESTS) -k "(every_config or size_class) and bfloat16" || exit; \
 	done
 
 bench-gpu:

@@ -3,7 +3,6 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -14,6 +13,7 @@
 
 #include "ops.h"
 #include "pool.h"
+#include "shutdown.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -47,22 +47,9 @@ class Buffers {
     return {static_cast<uint8_t*>(view.buf), view.len};
   }
 
-  std::array<Py_buffer, 1 + 4 * kMaxJobs> views_;
+  std::array<Py_buffer, 1 + 4 * kMaxQuantTasks> views_;
   int n_views_ = 0;
 };
-
-// Before 3.14, Python ends a daemon thread that asks for the GIL during shutdown by unwinding its stack, which aborts
-// the process when it meets a noexcept frame. Such a thread waits here for the process to end, as it does from 3.14.
-void take_gil(PyThreadState* state) {
-  struct Parking {
-    bool has_gil = false;
-    ~Parking() {
-      while (!has_gil) pause();
-    }
-  } parking;
-  PyEval_RestoreThread(state);
-  parking.has_gil = true;
-}
 
 template <class Function>
 void without_gil(Function function) {
@@ -73,7 +60,7 @@ void without_gil(Function function) {
   } catch (...) {
     error = std::current_exception();
   }
-  take_gil(state);
+  run_or_park([state] { PyEval_RestoreThread(state); });
   if (error) std::rethrow_exception(error);
 }
 
@@ -145,7 +132,7 @@ void bind_descriptions(nb::module_& module) {
 
   bind<Shape>(module, "Shape").def(nb::init<int64_t, int64_t, int64_t>(), "batch"_a, "rows"_a, "columns"_a);
 
-  bind<Plan>(module, "Plan")
+  bind<QuantDesc>(module, "Plan")
       .def(nb::init<Format, Format, Shape, Shape, bool, bool, bool, int, ScaleRule, Storage, Storage>(), "element"_a,
            "scale"_a, "shape"_a, "block"_a, "along_rows"_a, "signed_scales"_a, "packed"_a, "hadamard_signs"_a, "rule"_a,
            "elements"_a, "scales"_a);
@@ -189,77 +176,87 @@ void bind_operations(nb::module_& module) {
              });
 
   module.def("tensor_scales",
-             [](Machine machine, nb::handle x, ValueType type, const std::vector<Plan>& plans, nb::handle out) {
+             [](Machine machine, nb::handle x, ValueType type, const std::vector<QuantDesc>& descs, nb::handle out) {
                Buffers buffers;
                const Values values{buffers.input(x), type};
                const Output output = buffers.output(out);
-               const int n_plans = static_cast<int>(plans.size());
-               without_gil([&] { tensor_scales(machine, values, plans.data(), n_plans, output); });
+               const int n_descs = static_cast<int>(descs.size());
+               without_gil([&] { tensor_scales(machine, values, descs.data(), n_descs, output); });
              });
 
-  using JobTuple = std::tuple<Plan, Rounding, nb::object, nb::object, nb::object, nb::object>;
-  module.def("quantize", [](Machine machine, nb::handle x, ValueType type, const std::vector<JobTuple>& tuples) {
-    if (tuples.size() > kMaxJobs) throw std::invalid_argument("there must be one or two jobs");
+  using TaskTuple = std::tuple<QuantDesc, Rounding, nb::object, nb::object, nb::object, nb::object>;
+  module.def("quantize", [](Machine machine, nb::handle x, ValueType type, const std::vector<TaskTuple>& tuples) {
+    if (tuples.size() > kMaxQuantTasks) throw std::invalid_argument("there must be one or two tasks");
     Buffers buffers;
     const Values values{buffers.input(x), type};
-    Job jobs[kMaxJobs];
-    int n_jobs = 0;
-    for (const auto& [plan, rounding, given_scales, t, elements, scales] : tuples) {
-      jobs[n_jobs++] = {&plan,
-                        rounding,
-                        buffers.input(given_scales),
-                        buffers.input(t),
-                        buffers.output(elements),
-                        buffers.output(scales)};
+    QuantTask tasks[kMaxQuantTasks];
+    int n_tasks = 0;
+    for (const auto& [desc, rounding, given_scales, t, elements, scales] : tuples) {
+      tasks[n_tasks++] = {&desc,
+                          rounding,
+                          buffers.input(given_scales),
+                          buffers.input(t),
+                          buffers.output(elements),
+                          buffers.output(scales)};
     }
-    without_gil([&] { quantize(machine, values, jobs, n_jobs); });
+    without_gil([&] { quantize(machine, values, tasks, n_tasks); });
   });
 
   module.def(
       "dequantize",
-      [](Machine machine, const Plan& plan, nb::handle elements, nb::handle scales, nb::handle t, ValueType type,
+      [](Machine machine, const QuantDesc& desc, nb::handle elements, nb::handle scales, nb::handle t, ValueType type,
          nb::handle out) {
         Buffers buffers;
         const Input inputs[] = {buffers.input(elements), buffers.input(scales), buffers.input(t)};
         const Output output = buffers.output(out);
-        without_gil([&] { dequantize(machine, plan, inputs[0], inputs[1], inputs[2], type, output); });
+        without_gil([&] { dequantize(machine, desc, inputs[0], inputs[1], inputs[2], type, output); });
       },
       "machine"_a, "plan"_a, "elements"_a, "scales"_a, "tensor_scales"_a.none(), "type"_a, "out"_a);
 }
 
 Operand take_operand(Buffers& buffers, const nb::tuple& fields) {
-  return {nb::cast<const Plan*>(fields[0]), buffers.input(fields[1]),       buffers.input(fields[2]),
-          buffers.input(fields[3]),         nb::cast<ValueType>(fields[4]), nb::cast<bool>(fields[5])};
+  return {nb::cast<const QuantDesc*>(fields[0]),
+          buffers.input(fields[1]),
+          buffers.input(fields[2]),
+          buffers.input(fields[3]),
+          nb::cast<ValueType>(fields[4]),
+          nb::cast<bool>(fields[5])};
 }
 
-// A product with one weight, to be repeated on ordinary values that are known only by their addresses. Taking buffers
+// A GEMM with one weight, to be repeated on ordinary values that are known only by their addresses. Taking buffers
 // would cost as much as a small layer does.
-class BoundProduct {
+class BoundGemm {
  public:
-  BoundProduct(nb::tuple w, int64_t m, int64_t n, int64_t k, ValueType x_type, ValueType bias_type, ValueType type)
-      : fields_(w),
-        product_{{nullptr, {}, {}, {}, x_type, false}, take_operand(buffers_, w), m, n, k, {{}, bias_type}, {}, false,
-                 type} {}
+  BoundGemm(nb::tuple w, int64_t m, int64_t n, int64_t k, ValueType x_type, ValueType bias_type, ValueType type)
+      : fields_(w), gemm_{{nullptr, {}, {}, {}, x_type, false},
+                          take_operand(buffers_, w),
+                          m,
+                          n,
+                          k,
+                          {{}, bias_type},
+                          {},
+                          false,
+                          type} {}
 
   void run(Machine machine, uintptr_t x, uintptr_t bias, uintptr_t out, uintptr_t parallel, int team_size) const {
-    Product product = product_;
-    product.x.elements = {reinterpret_cast<const uint8_t*>(x), product.m * product.k * item_bytes(product.x.type)};
-    if (bias) product.bias.bytes = {reinterpret_cast<const uint8_t*>(bias), product.n * item_bytes(product.bias.type)};
-    const Output output{reinterpret_cast<uint8_t*>(out), product.m * product.n * item_bytes(product.type)};
+    Gemm gemm = gemm_;
+    gemm.x.elements = {reinterpret_cast<const uint8_t*>(x), gemm.m * gemm.k * item_bytes(gemm.x.type)};
+    if (bias) gemm.bias.bytes = {reinterpret_cast<const uint8_t*>(bias), gemm.n * item_bytes(gemm.bias.type)};
+    const Output output{reinterpret_cast<uint8_t*>(out), gemm.m * gemm.n * item_bytes(gemm.type)};
     const BorrowedTeam team(reinterpret_cast<BorrowedTeam::Parallel>(machine.n_threads ? 0 : parallel), team_size);
-    without_gil([&] { multiply(machine, product, output); });
+    without_gil([&] { matmul(machine, gemm, output); });
   }
 
  private:
-  nb::tuple fields_;  // keeps the plan alive
+  nb::tuple fields_;  // keeps the descriptor alive
   Buffers buffers_;
-  Product product_;
+  Gemm gemm_;
 };
 
-void bind_products(nb::module_& module) {
-  nb::class_<BoundProduct>(module, "BoundProduct")
+void bind_gemm(nb::module_& module) {
+  nb::class_<BoundGemm>(module, "BoundProduct")
       .def(nb::init<nb::tuple, int64_t, int64_t, int64_t, ValueType, ValueType, ValueType>())
-      .def("run", &BoundProduct::run);
+      .def("run", &BoundGemm::run);
 
   module.def(
       "multiply",
@@ -268,19 +265,19 @@ void bind_products(nb::module_& module) {
         Buffers buffers;
         const Operand left = take_operand(buffers, x), right = take_operand(buffers, w);
         const Values biases{buffers.input(bias), bias_type};
-        const Product product{left, right, m, n, k, biases, buffers.input(offsets), int8, type};
+        const Gemm gemm{left, right, m, n, k, biases, buffers.input(offsets), int8, type};
         const Output output = buffers.output(out);
-        without_gil([&] { multiply(machine, product, output); });
+        without_gil([&] { matmul(machine, gemm, output); });
       },
       "machine"_a, "x"_a, "w"_a, "m"_a, "n"_a, "k"_a, "bias"_a.none(), "bias_type"_a, "offsets"_a.none(), "int8"_a,
       "type"_a, "out"_a);
 
-  module.def("name_path", [](Machine machine, const Plan& w, bool sums_rows, int64_t rows, bool int8) {
-    return nb::str("{} {}").format(machine.target->name, machine.target->name_path(w, sums_rows, rows, int8));
+  module.def("name_path", [](Machine machine, const QuantDesc& w, bool transposed, int64_t rows, bool int8) {
+    return nb::str("{} {}").format(machine.target->name, machine.target->kernel_name(w, transposed, rows, int8));
   });
 }
 
-// os.environ takes as long to miss one variable as a small cast takes to run.
+// Reads the settings with getenv, because os.environ takes as long to miss one variable as a small cast takes to run.
 nb::tuple settings() {
   const auto read = [](const char* name) {
     const char* value = getenv(name);
@@ -298,7 +295,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // a daemon thread that is in a call at exit keeps its arguments alive
   bind_descriptions(module);
   bind_operations(module);
-  bind_products(module);
+  bind_gemm(module);
 
   nb::list names;
   for (auto* target = supported_targets(); *target; ++target) names.append((*target)->name);

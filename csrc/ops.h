@@ -1,8 +1,8 @@
 // The entry points. Each checks its buffers against its description, and then runs a target's kernel in the default
-// floating-point environment. What does not fit throws std::invalid_argument before any memory is touched.
+// floating-point environment. A mismatch throws std::invalid_argument before any memory is touched.
 #pragma once
 
-#include "plan.h"
+#include "descriptors.h"
 #include "targets.h"
 
 namespace narrowfloat {
@@ -19,16 +19,16 @@ inline int64_t item_bytes(ValueType type) {
 void encode(Machine machine, Values x, const CodeMatrix& matrix, Rounding rounding, bool saturate, Output out);
 void decode(Machine machine, Input data, const CodeMatrix& matrix, ValueType type, Output out);
 
-// One code in each byte to packed rows if `pack`, and otherwise back.
+// Packs rows of one code per byte if `pack`, and otherwise unpacks them.
 void repack(Machine machine, Input data, int64_t rows, int64_t columns, int bits, bool pack, Output out);
 
-// One float32 for each plan.
-void tensor_scales(Machine machine, Values x, const Plan* plans, int n_plans, Output out);
+// Writes one float32 tensor scale for each descriptor.
+void tensor_scales(Machine machine, Values x, const QuantDesc* descs, int n_descs, Output out);
 
-void quantize(Machine machine, Values x, const Job* jobs, int n_jobs);
-void dequantize(Machine machine, const Plan& plan, Input elements, Input scales, Input tensor_scales, ValueType type,
-                Output out);
+void quantize(Machine machine, Values x, const QuantTask* tasks, int n_tasks);
+void dequantize(Machine machine, const QuantDesc& desc, Input elements, Input scales, Input tensor_scales,
+                ValueType type, Output out);
 
-void multiply(Machine machine, const Product& product, Output out);
+void matmul(Machine machine, const Gemm& gemm, Output out);
 
 }  // namespace narrowfloat

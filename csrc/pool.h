@@ -1,4 +1,4 @@
-// The thread pool. Each target includes this file: see plan.h for what it may hold.
+// The thread pool. Each target includes this file: see descriptors.h for what it may hold.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +8,7 @@ namespace narrowfloat {
 
 constexpr int kMaxThreads = 1024;
 
-// How many processors the calling thread may run on.
+// Returns how many processors the calling thread may run on.
 int available_threads();
 
 // Calls task(context, i) for each i below n_tasks, on the calling thread and up to n_threads - 1 of the pool's. Zero
@@ -33,8 +33,8 @@ class BorrowedTeam {
 
 bool has_borrowed_team();
 
-// Memory that belongs to the calling thread and is the same on each call, aligned to a cache line. Its pages are zero
-// at first, and cost nothing until they are used.
+// Returns memory that belongs to the calling thread and is the same on each call, aligned to a cache line. Its pages
+// are zero at first, and cost nothing until they are used.
 constexpr size_t kScratchBytes = 4 << 20;
 void* thread_scratch();
 

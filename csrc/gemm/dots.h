@@ -1,7 +1,7 @@
-// Products with few rows of x, where reading the weight is most of the work. Vectors run along K.
+// GEMMs with few rows of x, where reading the weight is most of the work. Vectors run along K.
 #pragma once
 
-#include "gemm/block.h"
+#include "gemm/output_block.h"
 
 namespace narrowfloat::NF_TARGET {
 
@@ -9,16 +9,16 @@ constexpr int kDotColumns = kRegisters / 8, kDotRows = 4;  // a register tile: r
 constexpr int kMaxDotDepth = 16384;                        // long, so that the weight is read in the order it is stored
 constexpr int kFactorsPitch = kMaxDotDepth / kRun + 5 * kLanes;
 
-// The rows of the weight that one register tile reads. Beyond the block's last column, that one is repeated.
+// The rows of the weight that one register tile reads. Rows beyond the block are clamped to its last one.
 template <int kColumns>
 struct DotColumns {
-  static_assert(kColumns * kFactorsPitch <= sizeof ProductScratch::spare / sizeof(float));
+  static_assert(kColumns * kFactorsPitch <= sizeof GemmScratch::spare / sizeof(float));
 
   DotColumns(const uint8_t* first, int64_t pitch, int count, const float* factors, int64_t ahead) : ahead(ahead) {
     for (int j = 0; j < kColumns; ++j) data[j] = first + min(j, count - 1) * pitch, this->factors[j] = factors;
   }
 
-  // For a step of kBytes, up to a cache line. The rows take turns, so that a line is not asked for again and again.
+  // Prefetches for a step of at most a cache line. The rows take turns, so that no line is requested repeatedly.
   template <int kBytes>
   NF_INLINE void fetch_next_tile(uint64_t step) const {
     constexpr int kLines = (kColumns * kBytes + 63) / 64;
@@ -30,11 +30,11 @@ struct DotColumns {
   int64_t ahead;                   // bytes to the same place in the next tile
 };
 
-// Calls visit(tile, sums) for each tile of a block's stored weight, from `k` on. Factors go to the spare buffer.
+// Calls visit(tile, sums) for each tile of a block's stored weight, from `k` on. Scales go to the spare buffer.
 template <int kColumns, class Visit>
-NF_INLINE void for_each_tile(const Block& block, int64_t k, int depth, Visit visit) {
+NF_INLINE void for_each_tile(const OutputBlock& block, int64_t k, int depth, Visit visit) {
   const Area area{block.group, block.n, k, block.columns, depth};
-  const Factors of_rows = block.w.factors(area, kColumns);
+  const ScaleReader of_rows = block.w.factors(area, kColumns);
   const uint8_t* first = block.w.start(area);
   const int64_t pitch = block.w.row_bytes(), n_runs = ceil_div(depth, kRun);
   for (int column = 0; column < block.columns; column += kColumns) {
@@ -60,7 +60,7 @@ NF_INLINE void add_lane_sums(const F32 (&v)[kColumns], float* to) {
   NF_UNROLL for (int j = 0; j < kColumns; ++j) to[j] += sums[j];
 }
 
-// Whether sums of such activations can be scaled afterwards, without leaving float32's normal range before.
+// Returns whether sums of such activations stay in float32's normal range, so that they can be scaled afterwards.
 NF_INLINE bool is_zero_or_moderate(I32 magnitudes) {
   const I32 least = bits_of(splat(0x1p-100f)), most = bits_of(splat(0x1p100f));
   return !any_greater(magnitudes, most) && !any_greater(least, magnitudes == 0 ? least : magnitudes);
@@ -94,10 +94,10 @@ void add_dots(const Reader reader, const DotColumns<kDotColumns>& w, const float
   }
 }
 
-// Adds `depth` terms from `k` on to a block's sums. That stretch of x is in the scratch, in rows `pitch` apart.
-inline void add_exact_dots(const Block& block, int64_t k, int depth, int64_t pitch) {
-  constexpr int kPiece = 1024, kPiecePitch = kPiece + 16;  // of a weight that has no reader, or a row's last few
-  ProductScratch& scratch = block.scratch;
+// Adds `depth` terms from `k` on to a block's sums. That slice of x is in the scratch, in rows `pitch` apart.
+inline void add_exact_dots(const OutputBlock& block, int64_t k, int depth, int64_t pitch) {
+  constexpr int kPiece = 1024, kPiecePitch = kPiece + 16;  // for a weight without a reader, or a row's tail
+  GemmScratch& scratch = block.scratch;
   const int n_fast = block.w.reader() == ReaderKind::none ? 0 : depth / kStep * kStep;
 
   if (n_fast) {
@@ -119,13 +119,13 @@ inline void add_exact_dots(const Block& block, int64_t k, int depth, int64_t pit
   }
 }
 
-// Calls add(block, k, depth, pitch), as above, for each stretch of K.
+// Calls add(block, k, depth, pitch), as above, for each slice of K.
 template <auto add>
-void multiply_by_dots(const Block& block) {
+void multiply_by_dots(const OutputBlock& block) {
   constexpr int kUnit = 256;  // whole steps of either kind, on any target
-  const int limit = min(kMaxDotDepth, (ProductScratch::kX / block.rows - 16) / kUnit * kUnit);
+  const int limit = min(kMaxDotDepth, (GemmScratch::kX / block.rows - 16) / kUnit * kUnit);
   block.clear_sums();
-  for (int64_t k = 0; k < block.product.k; k += limit) {
+  for (int64_t k = 0; k < block.gemm.k; k += limit) {
     const int depth = block.depth_from(k, limit), pitch = round_up(depth, kUnit) + 16;
     block.read_x(0, block.rows, k, depth, block.scratch.x, pitch);
     add(block, k, depth, pitch);

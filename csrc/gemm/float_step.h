@@ -1,15 +1,16 @@
-// A step of x in float32, with nothing rounded away.
+// A Step (see fp4_dots.h) that holds x exactly, in float32.
 #pragma once
 
-#include "gemm/runs.h"
+#include "gemm/fp4_dots.h"
 
 #if NF_HAS_BYTE_DOTS
 namespace narrowfloat::NF_TARGET {
 
 class FloatStep {
  public:
-  // Not if an item is NaN or infinite, or so large or small that it or a run's sum could leave float32's normal range.
-  bool take(const F32 (&v)[kRun]) {
+  // Returns false if an item is NaN or infinite, or so large or small that it or a run's sum could leave float32's
+  // normal range.
+  bool pack(const F32 (&v)[kRun]) {
     for (int i = 0; i < kRun; ++i) {
       if (!is_zero_or_moderate(magnitude_bits(v[i]))) return false;
       items_[i] = v[i] * (1 / kUnit);
@@ -33,7 +34,7 @@ class FloatStep {
   }
 
  private:
-  // The value of nibble n of each lane, times kUnit.
+  // Returns the value of nibble n of each lane, times kUnit.
 #if NF_VECTOR_BYTES == 64
   static constexpr float kUnit = 1;
   NF_INLINE static F32 nibble(U32 words, int n) {
@@ -50,7 +51,7 @@ class FloatStep {
   }
 #endif
 
-  F32 items_[kRun];  // over kUnit
+  F32 items_[kRun];  // divided by kUnit
 };
 
 }  // namespace narrowfloat::NF_TARGET

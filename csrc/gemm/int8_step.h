@@ -1,16 +1,17 @@
-// A step of x rounded to int8, with a scale for each run. One byte shuffle decodes a whole vector of weights, and a
-// run's sum is exact.
+// A Step (see fp4_dots.h) that rounds x to int8, with a scale for each run. One byte shuffle decodes a whole vector of
+// weights, and a run's sum is exact.
 #pragma once
 
-#include "gemm/runs.h"
+#include "gemm/fp4_dots.h"
 
 #if NF_HAS_BYTE_DOTS
 namespace narrowfloat::NF_TARGET {
 
 class Int8Step {
  public:
-  // Not if a run has NaN or infinity, or is so large or small that its scaled sum could leave float32's range.
-  bool take(const F32 (&v)[kRun]) {
+  // Returns false if a run has NaN or infinity, or is so large or small that its scaled sum could leave float32's
+  // range.
+  bool pack(const F32 (&v)[kRun]) {
     I32 amax{};
     for (int i = 0; i < kRun; ++i) amax = max(amax, magnitude_bits(v[i]));
     if (!is_zero_or_moderate(amax)) return false;
@@ -40,7 +41,7 @@ class Int8Step {
   }
 
  private:
-  static constexpr int kOffset = 12;  // makes the weights unsigned, as x86's byte products need
+  static constexpr int kOffset = 12;  // makes the weights unsigned, as x86's byte multiplies need
 
   I8 codes_[4];     // byte j of a lane of codes_[2h + p] is item 8h + 2j + p, the order in which nibbles come apart
   I32 correction_;  // takes kOffset out of a sum again

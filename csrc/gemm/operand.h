@@ -1,51 +1,51 @@
-// Any part of one side of a product, as float32. A narrow one gives exactly the values that dequantize would.
+// Reads any part of a GEMM operand as float32. A quantized operand gives exactly the values that dequantize would.
 #pragma once
 
-#include "kernels/decoder.h"
-#include "gemm/factors.h"
 #include "gemm/readers.h"
+#include "gemm/scale_reader.h"
+#include "kernels/decoder.h"
 
 namespace narrowfloat::NF_TARGET {
 
 class OperandView {
  public:
   // `columns` is the length of a stored row.
-  OperandView(const Operand& operand, int64_t columns) : operand_(operand), plan_(operand.plan) {
-    row_bytes_ = plan_ ? plan_->elements.columns : columns * item_bytes(operand.type);
-    reader_ = plan_ ? reader_for(*plan_) : ReaderKind::none;
+  OperandView(const Operand& operand, int64_t columns) : operand_(operand), desc_(operand.desc) {
+    row_bytes_ = desc_ ? desc_->elements.columns : columns * item_bytes(operand.type);
+    reader_ = desc_ ? reader_for(*desc_) : ReaderKind::none;
   }
 
-  bool sums_rows() const { return operand_.sums_rows; }
+  bool transposed() const { return operand_.transposed; }
   ReaderKind reader() const { return reader_; }
-  const Format& element() const { return plan_->element; }
+  const Format& element() const { return desc_->element; }
   int64_t row_bytes() const { return row_bytes_; }
   const uint8_t* end() const { return operand_.elements.data + operand_.elements.n_bytes; }
-  Factors factors(const Area& area, int rows_ahead) const { return {operand_, area, rows_ahead}; }
+  ScaleReader factors(const Area& area, int rows_ahead) const { return {operand_, area, rows_ahead}; }
 
-  // Where an area starts, unless the elements are tiled.
+  // Returns the address of an area. The elements must not be tiled.
   const uint8_t* start(const Area& area) const {
-    if (!plan_) return operand_.elements.data + area.row * row_bytes_ + area.column * item_bytes(operand_.type);
+    if (!desc_) return operand_.elements.data + area.row * row_bytes_ + area.column * item_bytes(operand_.type);
     return matrix(area) + area.row * row_bytes_ + area.column * bits() / 8;
   }
 
-  // Decodes an area of the stored matrix that starts at a multiple of kRun. Rows are filled up with zeros to whole
-  // steps. The area below will probably be next.
+  // Decodes an area of the stored matrix that starts at a multiple of kRun. Rows are padded with zeros to whole
+  // steps. It prefetches the area below.
   void read(const Area& area, float* out, int64_t pitch) const {
     const int n_fast = reader_ == ReaderKind::none ? 0 : area.columns / kStep * kStep;
     if (n_fast) read_steps({area.matrix, area.row, area.column, area.rows, n_fast}, out, pitch);
     if (n_fast == area.columns) return;
 
     const Area rest{area.matrix, area.row, area.column + n_fast, area.rows, area.columns - n_fast};
-    plan_ ? read_any(rest, out + n_fast, pitch) : read_values(rest, out + n_fast, pitch);
+    desc_ ? read_any(rest, out + n_fast, pitch) : read_values(rest, out + n_fast, pitch);
     if (const int n_zeros = -area.columns & (kStep - 1)) {
       for (int row = 0; row < area.rows; ++row) memset(out + row * pitch + area.columns, 0, n_zeros * sizeof(float));
     }
   }
 
  private:
-  int bits() const { return plan_->packed ? plan_->element.bits : 8; }
+  int bits() const { return desc_->packed ? desc_->element.bits : 8; }
   const uint8_t* matrix(const Area& area) const {
-    return operand_.elements.data + area.matrix * plan_->elements.rows * row_bytes_;
+    return operand_.elements.data + area.matrix * desc_->elements.rows * row_bytes_;
   }
 
   void read_values(const Area& area, float* out, int64_t pitch) const {
@@ -58,7 +58,7 @@ class OperandView {
   }
 
   void read_steps(const Area& area, float* out, int64_t pitch) const {
-    Factors of_rows = factors(area, area.rows);
+    ScaleReader of_rows = factors(area, area.rows);
     float* const row_factors = Workspace::of_this_thread().factors[0];
     const int64_t n = area.columns, ahead = area.rows * row_bytes_;
     with_reader(reader_, element(), [&](const auto reader) {
@@ -78,9 +78,9 @@ class OperandView {
 
   void read_any(const Area& area, float* out, int64_t pitch) const {
     Workspace& work = Workspace::of_this_thread();
-    Factors of_rows = factors(area, area.rows);
-    const bool tiled = is_tiled(plan_->elements), per_run = has_runs(*plan_);
-    const int n = area.columns, n_sides = 1 + plan_->signed_scales;
+    ScaleReader of_rows = factors(area, area.rows);
+    const bool tiled = is_tiled(desc_->elements), per_run = has_runs(*desc_);
+    const int n = area.columns, n_sides = 1 + desc_->signed_scales;
     const float *positive = work.factors[0], *negative = work.factors[n_sides - 1];
 
     for (int row = 0; row < area.rows; ++row, out += pitch) {
@@ -90,7 +90,7 @@ class OperandView {
       const uint8_t* codes = tiled ? gather(area, row, work.stream) : start(area) + row * row_bytes_;
       for (int at = 0; !tiled && at < n * bits() / 8; at += 64) prefetch(codes + at, area.rows * row_bytes_);
 
-      const Decoder decoder(codes, element(), plan_->packed, {1, 1, n});
+      const Decoder decoder(codes, element(), desc_->packed, {1, 1, n});
       decoder.with_row({0, 0, 0, 1, n}, 0, work, [=](auto value) NF_INLINE_LAMBDA {
         for (int64_t at = 0; at < n; at += kLanes) {
           const auto spread = [=](const float* each) NF_INLINE_LAMBDA {
@@ -103,17 +103,17 @@ class OperandView {
     }
   }
 
-  // The bytes of one row of an area of tiled elements.
+  // Gathers the bytes of one row of an area of tiled elements.
   const uint8_t* gather(const Area& area, int row, uint8_t* to) const {
-    const uint8_t* from = matrix(area) + Offsets::of_rows(plan_->elements)(area.row + row);
-    const Offsets across = Offsets::of_columns(plan_->elements);
+    const uint8_t* from = matrix(area) + Offsets::of_rows(desc_->elements)(area.row + row);
+    const Offsets across = Offsets::of_columns(desc_->elements);
     const int64_t first = area.column * bits() / 8, n_bytes = packed_bytes(area.columns, bits());
     for (int64_t i = 0; i < n_bytes; ++i) to[i] = from[across(first + i)];
     return to;
   }
 
   const Operand& operand_;
-  const Plan* plan_;
+  const QuantDesc* desc_;
   int64_t row_bytes_;
   ReaderKind reader_;
 };

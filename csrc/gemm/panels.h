@@ -1,17 +1,17 @@
-// Products that decode a cache-sized panel of the weight and use it for every row of a block.
+// GEMMs that decode a cache-sized panel of the weight and use it for every row of a block.
 //
 // The inner kernel broadcasts one operand and wants vectors of the other across its free axis. The weight takes
-// whichever part its storage suits, so it is never transposed.
+// whichever role suits its storage order, so it is never transposed.
 #pragma once
 
-#include "gemm/block.h"
+#include "gemm/output_block.h"
 
 namespace narrowfloat::NF_TARGET {
 
 constexpr int kStrip = 2 * kLanes;                 // a register tile's width
 constexpr int kTileRows = kRegisters * 3 / 8;      // so its sums take three quarters of the registers
-constexpr int kDepth = 512, kPitch = kDepth + 16;  // of the broadcast operand, whose tile stays in the first cache
-static_assert(kBlockRows * kPitch <= ProductScratch::kX && kColumnUnit % kTileRows == 0);
+constexpr int kDepth = 512, kPitch = kDepth + 16;  // of the broadcast operand, whose tile stays in the L1 cache
+static_assert(kBlockRows * kPitch <= GemmScratch::kX && kColumnUnit % kTileRows == 0);
 
 // c[i, j] += the sum over k of a[i, k] * b[k, j], for kVectors vectors of j. The rows of `a` are kPitch apart.
 template <int kVectors, int kRows = kTileRows>
@@ -39,16 +39,16 @@ void add_outer_products(const float* a, int rows, const float* b, int64_t b_pitc
   }
 }
 
-// For a weight stored as [N, K]. Each strip of x's rows is transposed, and so are its sums.
-inline void multiply_by_panels(const Block& block) {
-  ProductScratch& scratch = block.scratch;
+// Multiplies by a weight stored as [N, K]. Each strip of x's rows is transposed, and so are its sums.
+inline void multiply_by_panels(const OutputBlock& block) {
+  GemmScratch& scratch = block.scratch;
   const auto x_of = [&](int row) { return scratch.x + row * kDepth; };
   const auto sums_of = [&](int row) { return scratch.sums + row * kSumsPitch; };
   for (int row = 0; row < block.rows; row += kStrip) {
     memset(sums_of(row), 0, round_up(block.columns, kLanes) * kStrip * sizeof(float));
   }
 
-  for (int64_t k = 0; k < block.product.k; k += kDepth) {
+  for (int64_t k = 0; k < block.gemm.k; k += kDepth) {
     const int depth = block.depth_from(k, kDepth);
     for (int row = 0; row < block.rows; row += kLanes) {
       const int n_rows = min(kLanes, block.rows - row);
@@ -73,13 +73,13 @@ inline void multiply_by_panels(const Block& block) {
   }
 }
 
-// For a weight stored as [K, N].
-inline void multiply_by_row_panels(const Block& block) {
-  ProductScratch& scratch = block.scratch;
-  // A panel in the first-level cache is cheaper to write, and a taller one passes over the sums less often.
-  const int height = block.rows <= 4 ? 8 : ProductScratch::kPanel / kSumsPitch;
+// Multiplies by a weight stored as [K, N].
+inline void multiply_by_transposed_panels(const OutputBlock& block) {
+  GemmScratch& scratch = block.scratch;
+  // A panel in the L1 cache is cheaper to write, and a taller one passes over the sums less often.
+  const int height = block.rows <= 4 ? 8 : GemmScratch::kPanel / kSumsPitch;
   block.clear_sums();
-  for (int64_t k = 0; k < block.product.k; k += kDepth) {
+  for (int64_t k = 0; k < block.gemm.k; k += kDepth) {
     const int depth = block.depth_from(k, kDepth);
     block.read_x(0, block.rows, k, depth, scratch.x, kPitch);
     for (int at = 0; at < depth; at += height) {

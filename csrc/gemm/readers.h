@@ -1,4 +1,5 @@
-// Decoding in registers, for the usual weights. A reader turns the kBytes of one step of a row into scaled values.
+// Decodes the common weight formats in registers. A step is kStep consecutive elements of a row, and a reader converts
+// its kBytes to scaled values.
 #pragma once
 
 #include "kernels/scales.h"
@@ -8,7 +9,7 @@ namespace narrowfloat::NF_TARGET {
 
 constexpr int kStep = 2 * kRun, kStepVectors = kStep / kLanes;
 
-// Packed FP4.
+// Reads packed FP4.
 class NibbleReader {
  public:
   static constexpr int kBytes = kStep / 2;
@@ -23,8 +24,8 @@ class NibbleReader {
 };
 
 #if NF_HAS_FLOAT16
-// With its fields moved into a float16's, a code is its value over a power of two, the unit, even if it is subnormal.
-// Reader::halves(from, i) gives those float16 from vector i of a step on.
+// With its fields moved into a float16's, a code is its value divided by a power of two, the unit, even if it is
+// subnormal. Reader::halves(from, i) gives those float16 from vector i of a step on.
 template <class Reader>
 class ReaderByFloat16 {
  public:
@@ -34,7 +35,7 @@ class ReaderByFloat16 {
     NF_UNROLL for (int i = 0; i < kStepVectors; ++i) out[i] = out[i] * unit_ * factors[i * kLanes / kRun];
   }
 
-  // Unscaled, and over the unit.
+  // Reads the values without their scales, divided by the unit.
   template <int kVectors>
   NF_INLINE void read_units(const uint8_t* from, F32* out) const {
     NF_UNROLL for (int i = 0; i < kVectors; i += 2) {
@@ -54,14 +55,14 @@ class ReaderByFloat16 {
   float unit_;
 };
 
-// Packed FP6, which has no NaN.
+// Reads packed FP6, which has no NaN.
 class SextetReader : public ReaderByFloat16<SextetReader> {
  public:
   static constexpr int kBytes = kStep * 6 / 8;
 
   explicit SextetReader(const Format& format) : ReaderByFloat16(format), down_(format.mantissa_bits) {}
 
-  // Each lane takes the two bytes that hold its code, and a product moves the code to the top.
+  // Each lane takes the two bytes that hold its code, and a multiply moves the code to the top.
   NF_INLINE U16 halves(const uint8_t* from, int i) const {
     const int first = i * kLanes, last = first + kLanesOf<U16> - 1;
     U16 pairs{}, up{};
@@ -77,13 +78,13 @@ class SextetReader : public ReaderByFloat16<SextetReader> {
   static bool reads(const Format& format) { return format.bits == 6; }
 
  private:
-  // Where 16 bytes of the step start that hold this code.
+  // Returns the offset of the 16 bytes of the step that hold this code.
   static constexpr int window(int code) { return code < kStep / 2 ? 0 : kBytes - 16; }
 
   int down_;  // the exponent bits that a float16 has and the code lacks
 };
 
-// FP8 with no infinity and three mantissa bits, or e5m2.
+// Reads FP8 with no infinity and three mantissa bits, or e5m2.
 class ByteReader : public ReaderByFloat16<ByteReader> {
  public:
   static constexpr int kBytes = kStep;
@@ -108,7 +109,7 @@ class ByteReader : public ReaderByFloat16<ByteReader> {
 };
 #endif
 
-// What has been decoded already.
+// Reads values that are already float32.
 struct FloatReader {
   static constexpr int kBytes = kStep * sizeof(float);
 
@@ -117,18 +118,18 @@ struct FloatReader {
   }
 };
 
-// Whether each kRun elements of a row share a scale. A row then has a factor for each run, and otherwise for each
-// element.
-inline bool has_runs(const Plan& plan) { return plan.block.columns % kRun == 0 || spans_columns(plan); }
+// Returns whether each kRun elements of a row share a scale. A row then has a factor for each run, and otherwise for
+// each element.
+inline bool has_runs(const QuantDesc& desc) { return desc.block.columns % kRun == 0 || spans_columns(desc); }
 
 enum class ReaderKind { none, nibbles, sextets, bytes };
 
-inline ReaderKind reader_for(const Plan& plan) {
-  if (!has_runs(plan) || plan.signed_scales || is_tiled(plan.elements)) return ReaderKind::none;
-  if (plan.packed && NibbleReader::reads(plan.element)) return ReaderKind::nibbles;
+inline ReaderKind reader_for(const QuantDesc& desc) {
+  if (!has_runs(desc) || desc.signed_scales || is_tiled(desc.elements)) return ReaderKind::none;
+  if (desc.packed && NibbleReader::reads(desc.element)) return ReaderKind::nibbles;
 #if NF_HAS_FLOAT16
-  if (plan.packed && SextetReader::reads(plan.element)) return ReaderKind::sextets;
-  if (ByteReader::reads(plan.element)) return ReaderKind::bytes;
+  if (desc.packed && SextetReader::reads(desc.element)) return ReaderKind::sextets;
+  if (ByteReader::reads(desc.element)) return ReaderKind::bytes;
 #endif
   return ReaderKind::none;
 }

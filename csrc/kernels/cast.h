@@ -1,4 +1,4 @@
-// Narrow elements without scales.
+// Encodes, decodes and repacks narrow elements without scales.
 #pragma once
 
 #include "kernels/decoder.h"

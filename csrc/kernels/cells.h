@@ -1,7 +1,7 @@
-// How blocks of any shape meet bands.
+// Maps blocks of any shape onto bands (see tiles.h).
 //
 // A band is a regular array of cells, each of which lies within one block. Vector code sees only cells. For the usual
-// blocks a cell is the block. One that is too large or of an odd shape has many cells, perhaps in many bands.
+// blocks a cell is the block. A block that is too large or of an odd shape has many cells, perhaps in many bands.
 #pragma once
 
 #include "kernels/hadamard.h"
@@ -15,33 +15,34 @@ constexpr int kTransposedRows = 128;  // each row of the output gets a cache lin
 static_assert(kMaxCellHeight * kMaxCellWidth <= kMaxBand && kTransposedRows * kMaxCellWidth <= kMaxTile);
 static_assert(kMaxCellHeight <= kTransposedRows && kTransposedRows * kVectorBytes <= kMaxBand);
 
-// The largest power of two that divides `side`, up to `limit`.
+// Returns the largest power of two that divides `side`, up to `limit`.
 inline int dividing_power(int64_t side, int limit) { return static_cast<int>(min<int64_t>(side & -side, limit)); }
 
-inline bool spans_rows(const Plan& plan) { return plan.block.rows == plan.shape.rows; }
-inline bool spans_columns(const Plan& plan) { return plan.block.columns == plan.shape.columns; }
+inline bool spans_rows(const QuantDesc& desc) { return desc.block.rows == desc.shape.rows; }
+inline bool spans_columns(const QuantDesc& desc) { return desc.block.columns == desc.shape.columns; }
 
-// A grid that suits both plans, which have one shape. A pass that leaves the elements alone can read longer rows.
-inline Grid grid_for(const Plan& first, const Plan& second, bool for_elements = true) {
+// Returns a grid that suits both descriptors, which have one shape. A pass that leaves the elements alone can read
+// longer rows.
+inline Grid grid_for(const QuantDesc& first, const QuantDesc& second, bool for_elements = true) {
   const Shape& shape = first.shape;
   int unit_rows = 1, unit_width = kWidthUnit;
   bool transposed = false, whole_rows = false;
   for (int i = 0; i < 2; ++i) {
-    const Plan& plan = i ? second : first;
-    if (!spans_rows(plan)) {
-      unit_rows = max(unit_rows, dividing_power(plan.block.rows, kMaxCellHeight));
-    } else if (!spans_columns(plan) && shape.rows > 1) {
+    const QuantDesc& desc = i ? second : first;
+    if (!spans_rows(desc)) {
+      unit_rows = max(unit_rows, dividing_power(desc.block.rows, kMaxCellHeight));
+    } else if (!spans_columns(desc) && shape.rows > 1) {
       unit_rows = max(unit_rows, 32);  // tall cells, so that there are few
     }
-    if (!spans_columns(plan)) unit_width = max(unit_width, dividing_power(plan.block.columns, kMaxCellWidth));
-    if (plan.hadamard_signs >= 0 && !plan.along_rows) unit_rows = max(unit_rows, Hadamard::kSize);
-    transposed |= for_elements && plan.elements.transposed;
-    whole_rows |= spans_columns(plan) && plan.block.rows <= kMaxCellHeight;
+    if (!spans_columns(desc)) unit_width = max(unit_width, dividing_power(desc.block.columns, kMaxCellWidth));
+    if (descriptors.hadamard_signs >= 0 && !desc.along_rows) unit_rows = max(unit_rows, Hadamard::kSize);
+    transposed |= for_elements && desc.elements.transposed;
+    whole_rows |= spans_columns(desc) && desc.block.rows <= kMaxCellHeight;
   }
 
   int64_t max_width =
       transposed ? min(kMaxTile / kTransposedRows, kMaxBand / unit_rows) : max(kBandTarget / unit_rows, kMaxCellWidth);
-  // Two jobs write twice as many rows at once, and then longer rows gain more than a band in the first cache does.
+  // Two tasks write twice as many rows at once, and then longer rows gain more than a band in the L1 cache does.
   if (&first != &second && !transposed) max_width = max<int64_t>(max_width, min(1024, kMaxBand / unit_rows));
   if (whole_rows && !transposed && unit_rows * round_up(shape.columns, unit_width) <= kMaxBand) {
     max_width = shape.columns;
@@ -51,13 +52,13 @@ inline Grid grid_for(const Plan& first, const Plan& second, bool for_elements = 
   return grid;
 }
 
-inline Grid grid_for(const Plan& plan) { return grid_for(plan, plan); }
+inline Grid grid_for(const QuantDesc& desc) { return grid_for(desc, desc); }
 
 struct Cells {
-  Cells(const Plan& plan, const Grid& grid) : block(plan.block), pitch(grid.width) {
-    height = spans_rows(plan) ? grid.band_rows : dividing_power(block.rows, kMaxCellHeight);
+  Cells(const QuantDesc& desc, const Grid& grid) : block(desc.block), pitch(grid.width) {
+    height = spans_rows(desc) ? grid.band_rows : dividing_power(block.rows, kMaxCellHeight);
     log2_height = __builtin_ctz(height);
-    if (spans_columns(plan)) {
+    if (spans_columns(desc)) {
       width = pitch, log2_width = 30;
     } else {
       width = block.columns % kRun ? 1 : dividing_power(block.columns, kMaxCellWidth);
@@ -70,7 +71,7 @@ struct Cells {
   int n_down(const Area& band) const { return ((band.rows - 1) >> log2_height) + 1; }
   int count(const Area& band) const { return n_down(band) * n_across; }
 
-  // How many of a row of cells lie within the matrix.
+  // Returns how many cells of a row lie within the matrix.
   int n_inside(const Area& band) const { return ((band.columns - 1) >> log2_width) + 1; }
 
   // Calls visit(first cell, block row) for each row of cells.
@@ -107,7 +108,7 @@ struct Cells {
     });
   }
 
-  // The first of the cells that a row of the band runs through.
+  // Returns the first of the cells that a row of the band runs through.
   NF_INLINE int first_of(int row) const { return (row >> log2_height) * n_across; }
 
   Shape block;

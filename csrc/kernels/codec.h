@@ -1,7 +1,7 @@
-// Between codes and float32 values, for any format of up to 32 bits.
+// Converts between codes and float32 values, for any format of up to 32 bits.
 #pragma once
 
-#include "plan.h"
+#include "descriptors.h"
 #include "simd/simd.h"
 
 namespace narrowfloat::NF_TARGET {
@@ -23,14 +23,14 @@ class Codec {
         smallest_normal_bits(rebias + (1 << kFractionBits)),
         magnitude_mask(static_cast<int32_t>((uint64_t{1} << (format.bits - format.has_sign)) - 1)) {}
 
-  // The bits of a normal value without its sign. Beyond `max_code`, those it would have if the range went on.
+  // Returns the bits of a normal value without its sign. Beyond `max_code`, those it would have if the range went on.
   constexpr int32_t normal_bits(int32_t code) const { return (code << shift) + rebias; }
   int32_t max_bits() const { return normal_bits(format.max_code); }
 
   bool is_bare_exponent() const { return format.mantissa_bits == 0; }
   bool has_nan() const { return format.nan_code != format.max_code; }
 
-  // For a signed format narrower in range than float32, and codes that are not infinity or NaN.
+  // Decodes finite codes of a signed format whose range is narrower than float32's.
   NF_INLINE F32 finite_value(I32 code) const {
     const F32 if_normal = from_bits(((code & magnitude_mask) << shift) + rebias);
     // A subnormal code read that way is halfway from its value to the smallest normal one.
@@ -38,7 +38,7 @@ class Codec {
     return from_bits(bits_of(min(if_normal, if_subnormal)) | (left_aligned(code) & kSignBit));
   }
 
-  // Bits above the code are ignored.
+  // Decodes any code. Bits above the code are ignored.
   NF_INLINE F32 value(I32 code) const {
     if (is_bare_exponent()) {
       return from_bits(code == format.nan_code ? splat(kNanBits) : max(code << shift, splat(1 << (shift - 1))));
@@ -51,7 +51,8 @@ class Codec {
     return from_bits(bits);
   }
 
-  // Ties go to even. For a format with a mantissa, and values from zero to just beyond its range.
+  // Rounds to nearest even. The format must have a mantissa, and the values must lie from zero to just beyond its
+  // range.
   NF_INLINE I32 nearest_code(F32 v) const {
     const I32 bits = bits_of(v);
     if (shift == 0) return bits;
@@ -60,8 +61,8 @@ class Codec {
     return bits < smallest_normal_bits ? bits_of(v + from_bits(magic)) - magic : if_normal;
   }
 
-  // The power of two whose last place is the format's step at these magnitudes. Adding it rounds onto the format's
-  // grid. An even `offset` in its last bits changes nothing but those bits of the sum.
+  // Returns the power of two whose last place is the format's step at these magnitudes. Adding it rounds onto the
+  // format's grid. An even `offset` in its last bits changes nothing but those bits of the sum.
   NF_INLINE F32 rounding_magic(F32 magnitude, int32_t offset = 0) const {
     const I32 binade = max(bits_of(magnitude) & kInfinityBits, splat(smallest_normal_bits));
     return from_bits(binade + ((shift << kFractionBits) + offset));

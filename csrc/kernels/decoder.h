@@ -1,4 +1,4 @@
-// Stored rows of narrow elements to vectors of float32.
+// Decodes stored rows of narrow elements to vectors of float32.
 #pragma once
 
 #include "kernels/packing.h"
@@ -53,8 +53,8 @@ class Decoder {
 
   int exponent_bits() const { return codec_.format.bits - codec_.format.has_sign - codec_.format.mantissa_bits; }
 
-  // Whether the codes are finite, and their exponent fields would be in float16 too. Asking a byte at a time is cheaper
-  // than handling the others in each float32 lane.
+  // Returns whether the codes are finite, and their exponent fields would be in float16 too. Asking a byte at a time is
+  // cheaper than handling the others in each float32 lane.
   bool all_plain(const uint8_t* codes, int n) const {
     const Format& format = codec_.format;
     if (exponent_bits() > kHalfExponentBits) return false;

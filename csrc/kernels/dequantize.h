@@ -1,4 +1,4 @@
-// Elements times their scales, with the transform undone.
+// Multiplies elements by their scales, and undoes the transform.
 #pragma once
 
 #include "kernels/decoder.h"
@@ -7,17 +7,17 @@
 
 namespace narrowfloat::NF_TARGET {
 
-inline void dequantize(const Plan& plan, const uint8_t* elements, const uint8_t* scales, Input tensor_scales,
+inline void dequantize(const QuantDesc& desc, const uint8_t* elements, const uint8_t* scales, Input tensor_scales,
                        ValueType type, uint8_t* out, int n_threads) {
-  const Grid grid = grid_for(plan);
-  const Cells cells(plan, grid);
-  const Decoder decoder(elements, plan.element, plan.packed, plan.shape);
-  const ScaleStack stack(plan, plan.scales, scales);
-  const Scaler scaler(plan);
-  const Hadamard hadamard(plan, true);
+  const Grid grid = grid_for(desc);
+  const Cells cells(desc, grid);
+  const Decoder decoder(elements, desc.element, desc.packed, desc.shape);
+  const ScaleStack stack(desc, desc.scales, scales);
+  const Scaler scaler(desc);
+  const Hadamard hadamard(desc, true);
 
   grid.for_each_tile(n_threads, [&](const Area& band, Workspace& work) {
-    for (int side = 0; side <= plan.signed_scales; ++side) {
+    for (int side = 0; side <= desc.signed_scales; ++side) {
       stack.read(band, cells, side, work.scale_codes);
       scaler.multipliers(work.scale_codes, cells.count(band), tensor_scale_of(tensor_scales, band.matrix),
                          work.factors[side]);
@@ -33,7 +33,7 @@ inline void dequantize(const Plan& plan, const uint8_t* elements, const uint8_t*
 
       decoder.with_row(band, row, work, [&](auto element) NF_INLINE_LAMBDA {
         cells.with_spread([&](auto spread) NF_INLINE_LAMBDA {
-          if (plan.signed_scales) {
+          if (desc.signed_scales) {
             return write_row(to_type, to, band.columns, [=](int64_t column) NF_INLINE_LAMBDA {
               const F32 v = element(column);
               return v * (bits_of(v) < 0 ? spread(negative_factors, column) : spread(factors, column));

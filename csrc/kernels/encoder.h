@@ -68,7 +68,7 @@ class Encoder {
     return !kKeepsNan || !any_greater(largest, splat(kInfinityBits));
   }
 
-  // One row in any mode and format. `noise` is null unless the mode is stochastic.
+  // Encodes one row in any mode and format. `noise` is null unless the mode is stochastic.
   __attribute__((noinline)) void encode_any(const float* values, const uint16_t* noise, int row, Lookahead ahead,
                                             uint8_t* codes) const {
     const Encoder self = *this;

@@ -9,9 +9,10 @@ class Hadamard {
  public:
   static constexpr int kSize = 16;
 
-  Hadamard(const Plan& plan, bool inverse) : present_(plan.hadamard_signs >= 0), along_rows_(plan.along_rows) {
+  Hadamard(const QuantDesc& desc, bool inverse)
+      : present_(descriptors.hadamard_signs >= 0), along_rows_(desc.along_rows) {
     for (int i = 0; i < kSize; ++i) {
-      const float sign = plan.hadamard_signs >> i & 1 ? -1.0f : 1.0f;
+      const float sign = descriptors.hadamard_signs >> i & 1 ? -1.0f : 1.0f;
       before_[i] = inverse ? 0.25f : sign / 4;
       after_[i] = inverse ? sign : 1.0f;
     }

@@ -1,7 +1,7 @@
 // The random bits of stochastic rounding: Philox4x32-10 (Salmon et al., SC 2011), as in backends/reference/noise.py.
 #pragma once
 
-#include "plan.h"
+#include "descriptors.h"
 #include "simd/simd.h"
 
 namespace narrowfloat::NF_TARGET {

@@ -1,4 +1,4 @@
-// Between one code in each byte and a little-endian bit stream, and the transposition of codes.
+// Converts between one code per byte and a little-endian bit stream, and transposes codes.
 #pragma once
 
 #include "simd/simd.h"
@@ -64,7 +64,7 @@ NF_INLINE void repack_row(const uint8_t* from, int64_t n, uint8_t* to) {
   }
 }
 
-// Both touch exactly the bytes of n codes. Bits above a code are ignored, and the stream is filled up with zeros.
+// Both touch exactly the bytes of n codes. Bits above a code are ignored, and the stream is padded with zeros.
 inline void pack_row(const uint8_t* codes, int64_t n, int bits, uint8_t* stream) {
   if (bits == 4) return repack_row<Nibbles, true>(codes, n, stream);
   if (bits == 6) return repack_row<Sextets, true>(codes, n, stream);

@@ -1,12 +1,12 @@
-// One number for each cell of a band: its largest magnitude, or its squared error under a scale.
+// Reduces each cell of a band to one number: its largest magnitude, or its squared error under a scale.
 #pragma once
 
 #include "kernels/cells.h"
 
 namespace narrowfloat::NF_TARGET {
 
-// Of two vectors, the lanes whose index has the bit kDistance clear (0) or set (1), with those of the second moved to
-// where it is set.
+// Selects from two vectors the lanes whose index has the bit kDistance clear (0) or set (1), with those of the second
+// moved to where it is set.
 template <int kDistance, int kSet>
 struct Halves {
   static constexpr int source(int i, int n) { return (i & ~kDistance) + kSet * kDistance + (i & kDistance ? n : 0); }
@@ -59,7 +59,7 @@ NF_INLINE void reduce_wide_cells(const float* values, const Area& band, const Ce
   }
 }
 
-// The largest key(vector) of each cell. Keys are not negative.
+// Finds the largest key(vector) of each cell. Keys are not negative.
 template <class Key>
 NF_INLINE void largest_keys(const float* values, const Area& band, const Cells& cells, int32_t* out, Key key) {
   const int64_t pitch = cells.pitch;
@@ -92,20 +92,20 @@ NF_INLINE void largest_keys(const float* values, const Area& band, const Cells& 
   reduce_wide_cells<I32>(values, band, cells, out, part, [](I32 a, I32 b) NF_INLINE_LAMBDA { return max(a, b); });
 }
 
-// The bits of each cell's largest magnitude, which is infinity or NaN if the cell holds one.
+// Finds the bits of each cell's largest magnitude, which is infinity or NaN if the cell holds one.
 inline void find_amax(const float* values, const Area& band, const Cells& cells, int32_t* amax) {
   largest_keys(values, band, cells, amax, [](F32 v) NF_INLINE_LAMBDA { return magnitude_bits(v); });
 }
 
-// The same among the positive (side 0) or negative (1) values. What is not finite counts on both sides.
+// Does the same among the positive (side 0) or negative (1) values. What is not finite counts on both sides.
 inline void find_signed_amax(const float* values, const Area& band, const Cells& cells, int side, int32_t* amax) {
   largest_keys(values, band, cells, amax, [flip = side ? kSignBit : 0](F32 v) NF_INLINE_LAMBDA {
     return magnitude_bits(v) >= kInfinityBits ? magnitude_bits(v) : max(bits_of(v) ^ flip, I32{});
   });
 }
 
-// Each cell's squared error when it is quantized under its multiplier, which is positive or zero. The differences are
-// float32 and their sum float64, in an order that does not depend on the width of a vector.
+// Finds each cell's squared error when it is quantized under its multiplier, which is positive or zero. The differences
+// are float32 and their sum float64, in an order that does not depend on the width of a vector.
 inline void find_errors(const float* values, const Area& band, const Cells& cells, const Codec& element,
                         const float* multipliers, double* errors) {
   struct Squares {

@@ -1,11 +1,11 @@
-// From the blocks' largest magnitudes to their scales, a vector of blocks at a time. See formats.rules.ScaleRule.
+// Computes scales from the blocks' largest magnitudes, a vector of blocks at a time. See formats.rules.ScaleRule.
 #pragma once
 
 #include "kernels/codec.h"
 
 namespace narrowfloat::NF_TARGET {
 
-// The tensor scale of one matrix, or 1.
+// Returns the tensor scale of one matrix, or 1.
 inline float tensor_scale_of(Input tensor_scales, int64_t matrix) {
   if (!tensor_scales.data) return 1;
   return load<float>(tensor_scales.data + (tensor_scales.n_bytes > 4 ? 4 * matrix : 0));
@@ -14,14 +14,14 @@ inline float tensor_scale_of(Input tensor_scales, int64_t matrix) {
 // Its arrays have an entry for each of n blocks, and room for a whole last vector. `t` is the tensor scale.
 class Scaler {
  public:
-  explicit Scaler(const Plan& plan)
-      : rule_(plan.rule),
-        scale_(plan.scale),
-        element_emax_((plan.element.max_code >> plan.element.mantissa_bits) - plan.element.bias) {}
+  explicit Scaler(const QuantDesc& desc)
+      : rule_(desc.rule),
+        scale_(desc.scale),
+        element_emax_((desc.element.max_code >> desc.element.mantissa_bits) - desc.element.bias) {}
 
   int n_candidates() const { return rule_.n_candidates; }
 
-  // The codes of one of the rule's candidates, or of NaN where `amax` is not finite.
+  // Writes the codes of one of the rule's candidates, or of NaN where `amax` is not finite.
   void choose(const int32_t* amax, int n, float t, int candidate, int32_t* codes) const {
     const Codec scale = scale_;
     const int step = rule_.steps[candidate];
@@ -49,13 +49,14 @@ class Scaler {
     });
   }
 
-  // What elements are multiplied by when they are decoded.
+  // Writes what elements are multiplied by when they are decoded.
   void multipliers(const int32_t* codes, int n, float t, float* out) const {
     const Codec scale = scale_;
     for (int i = 0; i < n; i += kLanes) store(out + i, scale.value(load<I32>(codes + i)) * t);
   }
 
-  // What values are divided by: the same, except that infinity stands for zero so that 0 / 0 does not become NaN.
+  // Writes what values are divided by: the same, except that infinity stands for zero so that 0 / 0 does not become
+  // NaN.
   void divisors(const int32_t* codes, int n, float t, float* out) const {
     const Codec scale = scale_;
     for (int i = 0; i < n; i += kLanes) {
@@ -64,7 +65,8 @@ class Scaler {
     }
   }
 
-  // Whether the scales that the rule chooses are powers of two. Multiplying by the reciprocal of one is dividing by it.
+  // Returns whether the scales that the rule chooses are powers of two. Multiplying by the reciprocal of one is
+  // dividing by it.
   bool has_exact_reciprocals() const { return rule_.carry >= 0; }
 
   void reciprocals(const int32_t* codes, int n, float* out) const {
@@ -78,7 +80,7 @@ class Scaler {
     double *errors, *least_errors;
   };
 
-  // The codes of the first candidate with the least error. measure() fills trial.errors from trial.multipliers.
+  // Writes the codes of the first candidate with the least error. measure() fills trial.errors from trial.multipliers.
   template <class Measure>
   void search(const int32_t* amax, int n, float t, Trial trial, int32_t* codes, Measure measure) const {
     choose(amax, n, t, 0, codes);
@@ -92,7 +94,7 @@ class Scaler {
   }
 
  private:
-  // The float32 exponent field that a power of two has, or would have if it were not subnormal.
+  // Returns the float32 exponent field that a power of two has, or would have if it were not subnormal.
   static int exponent_field(double power) { return static_cast<int>(bit_cast<uint64_t>(power) >> 52) - 1023 + kBias; }
 
   static void keep_better(const int32_t* codes, const double* errors, int n, int32_t* best, double* least_errors) {

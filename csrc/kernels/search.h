@@ -1,4 +1,4 @@
-// A search over blocks that have several cells.
+// Searches for the best scales of blocks that have several cells.
 //
 // It works on regions: the smallest rectangles that are whole blocks and also whole bands. One has no more blocks than
 // a band has elements. Its bands are swept once for the blocks' amax, and once for each candidate's errors.
@@ -10,34 +10,34 @@
 
 namespace narrowfloat::NF_TARGET {
 
-// The grid that sets the order of a search's sums, which must not depend on the storage or on another job.
-inline Grid search_grid(Plan plan) {
-  plan.elements.transposed = false;
-  return grid_for(plan);
+// Returns the grid that sets the order of a search's sums, which must not depend on the storage or on another task.
+inline Grid search_grid(QuantDesc desc) {
+  desc.elements.transposed = false;
+  return grid_for(desc);
 }
 
 class RegionSearch {
  public:
-  RegionSearch(Values x, const Job& job, int n_threads)
-      : job_(job),
-        plan_(*job.plan),
-        grid_(search_grid(plan_)),
-        cells_(plan_, grid_),
+  RegionSearch(Values x, const QuantTask& task, int n_threads)
+      : task_(task),
+        desc_(*task.desc),
+        grid_(search_grid(desc_)),
+        cells_(desc_, grid_),
         source_(x, grid_),
-        hadamard_(plan_, false),
+        hadamard_(desc_, false),
         n_threads_(n_threads),
-        size_{plan_.block.batch, common_multiple(plan_.block.rows, grid_.band_rows, plan_.shape.rows),
-              common_multiple(plan_.block.columns, grid_.width, plan_.shape.columns)} {}
+        size_{desc_.block.batch, common_multiple(desc_.block.rows, grid_.band_rows, desc_.shape.rows),
+              common_multiple(desc_.block.columns, grid_.width, desc_.shape.columns)} {}
 
   // Stores every block's scale.
   void run() const {
-    const Shape& shape = plan_.shape;
+    const Shape& shape = desc_.shape;
     const int64_t n_across = ceil_div(shape.columns, size_.columns), n_down = ceil_div(shape.rows, size_.rows);
     parallel_for(shape.batch / size_.batch * n_down * n_across, n_threads_, [&](int64_t i) {
       const int64_t row = i / n_across % n_down * size_.rows, column = i % n_across * size_.columns;
       const int64_t rows = min(size_.rows, shape.rows - row), columns = min(size_.columns, shape.columns - column);
-      search({i / n_across / n_down, row, column, rows, columns, static_cast<int>(ceil_div(rows, plan_.block.rows)),
-              static_cast<int>(ceil_div(columns, plan_.block.columns))});
+      search({i / n_across / n_down, row, column, rows, columns, static_cast<int>(ceil_div(rows, desc_.block.rows)),
+              static_cast<int>(ceil_div(columns, desc_.block.columns))});
     });
   }
 
@@ -47,7 +47,7 @@ class RegionSearch {
     int n_down, n_across;  // blocks
   };
 
-  // The least common multiple, or `limit` if that is less.
+  // Returns the least common multiple, or `limit` if that is less.
   static int64_t common_multiple(int64_t side, int64_t band_side, int64_t limit) {
     int64_t multiple = side;
     while (multiple < limit && multiple % band_side) multiple += side;
@@ -56,8 +56,8 @@ class RegionSearch {
 
   void search(const Region& region) const {
     auto& blocks = Workspace::of_this_thread().region;
-    const Scaler scaler(plan_);
-    const Codec element(plan_.element);
+    const Scaler scaler(desc_);
+    const Codec element(desc_.element);
 
     sweep(region, blocks.amax, max<int32_t>, [&](const float* values, const Area& band, Workspace& work) {
       find_amax(values, band, cells_, work.amax);
@@ -69,13 +69,13 @@ class RegionSearch {
       find_errors(values, band, cells_, element, work.factors[0], work.errors);
       return work.errors;
     };
-    scaler.search(blocks.amax, region.n_down * region.n_across, tensor_scale_of(job_.tensor_scales, region.matrix),
+    scaler.search(blocks.amax, region.n_down * region.n_across, tensor_scale_of(task_.tensor_scales, region.matrix),
                   {blocks.trial_codes, blocks.multipliers, blocks.errors, blocks.least_errors}, blocks.best_codes,
                   [&] { sweep(region, blocks.errors, [](double a, double b) { return a + b; }, find_band_errors); });
 
-    const ScaleStack scales(plan_, plan_.scales, job_.scales.data);
+    const ScaleStack scales(desc_, desc_.scales, task_.scales.data);
     for (int i = 0; i < region.n_down; ++i) {
-      scales.write_blocks(region.matrix, region.row / plan_.block.rows + i, region.column / plan_.block.columns,
+      scales.write_blocks(region.matrix, region.row / desc_.block.rows + i, region.column / desc_.block.columns,
                           region.n_across, 0, [&](int64_t j) { return blocks.best_codes[i * region.n_across + j]; });
     }
   }
@@ -83,7 +83,7 @@ class RegionSearch {
   // Calls visit(cell, block), counting the blocks of the region.
   template <class Visit>
   void for_each_cell(const Region& region, const Area& band, Visit visit) const {
-    const int64_t first = region.row / plan_.block.rows * region.n_across + region.column / plan_.block.columns;
+    const int64_t first = region.row / desc_.block.rows * region.n_across + region.column / desc_.block.columns;
     cells_.for_each(
         band, [&](int64_t cell, int64_t row, int64_t column) { visit(cell, row * region.n_across + column - first); });
   }
@@ -118,8 +118,8 @@ class RegionSearch {
     }
   }
 
-  const Job& job_;
-  const Plan& plan_;
+  const QuantTask& task_;
+  const QuantDesc& desc_;
   Grid grid_;
   Cells cells_;
   Source source_;

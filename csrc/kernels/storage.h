@@ -1,4 +1,4 @@
-// Where elements and scales go: transposition, packing and tilings, all applied as a band or tile is stored.
+// Stores elements and scales. Transposition, packing and tilings are all applied as a band or tile is stored.
 #pragma once
 
 #include "kernels/cells.h"
@@ -36,7 +36,8 @@ inline void clear(Output buffer, int n_threads) {
   for_each_chunk(buffer, n_threads, [](uint8_t* start, int64_t n_bytes) { memset(start, 0, n_bytes); });
 }
 
-// Every tile of a transposed matrix writes all over it. Threads would fault on the same pages, and each clear them.
+// Touches every page first. Each tile writes all over a transposed matrix, so threads would otherwise fault on the same
+// pages.
 inline void fault_in(Output buffer, int n_threads) {
   for_each_chunk(buffer, n_threads, [](uint8_t* start, int64_t n_bytes) {
     for (int64_t at = 0; at < n_bytes; at += 4096) start[at] = 0;
@@ -45,15 +46,15 @@ inline void fault_in(Output buffer, int n_threads) {
 
 class ElementWriter {
  public:
-  ElementWriter(const Plan& plan, Output out)
-      : storage_(plan.elements), out_(out), bits_(plan.packed ? plan.element.bits : 8) {
+  ElementWriter(const QuantDesc& desc, Output out)
+      : storage_(desc.elements), out_(out), bits_(desc.packed ? desc.element.bits : 8) {
     const uint16_t* offsets = storage_.across.offsets;
     has_pieces_ = 1 << storage_.across.log2_side >= kPiece;
     for (int i = 0; i < 1 << storage_.across.log2_side; ++i) {
       has_pieces_ &= offsets[i] == offsets[i - i % kPiece] + i % kPiece;
     }
-    const int64_t rows = storage_.transposed ? plan.shape.columns : plan.shape.rows;
-    const int64_t columns = storage_.transposed ? plan.shape.rows : plan.shape.columns;
+    const int64_t rows = storage_.transposed ? desc.shape.columns : desc.shape.rows;
+    const int64_t columns = storage_.transposed ? desc.shape.rows : desc.shape.columns;
     padded_ = storage_.rows != rows || storage_.columns != packed_bytes(columns, bits_);
   }
 
@@ -64,33 +65,33 @@ class ElementWriter {
     if (transposed()) fault_in(out_, n_threads);
   }
 
-  // Whether the storage is one code in each byte and row-major, so that codes can go straight to `code_rows`.
+  // Returns whether the storage is one code in each byte and row-major, so that codes can go straight to `code_rows`.
   bool holds_code_rows() const { return bits_ == 8 && !is_tiled(storage_); }
   CodeRows code_rows(const Area& area) const { return stored_rows(area, 8); }
 
   // Stores an area of the stored matrix, which starts at a multiple of kWidthUnit.
   void write(const Area& area, CodeRows codes, Workspace& work) const { write(area, codes, bits_, work); }
 
-  // Stores a tile of the logical matrix in transposed storage, and leaves its codes spoilt.
+  // Stores a tile of the logical matrix in transposed storage, and clobbers its codes.
   void write_transposed(const Area& tile, CodeRows codes, Workspace& work) const {
     // Nibbles are packed first, which is cheaper down the columns and leaves half as much to transpose.
     const int paired = bits_ == 4, n_rows = (tile.rows + paired) >> paired;
     if (paired) pack_nibbles_down(codes.data, codes.pitch, tile.rows);
 
-    const CodeRows turned{work.codes, kTransposedRows};
+    const CodeRows transposed{work.codes, kTransposedRows};
     for (int left = 0; left < tile.columns; left += kVectorBytes) {
       const Area area{tile.matrix, tile.column + left, tile.row >> paired, min(kVectorBytes, tile.columns - left),
                       n_rows};
-      // The rows to be written are too short for the processor to foresee, so each step fetches a few.
+      // The rows to be written are too short for the hardware prefetcher, so each step prefetches a few.
       const CodeRows stored = stored_rows(area, bits_ << paired);
       const int n_fetched = is_tiled(storage_) ? 0 : area.rows, per_step = ceil_div(n_fetched, ceil_div(n_rows, 16));
       for (int top = 0, row = 0; top < n_rows; top += 16) {
         for (const int end = min(row + per_step, n_fetched); row < end; ++row) {
           for (int at = 0; at < n_rows; at += 64) prefetch(stored[row], at);
         }
-        transpose_bytes(codes[top] + left, codes.pitch, turned.data + top, turned.pitch);
+        transpose_bytes(codes[top] + left, codes.pitch, transposed.data + top, transposed.pitch);
       }
-      write(area, turned, bits_ << paired, work);
+      write(area, transposed, bits_ << paired, work);
     }
   }
 
@@ -127,17 +128,17 @@ class ElementWriter {
   bool padded_;
 };
 
-inline Shape count_blocks(const Plan& plan) {
-  const Shape &shape = plan.shape, &block = plan.block;
+inline Shape count_blocks(const QuantDesc& desc) {
+  const Shape &shape = desc.shape, &block = desc.block;
   return {shape.batch / block.batch, ceil_div(shape.rows, block.rows), ceil_div(shape.columns, block.columns)};
 }
 
 // A stack of stored scales, addressed by block. Codes are the bits of the scale's dtype.
 class ScaleStack {
  public:
-  // Data that is really const may only be read.
-  ScaleStack(const Plan& plan, const Storage& storage, const uint8_t* data)
-      : plan_(plan), storage_(storage), data_(const_cast<uint8_t*>(data)) {}
+  // The constructor casts away const, so a stack made from const data must only be read.
+  ScaleStack(const QuantDesc& desc, const Storage& storage, const uint8_t* data)
+      : desc_(desc), storage_(storage), data_(const_cast<uint8_t*>(data)) {}
 
   // Each moves the codes of the cells of a band. `side` is 0, or 1 for the negative one of signed scales.
   void read(const Area& band, const Cells& cells, int side, int32_t* codes) const {
@@ -159,7 +160,7 @@ class ScaleStack {
     });
   }
 
-  // The codes of the n blocks of one row of blocks from `column` on.
+  // Reads the codes of the n blocks of one row of blocks from `column` on.
   void read_blocks(int64_t matrix, int64_t row, int64_t column, int64_t n, int side, int32_t* codes) const {
     with_items(matrix, [&](auto* items) {
       const Axis down = axis(false, side, 0), across = axis(true, side, 0);
@@ -181,9 +182,9 @@ class ScaleStack {
 
   // Stores all the scales of another stack of the same blocks.
   void copy_from(const ScaleStack& other, int n_threads) const {
-    Grid::cut(count_blocks(plan_)).for_each_tile(n_threads, [&](const Area& tile, Workspace&) {
+    Grid::cut(count_blocks(desc_)).for_each_tile(n_threads, [&](const Area& tile, Workspace&) {
       other.with_items(tile.matrix, [&](auto* items) {
-        for (int side = 0; side <= plan_.signed_scales; ++side) {
+        for (int side = 0; side <= desc_.signed_scales; ++side) {
           const Axis down = other.axis(false, side, 0), across = other.axis(true, side, 0);
           for (int64_t row = tile.row; row < tile.row + tile.rows; ++row) {
             const auto code = [&](int64_t i) { return items[down(row) + across(tile.column + i)]; };
@@ -206,15 +207,15 @@ class ScaleStack {
   Axis axis(bool columns, int side, int copy) const {
     const bool stored_rows = columns == storage_.transposed;
     const Offsets offsets = stored_rows ? Offsets::of_rows(storage_) : Offsets::of_columns(storage_);
-    if (plan_.signed_scales && columns == plan_.along_rows) return {offsets, 2, side};
+    if (desc_.signed_scales && columns == desc_.along_rows) return {offsets, 2, side};
     return stored_rows ? Axis{offsets, storage_.repeat, copy} : Axis{offsets, 1, 0};
   }
 
   template <class Visit>
   NF_INLINE void with_items(int64_t matrix, Visit visit) const {
-    const int64_t first = plan_.block.batch > 1 ? 0 : matrix * storage_.rows * storage_.columns;
-    if (plan_.scale.bits == 8) return visit(data_ + first);
-    if (plan_.scale.bits == 16) return visit(reinterpret_cast<uint16_t*>(data_) + first);
+    const int64_t first = desc_.block.batch > 1 ? 0 : matrix * storage_.rows * storage_.columns;
+    if (desc_.scale.bits == 8) return visit(data_ + first);
+    if (desc_.scale.bits == 16) return visit(reinterpret_cast<uint16_t*>(data_) + first);
     visit(reinterpret_cast<uint32_t*>(data_) + first);
   }
 
@@ -246,15 +247,15 @@ class ScaleStack {
     });
   }
 
-  const Plan& plan_;
+  const QuantDesc& desc_;
   const Storage& storage_;
   uint8_t* data_;
 };
 
-// How given scales are stored.
-inline Storage row_major_scales(const Plan& plan) {
-  Shape counts = count_blocks(plan);
-  if (plan.signed_scales) (plan.along_rows ? counts.columns : counts.rows) *= 2;
+// Returns how given scales are stored.
+inline Storage row_major_scales(const QuantDesc& desc) {
+  Shape counts = count_blocks(desc);
+  if (desc.signed_scales) (desc.along_rows ? counts.columns : counts.rows) *= 2;
   return {counts.rows, counts.columns, false, 1, {}, {}};
 }
 

@@ -1,14 +1,14 @@
 // All the kernels of one target. The build compiles this file once for each, with NF_TARGET and its flags.
+#include "gemm/dispatch.h"
 #include "kernels/cast.h"
 #include "kernels/dequantize.h"
 #include "kernels/quantize.h"
 #include "kernels/tensor_scale.h"
-#include "gemm/multiply.h"
 #include "targets.h"
 
 namespace narrowfloat::NF_TARGET {
 
-extern const Target target = {NF_QUOTE(NF_TARGET), encode,   decode,   repack, tensor_scales, quantize,
-                              dequantize,          multiply, name_path};
+extern const Target target = {NF_QUOTE(NF_TARGET), encode, decode,     repack, tensor_scales, quantize,
+                              dequantize,          matmul, kernel_name};
 
 }  // namespace narrowfloat::NF_TARGET

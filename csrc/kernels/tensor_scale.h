@@ -1,4 +1,4 @@
-// The tensor scale, from the largest finite magnitude of the whole stack.
+// Computes the tensor scale from the largest finite magnitude of the whole stack.
 #pragma once
 
 #include "kernels/cells.h"
@@ -30,17 +30,17 @@ class FiniteAmax {
   int32_t bits_ = 0;
 };
 
-inline void tensor_scales(Values x, const Plan* plans, int n_plans, uint8_t* out, int n_threads) {
-  const Hadamard transforms[kMaxJobs] = {{plans[0], false}, {plans[n_plans - 1], false}};
-  FiniteAmax amax[kMaxJobs];
+inline void tensor_scales(Values x, const QuantDesc* descs, int n_descs, uint8_t* out, int n_threads) {
+  const Hadamard transforms[kMaxQuantTasks] = {{descs[0], false}, {descs[n_descs - 1], false}};
+  FiniteAmax amax[kMaxQuantTasks];
 
   if (transforms[0].present() || transforms[1].present()) {
-    const Grid grid = grid_for(plans[0], plans[n_plans - 1]);
+    const Grid grid = grid_for(descs[0], descs[n_descs - 1]);
     const Source source(x, grid);
     grid.for_each_tile(n_threads, [&](const Area& tile, Workspace& work) {
       grid.for_each_band(tile, [&](const Area& band, const Area& next) {
         source.widen_and_fetch(band, next, work.values);
-        for (int i = 0; i < n_plans; ++i) {
+        for (int i = 0; i < n_descs; ++i) {
           const float* values = transforms[i].apply(work.values, band, grid.width, work.transformed);
           amax[i].add<Float32>(reinterpret_cast<const uint8_t*>(values), band.rows * grid.width);
         }
@@ -57,8 +57,8 @@ inline void tensor_scales(Values x, const Plan* plans, int n_plans, uint8_t* out
     amax[1] = amax[0];
   }
 
-  for (int i = 0; i < n_plans; ++i) {
-    const ScaleRule& rule = plans[i].rule;
+  for (int i = 0; i < n_descs; ++i) {
+    const ScaleRule& rule = descs[i].rule;
     const float quotient = amax[i].value() / static_cast<float>(rule.tensor_divisor);
     store(out + i * sizeof(float), max(quotient, static_cast<float>(rule.lowest_tensor_scale)));
   }

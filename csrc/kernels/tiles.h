@@ -1,4 +1,4 @@
-// How work is cut up.
+// Divides work into tiles and bands.
 //
 // A stack of matrices is cut into tiles, and a thread takes one tile at a time. It widens a few rows of the tile, a
 // band, to float32, and runs each stage over that while it is in the cache. A tile is a single band unless its elements
@@ -28,7 +28,7 @@ struct Workspace {
   float values[kSize], transformed[kSize], row[kSize];
   uint16_t noise[kMaxBand + kNoiseSlack], halves[kMaxBand + 5 * 32];
   uint8_t codes[kMaxBand + 5 * 64], stream[kMaxBand + 5 * 64];
-  uint8_t tile_codes[kMaxJobs][kMaxTile];
+  uint8_t tile_codes[kMaxQuantTasks][kMaxTile];
 
   // An entry for each cell of a band (cells.h). Signed scales have two sides.
   int32_t amax[kSize], scale_codes[kSize], trial_codes[kSize];
@@ -61,8 +61,8 @@ struct Grid {
   Shape shape;
   int width, band_rows, tile_rows;
 
-  // Bands of about `target` elements, and no wider than `max_width` before rounding up, whose sides are multiples of
-  // the units. The height is a power of two.
+  // Chooses bands of about `target` elements, and no wider than `max_width` before rounding up, whose sides are
+  // multiples of the units. The height is a power of two.
   static Grid cut(const Shape& shape, int unit_rows = 1, int unit_width = kWidthUnit, int64_t max_width = kBandTarget) {
     const int width = round_up(ceil_div(shape.columns, ceil_div(shape.columns, max_width)), unit_width);
     int rows = unit_rows;
@@ -70,7 +70,7 @@ struct Grid {
     return {shape, width, rows, rows};
   }
 
-  // The row-major index of the start of one of an area's rows.
+  // Returns the row-major index of the start of one of an area's rows.
   int64_t index(const Area& area, int row = 0) const {
     return (area.matrix * shape.rows + area.row + row) * shape.columns + area.column;
   }
@@ -151,7 +151,7 @@ class Source {
     with_type(x_.type, [&](auto tag) { widen_as<decltype(tag)>(band, values); });
   }
 
-  // For a pass that has no heavier stage to fetch the next band.
+  // Also prefetches the next band, for a pass that has no heavier stage to do so.
   void widen_and_fetch(const Area& band, const Area& next, float* values) const {
     const auto fetch = [ahead = lookahead(next)](int row, int64_t column)
                            NF_INLINE_LAMBDA { ahead.fetch<kLanes>(row, column); };

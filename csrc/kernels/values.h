@@ -84,7 +84,7 @@ NF_INLINE void with_type(ValueType type, Visit visit) {
 
 inline int item_bytes(ValueType type) { return type == ValueType::float64 ? 8 : type == ValueType::float32 ? 4 : 2; }
 
-// Calls sink(column, vector) along a row of n values. The last vector is filled up with zeros.
+// Calls sink(column, vector) along a row of n values. The last vector is padded with zeros.
 template <class Type, class Sink>
 NF_INLINE void read_row(const uint8_t* from, int64_t n, Sink sink) {
   int64_t column = 0;
@@ -97,7 +97,7 @@ NF_INLINE void read_row(const uint8_t* from, int64_t n, Sink sink) {
   }
 }
 
-// For rows `pitch` bytes apart that are whole vectors: the function f of which f(row)(column) is a vector.
+// Returns a function f such that f(row)(column) is a vector. Rows are whole vectors, `pitch` bytes apart.
 template <class Type>
 NF_INLINE auto rows_of(const void* first, int64_t pitch) {
   return [=](int row) NF_INLINE_LAMBDA {

@@ -8,7 +8,7 @@
 
 namespace narrowfloat::baseline {
 
-// Lanes below 256 to bytes, in order.
+// Narrows lanes below 256 to bytes, in order.
 NF_INLINE U8 narrow(U16 a, U16 b) { return shuffle<Unzip<0>>((U8)a, (U8)b); }
 NF_INLINE U8 narrow(I32 a, I32 b, I32 c, I32 d) {
   return narrow((U16)narrow((U16)a, (U16)b), (U16)narrow((U16)c, (U16)d));
@@ -23,19 +23,19 @@ NF_INLINE U8 gather_field_sums(const I32 (&v)[4], int shift) {
 }
 NF_INLINE U8 in_order(U8 v) { return v; }
 
-// Unsigned items to lanes of twice or four times their width.
+// These load unsigned items into lanes of twice or four times their width.
 NF_INLINE U16 load_u8_as_u16(const void* from) { return (U16)shuffle<Zip<0>>((U8)U64{load<uint64_t>(from)}, U8{}); }
 NF_INLINE I32 load_u16(const void* from) { return (I32)shuffle<Zip<0>>((U16)U64{load<uint64_t>(from)}, U16{}); }
 NF_INLINE I32 load_u8(const void* from) {
   return (I32)shuffle<Zip<0>>((U16)shuffle<Zip<0>>((U8)U32{load<uint32_t>(from)}, U8{}), U16{});
 }
 
-// Lanes below 65536.
+// Stores lanes below 65536 as 16-bit items.
 NF_INLINE void store_u16(void* to, I32 v) { store(to, ((U64)shuffle<Unzip<0>>((U16)v, (U16)v))[0]); }
 
 NF_INLINE F64 to_doubles(HalfF32 v) { return __builtin_convertvector(v, F64); }
 
-// The whole product of each lane's low 32 bits.
+// Returns the whole product of each lane's low 32 bits.
 NF_INLINE U64 multiply_wide(U64 a, uint32_t b) { return (a & 0xFFFFFFFF) * b; }
 
 NF_INLINE bool any_greater(I32 a, I32 b) {
@@ -46,7 +46,7 @@ NF_INLINE bool any_greater(I32 a, I32 b) {
 // Rounds once where the target can.
 NF_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
 
-// The 32 nibbles of 16 bytes, low one first, to their entries in a constant table of bfloat16 values. Each 16 are
+// Maps the 32 nibbles of 16 bytes, low one first, to their entries in a constant table of bfloat16 values. Each 16 are
 // multiplied by a factor.
 NF_INLINE void look_up_nibbles(const float (&table)[16], const uint8_t* from, const float* factors, F32* out) {
   NF_UNROLL for (int i = 0; i < 8; ++i, from += 2) {

@@ -1,4 +1,4 @@
-// Vectors of NF_VECTOR_BYTES bytes, and what can be said about them without intrinsics.
+// Vectors of NF_VECTOR_BYTES bytes, and the operations on them that need no intrinsics.
 #pragma once
 
 #include <cstdint>
@@ -46,7 +46,7 @@ NF_INLINE void store(void* to, T value) {
   memcpy(to, &value, sizeof value);
 }
 
-// Into the second-level cache. The address need not exist.
+// Prefetches into the L2 cache. The address need not be valid.
 NF_INLINE void prefetch(const void* from, int64_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + offset), 0, 2);
 }
@@ -65,7 +65,7 @@ NF_INLINE F32 splat(float value) { return value - F32{}; }
 NF_INLINE I32 splat(int32_t value) { return value - I32{}; }
 NF_INLINE U8 splat_byte(uint8_t value) { return value - U8{}; }
 
-// For scalars too. With a NaN the result is `b`, as in x86's instructions.
+// These also take scalars. With a NaN the result is `b`, as in x86's instructions.
 template <class T>
 NF_INLINE T min(T a, T b) {
   return a < b ? a : b;
@@ -118,7 +118,7 @@ NF_INLINE F32 join(HalfF32 low, HalfF32 high) {
   return shuffle<From<0>>(low, high, std::make_integer_sequence<int, kLanes>());
 }
 
-// One byte of each entry of a constant table, over and over.
+// Returns one byte of each entry of a constant table, repeated to fill a vector.
 template <int kByte>
 NF_INLINE U8 bytes_of(const float (&table)[16]) {
   U8 bytes{};
@@ -126,7 +126,8 @@ NF_INLINE U8 bytes_of(const float (&table)[16]) {
   return bytes;
 }
 
-// For a vector with several uses. With AVX-512, GCC would load it again for each, though it has registers to spare.
+// Loads a vector that has several uses. With AVX-512, GCC would load it again for each, though it has registers to
+// spare.
 NF_INLINE F32 load_once(const void* from) {
   F32 v = load<F32>(from);
 #if NF_VECTOR_BYTES == 64

@@ -1,4 +1,4 @@
-"""The back ends, which give the same bytes, and the choice among them."""
+"""Chooses and loads a back end. All back ends give the same bytes for casts and quantization."""
 
 import importlib
 import os
@@ -17,7 +17,7 @@ _REMEDIES = {
 
 
 def choose(on_gpu: bool) -> str:
-    """The name of the back end for data on a GPU or on the host, unless NARROWFLOAT_BACKEND names another."""
+    """Returns the name of the back end for data on a GPU or on the host. NARROWFLOAT_BACKEND overrides it."""
     name = os.environ.get("NARROWFLOAT_BACKEND")
     if name:
         return check_choice("NARROWFLOAT_BACKEND", "back end", name, _REMEDIES)
@@ -32,11 +32,11 @@ def load(name: str) -> Backend:
     try:
         return cast(Backend, importlib.import_module(_MODULES[name], __name__))
     except ImportError as error:
-        raise UnavailableError(f"the {name} back end cannot be loaded ({error})", f"{_REMEDIES[name]}") from error
+        raise UnavailableError(f"the {name} back end cannot be loaded ({error})", _REMEDIES[name]) from error
 
 
 def backends_available() -> dict[str, str]:
-    """For each back end, one line on what it would run on here, or on why it cannot."""
+    """Returns one line for each back end: what it would run on here, or why it cannot run."""
     lines = {}
     for name in _REMEDIES:
         try:

@@ -8,7 +8,7 @@ import numpy as np
 from narrowfloat.backends.interface import Buffer
 from narrowfloat.formats.dtypes import DType, numpy_dtype
 
-_SQUARE = 360  # fits a second-level cache, with rows that spread over its sets
+_TILE = 360  # the side of a tile that fits the L2 cache, and whose rows map to different cache sets
 
 
 def is_numpy(buffer: Buffer) -> bool:
@@ -20,21 +20,21 @@ def is_contiguous(buffer: Buffer) -> bool:
 
 
 def contiguous(buffer: Buffer) -> Buffer:
-    """C-contiguous and aligned to its items; a copy only if needed."""
+    """Returns the buffer C-contiguous and aligned to its items, and copies it only if needed."""
     if is_contiguous(buffer):
         return buffer
     if not is_numpy(buffer):
         return buffer.contiguous()
-    is_turned = buffer.ndim > 1 and abs(buffer.strides[-2]) < abs(buffer.strides[-1])
-    return _copy_by_squares(buffer) if is_turned and min(buffer.shape[-2:]) >= 128 else buffer.copy()
+    is_transposed = buffer.ndim > 1 and abs(buffer.strides[-2]) < abs(buffer.strides[-1])
+    return _copy_by_tiles(buffer) if is_transposed and min(buffer.shape[-2:]) >= 128 else buffer.copy()
 
 
-def _copy_by_squares(buffer: Buffer) -> Buffer:
-    """NumPy would miss the cache for each item of a transposed matrix. A square is gathered first, and then turned."""
+def _copy_by_tiles(buffer: Buffer) -> Buffer:
+    """Copies a transposed matrix one tile at a time, because NumPy's own copy misses the cache on every item."""
     out: Buffer = np.empty(buffer.shape, buffer.dtype)
-    sides = ([slice(start, start + _SQUARE) for start in range(0, side, _SQUARE)] for side in buffer.shape[-2:])
-    for square in itertools.product(*map(range, buffer.shape[:-2]), *sides):
-        out[square] = buffer[square].copy("K")
+    sides = ([slice(start, start + _TILE) for start in range(0, side, _TILE)] for side in buffer.shape[-2:])
+    for tile in itertools.product(*map(range, buffer.shape[:-2]), *sides):
+        out[tile] = buffer[tile].copy("K")
     return out
 
 
@@ -47,12 +47,12 @@ def permute(buffer: Buffer, order: Sequence[int]) -> Buffer:
 
 
 def repeat(buffer: Buffer, count: int, axis: int) -> Buffer:
-    """Each entry `count` times in a row."""
+    """Repeats each entry `count` times along `axis`."""
     return buffer.repeat(count, axis) if is_numpy(buffer) else buffer.repeat_interleave(count, axis)
 
 
 def arange(like: Buffer, count: int) -> Buffer:
-    """0 to `count - 1` as int64, beside `like`."""
+    """Returns 0 to `count - 1` as int64, in the framework and on the device of `like`."""
     if is_numpy(like):
         return np.arange(count, dtype=np.int64)
     import torch
@@ -61,7 +61,7 @@ def arange(like: Buffer, count: int) -> Buffer:
 
 
 def full(like: Buffer, shape: Sequence[int], value: float, dtype: DType | None = None) -> Buffer:
-    """A buffer beside `like`, of an ordinary float dtype, or else uint8."""
+    """Returns a filled buffer in the framework and on the device of `like`. It is uint8 unless `dtype` is wide."""
     name = "uint8" if dtype is None or dtype.is_narrow else dtype.name
     if is_numpy(like):
         return np.full(shape, value, numpy_dtype(name))

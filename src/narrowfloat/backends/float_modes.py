@@ -1,4 +1,4 @@
-"""The floating-point modes that arithmetic in Python and NumPy needs. csrc/float_environment.h serves the kernels."""
+"""Sets the default floating-point modes for Python and NumPy. csrc/float_environment.h does so for the kernels."""
 
 import ctypes
 import sys
@@ -31,6 +31,6 @@ def in_default_modes(function: Callable[Arguments, Result]) -> Callable[Argument
 
 @cache
 def _c_library() -> tuple[ctypes.CDLL, ctypes.c_void_p]:
-    """The one that Python is linked with, and its FE_DFL_ENV: a symbol on macOS, and -1 on Linux."""
+    """Returns the C library that Python is linked with, and its FE_DFL_ENV: a symbol on macOS, and -1 on Linux."""
     libm = ctypes.CDLL(None)
     return libm, ctypes.cast(getattr(libm, "_FE_DFL_ENV", -1), ctypes.c_void_p)

@@ -2,7 +2,7 @@
 
 Buffers are C-contiguous and aligned to their items: NumPy arrays for a host back end, torch tensors for a device
 one. Values are float64, float32, float16 or bfloat16. Narrow elements and narrow scales are uint8; a packed row is
-a little-endian bit stream that starts on a byte and is filled up with zeros.
+a little-endian bit stream that starts on a byte and is padded with zeros.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,7 @@ Shape3 = tuple[int, int, int]
 
 
 class Rounding(NamedTuple):
-    """A rounding mode, and for `stochastic` which noise to use."""
+    """A rounding mode and, for stochastic rounding, the source of its random bits."""
 
     mode: str = "nearest_even"
     seed: int | Buffer = 0  # below 2**64; on a device it may be one int64 in that device's memory
@@ -30,13 +30,13 @@ class Rounding(NamedTuple):
 
 @dataclass(frozen=True)
 class QuantDesc:
-    """How a stack of matrices [batch, rows, columns] is quantized and stored.
+    """Describes how a stack of matrices [batch, rows, columns] is quantized and stored.
 
     Attributes:
         axis: the blocked axis, -1 or -2. The transform runs along it, and signed scales alternate along it.
         block: a block's extent along the three axes. The first is 1, or else the block is the whole stack.
             The others may exceed the matrix.
-        rule: also present when scales are given.
+        rule: the scale rule. It is set even when the caller supplies the scales.
         transposed: elements and scales are stored as [batch, columns, rows].
         layout: a tiling applies to the matrix that has the blocked axis last. So with axis -2, tiled scales are
             always stored transposed, and tiled elements come with `transposed`.
@@ -57,7 +57,7 @@ class QuantDesc:
 
     @cached_property
     def _hash(self) -> int:
-        """Plans are the keys of caches on every call, and hashing their fields takes microseconds."""
+        """Caches the hash, because descriptors are cache keys on every call and hashing takes microseconds."""
         return hash((self.scheme, self.shape, self.axis, self.rule.name, self.transposed, self.layout.name))
 
     @property
@@ -86,7 +86,7 @@ class QuantDesc:
 
     @property
     def stored_elements_shape(self) -> Shape3:
-        """In bytes."""
+        """The shape of the stored elements, in bytes."""
         batch, rows, columns = self.shape
         if self.transposed:
             rows, columns = columns, rows
@@ -95,16 +95,16 @@ class QuantDesc:
 
 
 class QuantTask(NamedTuple):
-    """One quantization to make."""
+    """One quantization for a back end to perform."""
 
     desc: QuantDesc
     rounding: Rounding = Rounding()
-    scales: Buffer | None = None  # given scales, row-major in `desc.scales_shape`
+    scales: Buffer | None = None  # scales supplied by the caller, row-major in `desc.scales_shape`
     tensor_scale: Buffer | None = None  # float32 [1] or [batch]; computed if the scheme has one and this is None
 
 
 class Parts(NamedTuple):
-    """A quantized stack, in the plan's stored shapes."""
+    """The buffers of a quantized stack, in its descriptor's stored shapes."""
 
     elements: Buffer
     scales: Buffer
@@ -112,11 +112,11 @@ class Parts(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """One side of a product: a stack of matrices, as it is stored.
+    """One operand of a GEMM: a stack of matrices, as it is stored.
 
-    The plan is not transposed and has no transform; its blocks may run along either axis, and it may have any layout.
-    Elements without scales come with a tensor-wide scale of 1. With no plan, `parts.elements` are float32, float16
-    or bfloat16 values [batch, rows, columns].
+    The descriptor has no transform, and its own `transposed` is False. It may have any layout, and blocks along
+    either axis. Elements without scales come with a tensor-wide scale of 1. Without a descriptor, `parts.elements`
+    are float32, float16 or bfloat16 values [batch, rows, columns].
     """
 
     parts: Parts
@@ -125,7 +125,7 @@ class Operand(NamedTuple):
 
     @property
     def shape(self) -> Shape3:
-        """(batch, N, K), whichever way it is stored."""
+        """The logical shape (batch, N, K), whether or not the operand is transposed."""
         batch, rows, columns = self.desc.shape if self.desc else self.parts.elements.shape
         return (batch, columns, rows) if self.transposed else (batch, rows, columns)
 
@@ -134,7 +134,7 @@ class Gemm(NamedTuple):
     """`out[m, n] = sum over k of x[0, m, k] * w[g, n, k], plus bias[g, n]`, summed in float32 and rounded once.
 
     Without offsets `w` has one matrix. With them, g is the group with `offsets[g] <= m < offsets[g + 1]`, and a row
-    in no group is zero. On the host they are known to ascend within [0, M]. An `x` without a plan never sums rows.
+    in no group is zero. On the host they are known to ascend within [0, M]. Only a quantized `x` is transposed.
     """
 
     x: Operand
@@ -143,43 +143,43 @@ class Gemm(NamedTuple):
     bias: Buffer | None = None  # float32, float16 or bfloat16 [1 or groups, N]
     offsets: Buffer | None = None  # [groups + 1]: int64 on the host, int32 or int64 on a device
     int8: bool = False  # the caller allows x to be rounded to int8, with a scale for each 32 (or fewer) along K
-    requantize: bool = False  # x is FP8, and the caller allows w to be moved to FP8 with a scale for each row
+    requantize: bool = False  # x is FP8, and the caller allows w to be requantized to FP8 with a scale for each row
     float32_sums: bool = False  # the caller forbids FP8 tensor cores
 
 
 class Backend(Protocol):
     def describe(self) -> str:
-        """One line on what the back end runs on here."""
+        """Returns one line that says what the back end runs on."""
 
     def encode(self, x: Buffer, dtype: DType, rounding: Rounding, saturate: bool, packed: bool) -> Buffer:
-        """Values [rows, columns] to stored rows."""
+        """Rounds values [rows, columns] to `dtype`, and returns the stored rows."""
 
     def decode(self, data: Buffer, dtype: DType, columns: int, packed: bool, out: DType) -> Buffer:
-        """Stored rows to values [rows, columns]. Bits above an unpacked code are ignored."""
+        """Decodes stored rows to values [rows, columns]. Bits above an unpacked code are ignored."""
 
     def pack(self, codes: Buffer, bits: int) -> Buffer:
-        """Codes [rows, columns] of 4 or 6 bits to packed rows. Higher bits are ignored."""
+        """Packs codes [rows, columns] of 4 or 6 bits. Higher bits are ignored."""
 
     def unpack(self, data: Buffer, bits: int, columns: int) -> Buffer:
-        """Packed rows to codes [rows, columns]."""
+        """Unpacks rows to codes [rows, columns]."""
 
     def tensor_scale(self, x: Buffer, desc: QuantDesc) -> Buffer:
-        """The float32 [1] that `quantize` would compute."""
+        """Returns the float32 [1] tensor scale that `quantize` would compute."""
 
     def quantize(self, x: Buffer, tasks: list[QuantTask]) -> list[Parts]:
-        """One quantization of `x`, or two with the same scheme and rule: along axis -1, then along axis -2."""
+        """Quantizes `x` once, or twice with the same scheme and rule: along axis -1, then along axis -2."""
 
     def dequantize(self, parts: Parts, desc: QuantDesc, out: DType) -> Buffer:
-        """Values of `desc.shape`, with the transform undone. The plan is plain and not transposed."""
+        """Returns values of `desc.shape` with the transform undone. The layout is plain and not transposed."""
 
     def matmul(self, gemm: Gemm) -> Buffer:
-        """Values [M, N]. The same product gives the same bits again. Scratch memory stays under 128 MB."""
+        """Returns values [M, N], with the same bits on every run. Scratch memory stays under 128 MB."""
 
     def kernel_name(self, gemm: Gemm) -> str:
-        """What `matmul` would run, in a few words."""
+        """Returns a short name for the kernel that `matmul` would run."""
 
     def bind_matmul(self, gemm: Gemm, out_shape: tuple[int, ...]) -> Callable[[Buffer, Buffer], Buffer] | None:
-        """`matmul` as a function of torch tensors like this x and bias, under the settings of this moment.
+        """Returns a cached launch of `matmul` under the current settings, or None if that would save no time.
 
-        None if that would save no time.
+        The launch takes torch tensors with the shapes and dtypes of this x and bias.
         """

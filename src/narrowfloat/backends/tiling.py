@@ -8,7 +8,7 @@ from narrowfloat.formats.layouts import COLUMN, ROW, Tiling
 
 
 def tile(matrix: Buffer, tiling: Tiling | None) -> Buffer:
-    """The stored bytes, in the padded shape."""
+    """Returns the matrix in tiled order, padded with zeros to whole tiles."""
     if tiling is None:
         return buffers.contiguous(matrix)
     *leading, rows, columns = matrix.shape
@@ -19,7 +19,7 @@ def tile(matrix: Buffer, tiling: Tiling | None) -> Buffer:
 
 
 def untile(stored: Buffer, tiling: Tiling | None, rows: int, columns: int) -> Buffer:
-    """The inverse of `tile`."""
+    """Undoes `tile`."""
     if tiling is None:
         return stored
     split, order = _digits(stored.shape, tiling)
@@ -29,7 +29,7 @@ def untile(stored: Buffer, tiling: Tiling | None, rows: int, columns: int) -> Bu
 
 
 def _digits(shape: tuple[int, ...], tiling: Tiling) -> tuple[list[int], list[int]]:
-    """A padded matrix's shape with one axis per digit, and the order in which those axes are stored."""
+    """Returns a padded matrix's shape with one axis per address digit, and the storage order of those axes."""
     split, position = [math.prod(shape[:-2])], {}
     tile_axes = []
     for axis in (ROW, COLUMN):

@@ -9,16 +9,16 @@ from narrowfloat.formats.spellings import SAFETENSORS_NAMES
 
 @dataclass(frozen=True)
 class ForeignCodes:
-    """One dtype elsewhere. None means that the project does not have it.
+    """How other projects identify one dtype. None means that the project does not have it.
 
     Attributes:
         dlpack: `DLDataType.code`, which goes with `bits` equal to the dtype's.
-        torch: the name in the `torch` module. For FP4 it is that of a pair.
+        torch: the name in the `torch` module. For FP4 it names a packed pair.
         torch_number: `c10::ScalarType`.
         onnx: `TensorProto.DataType`.
         safetensors: a header's `dtype`.
         executorch: `ScalarType` in .pte and .ptd files.
-        executorch_serde: `ScalarType` in ExecuTorch's serialized graphs, which are numbered apart.
+        executorch_serde: `ScalarType` in ExecuTorch's serialized graphs, which number it differently.
     """
 
     dlpack: int | None

@@ -39,16 +39,16 @@ class DType:
     signed: bool = True
 
     def __post_init__(self) -> None:
-        """Refuses what the kernels would get wrong. They take any unsigned dtype for e8m0."""
+        """Rejects encodings that the kernels would get wrong. They treat any unsigned dtype as e8m0."""
         if not self.signed:
-            is_served = (self.exponent_bits, self.mantissa_bits, self.bias, self.specials) == _E8M0
+            is_supported = (self.exponent_bits, self.mantissa_bits, self.bias, self.specials) == _E8M0
         elif self.is_narrow:
             has_width = self.bits in (4, 6) or (self.bits == 8 and self.has_nan)
             has_fields = self.mantissa_bits > 0 and 2 <= self.exponent_bits <= 5
-            is_served = has_width and has_fields and 0 < self.bias <= 1 << self.exponent_bits
+            is_supported = has_width and has_fields and 0 < self.bias <= 1 << self.exponent_bits
         else:
-            is_served = self.name in ("bfloat16", "float16", "float32", "float64")
-        if not is_served:
+            is_supported = self.name in ("bfloat16", "float16", "float32", "float64")
+        if not is_supported:
             raise InvalidValueError(
                 f"DType: no kernel encodes {self.name}",
                 "give it a sign, a mantissa, 2 to 5 exponent bits, a bias from "
@@ -88,7 +88,7 @@ class DType:
 
     @property
     def has_zero(self) -> bool:
-        """False for a bare exponent, whose code 0 is one more power of two."""
+        """Whether zero is a value. It is not in e8m0, whose code 0 is one more power of two."""
         return self.mantissa_bits > 0
 
     @property
@@ -122,17 +122,17 @@ class DType:
 
     @cached_property
     def emax(self) -> int:
-        """floor(log2(max))."""
+        """The exponent of the largest value: floor(log2(max))."""
         return (self.max_code >> self.mantissa_bits) - self.bias
 
     @cached_property
     def minexp(self) -> int:
-        """log2(smallest_normal)."""
+        """The exponent of the smallest normal value."""
         return self.has_zero - self.bias
 
     @property
     def maxexp(self) -> int:
-        """The smallest power of two that overflows."""
+        """The exponent of the smallest power of two that overflows."""
         return self.emax + 1
 
     @cached_property
@@ -169,7 +169,7 @@ class DType:
         return self.mantissa_bits
 
     def value(self, code: int) -> float:
-        """The number that `code` stands for."""
+        """Returns the number that `code` stands for."""
         magnitude, sign = code & self.magnitude_mask, -1.0 if code & self.sign_mask else 1.0
         if magnitude == self.infinity_code:
             return sign * math.inf
@@ -181,13 +181,13 @@ class DType:
         return sign * math.ldexp(1 + mantissa * self.eps, exponent - self.bias)
 
     def row_bytes(self, length: int, packed: bool = True) -> int:
-        """The bytes that a stored row of `length` elements takes."""
+        """Returns the bytes that a stored row of `length` elements takes."""
         return (length * self.bits + 7) // 8 if packed or not self.is_narrow else length
 
 
 @cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    """NumPy's own dtype, or else ml_dtypes', which is imported only now since that takes longer than NumPy does."""
+    """Returns NumPy's dtype of this name, or else ml_dtypes', which is imported late because it is slow to load."""
     scalar: type[np.generic] | None = getattr(np if hasattr(np, name) else import_module("ml_dtypes"), name, None)
     if scalar is None:
         raise InvalidTypeError(f"neither NumPy nor ml_dtypes has a dtype for {name}", "use codes() or dequantize")
@@ -218,5 +218,5 @@ DTYPES = {name: value for name, value in ALL_DTYPES.items() if value.is_narrow}
 
 @lru_cache(maxsize=256)
 def from_numpy(dtype: np.dtype[Any]) -> DType | None:
-    """None if it is not one of these floats in native byte order."""
+    """Returns the matching `DType`, or None if there is none or the byte order is not native."""
     return ALL_DTYPES.get(dtype.name) if dtype.isnative else None

@@ -22,7 +22,7 @@ class Hardware:
         name: "cpu", "sm_90", "gfx942" and so on.
         fp8_flavour: "ocp" or "fnuz".
         native_casts: the narrow dtypes that one instruction converts float32 to.
-        native_products: the pairs that the matrix units take. A scheme stands for hardware that applies its scales.
+        native_products: the operand pairs that the matrix units take. A scheme means that they also apply its scales.
     """
 
     name: str
@@ -48,7 +48,7 @@ class Hardware:
         return dtype(spec) in self.native_casts
 
     def multiplies_natively(self, a: DTypeLike | Scheme, b: DTypeLike | Scheme) -> bool:
-        """Whether the matrix units take these two dtypes or schemes without widening them."""
+        """Returns whether the matrix units take these two dtypes or schemes without widening them."""
         return (_operand(a), _operand(b)) in self.native_products
 
 
@@ -62,7 +62,7 @@ def _operand(spec: Any) -> Operand:
 
 
 def _pairs(*groups: Collection[Operand]) -> frozenset[tuple[Operand, Operand]]:
-    """Any two operands of one group may be mixed."""
+    """Returns every ordered pair of operands that are in the same group."""
     return frozenset((a, b) for group in groups for a in group for b in group)
 
 
@@ -96,7 +96,7 @@ def _amd(name: str) -> Hardware:
 def hardware(device: object = None) -> Hardware:
     """Describes a device: "cpu", "cuda:1", a torch or JAX device, or an architecture such as "sm_80" or "gfx942".
 
-    With no argument, torch's current GPU, or the CPU if there is none.
+    With no argument, it describes torch's current GPU, or the CPU if there is none.
     """
     if device is None:
         return hardware(_gpu_architecture("cuda") or "cpu")

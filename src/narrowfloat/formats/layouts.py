@@ -31,13 +31,13 @@ class Tiling:
         return rows, columns
 
     def padded(self, rows: int, columns: int) -> tuple[int, int]:
-        """The shape in which a matrix is stored."""
+        """Returns the shape in which a matrix is stored."""
         rows *= self.repeat
         return rows + -rows % self.multiple[ROW], columns + -columns % self.multiple[COLUMN]
 
     @cached_property
     def terms(self) -> tuple[tuple[int, int, int, int], ...]:
-        """(axis, step, base, stride in bytes) of each digit."""
+        """The (axis, step, base, stride in bytes) of each digit."""
         return tuple(
             (*digit, math.prod(base for _, _, base in self.digits[i + 1 :])) for i, digit in enumerate(self.digits)
         )
@@ -57,7 +57,7 @@ _AITER_SCALES = Tiling(((COLUMN, 1, 4), (ROW, 1, 16), (COLUMN, 4, 2), (ROW, 16, 
 _AITER_WEIGHTS = Tiling(((ROW, 1, 16), (COLUMN, 1, 16)), multiple=(16, 32))
 
 TILINGS = {"cublas_scales": _CUBLAS_SCALES, "aiter_scales": _AITER_SCALES, "aiter_elements": _AITER_WEIGHTS}
-"""By the names that files have for them."""
+"""The tilings, by the names that stored files use."""
 
 PLAIN = Layout("plain")
 LAYOUTS = {
@@ -72,7 +72,7 @@ LAYOUTS = {
 
 
 def parse_layout(operation: str, name: object, scheme: Scheme, ndim: int, axis: int) -> Layout:
-    """The layout for a tensor of this scheme, blocked along the negative `axis`."""
+    """Returns the layout for a tensor of this scheme, blocked along the negative `axis`."""
     layout = LAYOUTS[check_exact_choice(operation, "layout", name, LAYOUTS)]
     if layout.scales is None:
         return layout

@@ -53,7 +53,7 @@ def parse_rule(operation: str, scheme: Scheme, name: str | None) -> ScaleRule:
     if name not in scheme.rules:
         hint = suggest(str(name), scheme.rules)
         choices = f" (its rules are {', '.join(scheme.rules)})" if "?" in hint else ""
-        raise InvalidValueError(f"{operation}: {scheme} has no scale rule {name!r}{choices}", f"{hint}")
+        raise InvalidValueError(f"{operation}: {scheme} has no scale rule {name!r}{choices}", hint)
     return _rule(scheme, name)
 
 

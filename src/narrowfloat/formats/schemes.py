@@ -105,7 +105,7 @@ class Scheme:
         return self.rules[0]
 
     def block_shape(self, ndim: int, axis: int) -> tuple[int | None, ...]:
-        """A block's extent along each axis of a tensor that is blocked along `axis`."""
+        """Returns a block's extent along each axis of a tensor that is blocked along `axis`."""
         if self.block == (None, None):
             return (None,) * ndim
         sides: list[int | None] = [1] * ndim
@@ -116,7 +116,7 @@ class Scheme:
         return tuple(sides)
 
     def scales_shape(self, shape: tuple[int, ...], axis: int = -1) -> tuple[int, ...]:
-        """The shape of the scales. Signed scales alternate along `axis`: positive, then negative."""
+        """Returns the shape of the scales. Signed scales alternate along `axis`: positive, then negative."""
         sides = self.block_shape(len(shape), axis)
         counts = [-(-length // side) if side else 1 for length, side in zip(shape, sides, strict=True)]
         if self.signed_scales:
@@ -160,7 +160,7 @@ SCHEMES = {name: value for name, value in list(globals().items()) if isinstance(
 
 
 def scheme(spec: str | Scheme) -> Scheme:
-    """The `Scheme` for a `Scheme` or for its `name`, be it a preset's or a composed one's."""
+    """Returns the `Scheme` for a preset's name or a composed name. A `Scheme` is returned as it is."""
     return parse_scheme("scheme", spec)
 
 

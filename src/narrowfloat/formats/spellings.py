@@ -49,7 +49,7 @@ _UNPACKED = re.compile(r"(?:custom\[)?float\d_(\w+?)_unpacked(?:\]8)?")
 
 
 def dtype(spec: DTypeLike) -> DType:
-    """The `DType` for a name, a `DType`, or a NumPy, ml_dtypes, torch or JAX dtype.
+    """Returns the `DType` for a name, a `DType`, or a NumPy, ml_dtypes, torch or JAX dtype.
 
     Names are ml_dtypes', with or without the leading width (`e4m3fn`), safetensors' or TileLang's, in any
     letter case. `fp16`, `half`, `fp32` and `float` mean what they do in torch.
@@ -58,7 +58,7 @@ def dtype(spec: DTypeLike) -> DType:
 
 
 def parse_dtype(operation: str, spec: DTypeLike) -> tuple[DType, bool | None]:
-    """The dtype, and whether the spelling says that it is packed (None where it does not say)."""
+    """Returns the dtype, and whether the spelling says that it is packed (None where it does not say)."""
     if isinstance(spec, DType):
         return spec, None
     spelling = _spelling(operation, spec)

@@ -32,7 +32,7 @@ class Hadamard:
 
     @cached_property
     def sign_bits(self) -> int:
-        """Bit i is set where sign i is -1. For a seed, the low bits of SplitMix64's first output."""
+        """Bit i is set where sign i is -1. With a seed, these are the low bits of SplitMix64's first output."""
         if self.seed is None:
             return sum(1 << i for i, sign in enumerate(_TRANSFORMER_ENGINE_SIGNS) if sign == "-")
         state = (self.seed + 0x9E3779B97F4A7C15) % (1 << 64)

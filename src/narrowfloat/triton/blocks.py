@@ -1,17 +1,23 @@
-"""Quantizing a tile that is already in registers.
+"""Quantizes a tile that is already in registers.
 
-Inside, a tile [P, Q] is seen as blocks [P / across, across, Q / along, along]. Scales and maxima are tuples of
+Internally, a tile [P, Q] is viewed as blocks [P / across, across, Q / along, along]. Scales and maxima are tuples of
 [P / across, Q / along] tensors: one, or with signed scales two.
 """
 
 import triton
 import triton.language as tl
 
-from narrowfloat.triton.compile_time import NEAREST_EVEN, architecture, describe_scheme, nvidia_from, rounding_mode
+from narrowfloat.triton.compile_time import (
+    NEAREST_EVEN,
+    architecture,
+    describe_scheme,
+    is_nvidia_at_least,
+    rounding_mode,
+)
 from narrowfloat.triton.division import divide
 from narrowfloat.triton.elements import codes_of, values_of
 from narrowfloat.triton.scales import candidate, check_tensor_scale, from_stored, multiplier, or_nan, to_stored
-from narrowfloat.triton.tensors import EXPONENT, MAGNITUDE, bits_of, float_of, unweave, weave, widen
+from narrowfloat.triton.tensors import EXPONENT, MAGNITUDE, bits_of, deinterleave, float_of, interleave, widen
 
 
 @triton.jit
@@ -23,7 +29,7 @@ def quantize(
     rounding: tl.constexpr = NEAREST_EVEN,
     noise: tl.tensor = None,
 ) -> tl.tuple:
-    """The uint8 codes and the scales of a 2-D tile blocked along its last axis, as `narrowfloat.quantize` gives them.
+    """Returns the uint8 codes and the scales of a 2-D tile, blocked along its last axis, as `nf.quantize` would.
 
     The tile must hold whole blocks, with zeros beyond the tensor's edge. A block of a whole axis spans the tile.
     """
@@ -34,16 +40,16 @@ def quantize(
     mode: tl.constexpr = rounding_mode(rounding, noise is not None)
     values = quotients(blocks, scales, tensor_scale, described, mode, False, True).reshape(x.shape)
     codes = codes_of(values, described.element, mode, True, noise, False)
-    return codes.to(tl.uint8), to_stored(weave(scales), described.scale)
+    return codes.to(tl.uint8), to_stored(interleave(scales), described.scale)
 
 
 @triton.jit
 def dequantize(codes: tl.tensor, scales: tl.tensor, scheme: tl.constexpr, tensor_scale: tl.tensor = None) -> tl.tensor:
-    """The float32 values of a 2-D tile of codes, with scales shaped as `quantize` returns them."""
+    """Returns the float32 values of a 2-D tile of codes, with scales shaped as `quantize` returns them."""
     described: tl.constexpr = describe_scheme(scheme)
     check_tensor_scale(described, tensor_scale)
     blocks = _as_whole_blocks(values_of(codes.to(tl.int32), described.element), described)
-    by_sign = unweave(from_stored(scales, described.scale), described.n_scales)
+    by_sign = deinterleave(from_stored(scales, described.scale), described.n_scales)
     return (blocks * multipliers(blocks, by_sign, tensor_scale, described)).reshape(codes.shape)
 
 
@@ -68,8 +74,8 @@ def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def block_maxima(blocks: tl.tensor, scheme: tl.constexpr) -> tl.tuple:
-    """The bits of each block's largest magnitude. They are infinity's or more if the block is not finite."""
-    if scheme.n_scales == 1 and nvidia_from(architecture(), 80):
+    """Returns the bits of each block's largest magnitude: at least those of infinity if the block is not finite."""
+    if scheme.n_scales == 1 and is_nvidia_at_least(architecture(), 80):
         maxima = (bits_of(tl.reduce(tl.reduce(tl.abs(blocks), 3, _larger), 1, _larger)),)
     else:
         magnitudes = bits_of(blocks) & MAGNITUDE
@@ -86,7 +92,7 @@ def block_maxima(blocks: tl.tensor, scheme: tl.constexpr) -> tl.tuple:
 def choose_scales(
     blocks: tl.tensor, maxima: tl.tuple, errors: tl.tuple, t: tl.tensor, scheme: tl.constexpr
 ) -> tl.tuple:
-    """`errors` are a search's, one per candidate, if `blocks` are only parts of blocks; else None."""
+    """Returns each block's scale. If `blocks` are only parts of blocks, `errors` holds each candidate's total."""
     scales = ()
     for side in tl.static_range(scheme.n_scales):
         best = candidate(maxima[side], t, scheme, 0)
@@ -103,9 +109,9 @@ def choose_scales(
 
 @triton.jit
 def squared_error(blocks: tl.tensor, codes: tl.tensor, t: tl.tensor, scheme: tl.constexpr) -> tl.tensor:
-    """In float64, where it neither overflows nor depends on the order of the sum enough to change a choice."""
+    """Returns each block's error in float64, where neither overflow nor the order of the sum changes a choice."""
     elements = codes_of(quotients(blocks, (codes,), t, scheme, "nearest_even", False, True), scheme.element)
-    # As a separate step, so that a caller's floating-point fusion cannot skip the product's rounding.
+    # This is a separate step, so that FMA fusion in the caller's kernel cannot skip the multiply's rounding.
     decoded = tl.abs(values_of(elements, scheme.element) * multipliers(blocks, (codes,), t, scheme))
     difference = (tl.abs(blocks) - decoded).to(tl.float64)
     error = tl.sum(tl.sum(difference * difference, 3), 1)
@@ -114,7 +120,7 @@ def squared_error(blocks: tl.tensor, codes: tl.tensor, t: tl.tensor, scheme: tl.
 
 @triton.jit
 def multipliers(blocks: tl.tensor, scales: tl.tuple, t: tl.tensor, scheme: tl.constexpr) -> tl.tensor:
-    """Scale times tensor scale, shaped to multiply `blocks`, whose signs choose between signed scales."""
+    """Returns scale times tensor scale, shaped to multiply `blocks`. Their signs choose between signed scales."""
     values = multiplier(scales[0], t, scheme.scale)[:, None, :, None]
     if scheme.n_scales == 2:
         values = tl.where(bits_of(blocks) < 0, multiplier(scales[1], t, scheme.scale)[:, None, :, None], values)
@@ -123,7 +129,7 @@ def multipliers(blocks: tl.tensor, scales: tl.tuple, t: tl.tensor, scheme: tl.co
 
 @triton.jit
 def inverse_powers(codes: tl.tensor) -> tl.tensor:
-    """The reciprocals of computed e8m0 scales, which are never large enough to need a subnormal."""
+    """Returns the reciprocals of computed e8m0 scales, which are never large enough to need a subnormal."""
     return float_of((254 - codes) << 23)[:, None, :, None]
 
 
@@ -137,10 +143,10 @@ def quotients(
     given: tl.constexpr,
     overflow_matters: tl.constexpr,
 ) -> tl.tensor:
-    """Values that round to the same elements as `blocks / (scale * t)`.
+    """Returns values that round to the same elements as `blocks / (scale * t)`.
 
     Args:
-        given: whether the scales came from outside, and so may be anything.
+        given: whether the caller supplied the scales, which may then have any value.
         overflow_matters: False if NaN will do for a quotient beyond float32.
     """
     if not scheme.scale.signed and scheme.n_scales == 1:

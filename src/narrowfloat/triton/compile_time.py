@@ -1,4 +1,7 @@
-"""Brings the format descriptions into Triton kernels as compile-time constants."""
+"""Brings the format descriptions into Triton kernels as compile-time constants.
+
+This is the only module that uses Triton's private names: `ConstexprFunction`, `_semantic` and `__triton_builtin__`.
+"""
 
 import hashlib
 import math
@@ -58,7 +61,7 @@ class Constants:
 
 
 def architecture(_semantic: Any = None) -> tl.constexpr:
-    """What the kernel is being compiled for, such as "sm90" or "gfx942". Cross-compiling is taken into account."""
+    """Returns the architecture that the kernel is being compiled for, such as "sm90" or "gfx942"."""
     return tl.constexpr(_semantic.builder.options.arch) if _semantic else "interpreter"
 
 
@@ -66,7 +69,7 @@ architecture.__triton_builtin__ = True  # type: ignore[attr-defined]
 
 
 @compile_time
-def nvidia_from(name: str, capability: int) -> bool:
+def is_nvidia_at_least(name: str, capability: int) -> bool:
     return name.startswith("sm") and int(name[2:].rstrip("af")) >= capability
 
 

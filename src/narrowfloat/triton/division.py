@@ -1,20 +1,20 @@
-"""Division of many values by one, rounded as IEEE 754 does, at the price of four multiplications.
+"""Divides many values by one divisor with IEEE 754 rounding, at the cost of four multiplications each.
 
-Multiplying by a reciprocal would move ties. One correction by the exact remainder mends that. It is the sequence that
-NVIDIA's own division runs, with the reciprocal shared and the range checks replaced by normalising the divisor.
-Elsewhere these functions are plain division.
+Multiplying by a reciprocal would move ties, and one correction by the exact remainder repairs that. This is the
+sequence that NVIDIA's own division runs, with the reciprocal shared and the range checks replaced by normalising the
+divisor. On other GPUs these functions use plain division.
 """
 
 import triton
 import triton.language as tl
 
-from narrowfloat.triton.compile_time import architecture, nvidia_from
+from narrowfloat.triton.compile_time import architecture, is_nvidia_at_least
 from narrowfloat.triton.tensors import EXPONENT, SIGN, bits_of, float_of
 
 
 @triton.jit
 def divide(x: tl.tensor, divisor: tl.tensor, any_divisor: tl.constexpr, may_overflow: tl.constexpr) -> tl.tensor:
-    """`x / divisor`, exact for quotients from 2^-60 to 2^60. Others keep their sign and stay on their side of that.
+    """Returns `x / divisor`, exact from 2^-60 to 2^60. Other quotients keep their sign and stay outside that range.
 
     A divisor of zero counts as infinity.
 
@@ -22,7 +22,7 @@ def divide(x: tl.tensor, divisor: tl.tensor, any_divisor: tl.constexpr, may_over
         any_divisor: whether it may be negative or infinite.
         may_overflow: False if the caller takes NaN for a quotient beyond float32, or knows that there is none.
     """
-    if nvidia_from(architecture(), 0):
+    if is_nvidia_at_least(architecture(), 0):
         vanishes = divisor == 0
         unit = 0x7F000000 - tl.minimum(bits_of(divisor) & EXPONENT, 0x7E800000)
         if any_divisor:
@@ -46,8 +46,8 @@ def divide(x: tl.tensor, divisor: tl.tensor, any_divisor: tl.constexpr, may_over
 
 @triton.jit
 def divide_by_constant(x: tl.tensor, divisor: tl.constexpr) -> tl.tensor:
-    """`x / divisor` for finite `x`, exact unless it is subnormal. An integer's remainder cannot underflow."""
-    if nvidia_from(architecture(), 0) and divisor == int(divisor):
+    """Returns `x / divisor` for finite `x`, exact unless the quotient is subnormal."""
+    if is_nvidia_at_least(architecture(), 0) and divisor == int(divisor):  # the remainder then cannot underflow
         quotient = _corrected(x, divisor, 1.0 / divisor)
     else:
         quotient = tl.div_rn(x, divisor)

@@ -1,4 +1,4 @@
-"""Values to codes and back, for every narrow dtype, on any GPU."""
+"""Converts values to codes and back, for every narrow dtype, on any GPU."""
 
 import triton
 import triton.language as tl
@@ -16,7 +16,7 @@ def encode(
     saturate: tl.constexpr = True,
     noise: tl.tensor = None,
 ) -> tl.tensor:
-    """The uint8 code of each value, as `narrowfloat.cast` gives it.
+    """Returns the uint8 code of each value, as `narrowfloat.cast` gives it.
 
     Args:
         x: float64, float32, float16 or bfloat16.
@@ -29,7 +29,7 @@ def encode(
 
 @triton.jit
 def decode(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """The float32 value of each integer code. Bits above the code are ignored."""
+    """Returns the float32 value of each integer code. Bits above the code are ignored."""
     tl.static_assert(codes.dtype.is_int(), "decode: pass integer codes; load the bytes as uint8")
     return values_of(codes.to(tl.int32), describe_dtype(dtype))
 
@@ -43,7 +43,7 @@ def codes_of(
     noise: tl.tensor = None,
     nan_matters: tl.constexpr = True,
 ) -> tl.tensor:
-    """Float32 to int32 codes. Unless `nan_matters`, NaN gives some valid code."""
+    """Rounds float32 to int32 codes. Unless `nan_matters`, a NaN gives an arbitrary valid code."""
     clamps: tl.constexpr = saturate or not dtype.has_nan
     if rounding == "nearest_even" and clamps and native.is_native(architecture(), dtype.name):
         codes = native.encode(x, dtype)
@@ -66,7 +66,7 @@ def codes_of(
 def _nearest_magnitude(x: tl.tensor, dtype: tl.constexpr, limit: tl.constexpr) -> tl.tensor:
     """Adds a power of two so large that float32's own rounding leaves the dtype's significand in the low bits."""
     magnitude = tl.minimum(tl.abs(x), limit)
-    if INTERPRETING:  # its minimum lets NaN through
+    if INTERPRETING:  # the interpreter's minimum propagates NaN
         magnitude = tl.where(x != x, limit, magnitude)
     binade = float_of(tl.maximum(bits_of(magnitude) & EXPONENT, dtype.normal_field << 23))
     total = bits_of(tl.fma(binade, (1 << dtype.dropped_bits) * 1.0, magnitude))
@@ -78,7 +78,7 @@ def _nearest_magnitude(x: tl.tensor, dtype: tl.constexpr, limit: tl.constexpr) -
 def _rounded_magnitude(
     x: tl.tensor, dtype: tl.constexpr, rounding: tl.constexpr, clamps: tl.constexpr, noise: tl.tensor
 ) -> tl.tensor:
-    """Any mode: forms the code as a fixed-point number with 16 fraction bits, adds to it and truncates."""
+    """Rounds in any mode: forms the code in fixed point with 16 fraction bits, adds an increment and truncates."""
     magnitude = bits_of(x) & MAGNITUDE
     if dtype.signed:
         field = tl.minimum(tl.maximum(magnitude >> 23, 1), dtype.normal_field)
@@ -107,11 +107,11 @@ def _rounded_magnitude(
 
 @triton.jit
 def values_of(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Int32 codes to float32."""
+    """Decodes int32 codes to float32."""
     if native.is_native(architecture(), dtype.name):
         values = native.decode(codes, dtype)
     elif dtype.signed:
-        # With the fields where float32 has them, one product corrects the bias and normalises subnormals.
+        # With the fields where float32 has them, one multiply corrects the bias and normalises subnormals.
         spread = (codes << (32 - dtype.bits)) >> (8 - dtype.exponent_bits)
         bits = spread & (SIGN | (dtype.magnitude_mask << dtype.dropped_bits))
         values = float_of(bits) * dtype.rebias

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from narrowfloat.formats.dtypes import DTYPES
 from narrowfloat.formats.hardware import hardware
-from narrowfloat.triton.compile_time import architecture, compile_time, nvidia_from
+from narrowfloat.triton.compile_time import architecture, compile_time, is_nvidia_at_least
 from narrowfloat.triton.tensors import MAGNITUDE, bits_of
 
 TRITON_TYPES = {
@@ -20,7 +20,10 @@ TRITON_TYPES = {
 
 @compile_time
 def is_native(target: str, name: str) -> bool:
-    """Left out: e8m0, which NVIDIA rounds only up or down, and what Triton does not reach on AMD."""
+    """Returns whether to use the hardware's cast.
+
+    NVIDIA's cast to e8m0 is left out because it only rounds up or down, as are the AMD casts that Triton lacks.
+    """
     if target.startswith("sm"):
         return DTYPES[name].signed and hardware(target).casts_natively(name)
     return target in ("gfx942", "gfx950") and name in TRITON_TYPES and hardware(target).casts_natively(name)
@@ -32,14 +35,14 @@ def _amd_type(name: str) -> Any:
 
 
 def _ptx_pair(name: str) -> tuple[str, str]:
-    """PTX's name for two elements, and the register type that holds them."""
+    """Returns PTX's name for a pair of elements, and the register type that holds it."""
     dtype = DTYPES[name]
     return f"e{dtype.exponent_bits}m{dtype.mantissa_bits}x2", "b8" if dtype.bits == 4 else "b16"
 
 
 @compile_time
 def _encode_ptx(name: str, count: int) -> str:
-    """Converts `count` operands into one word, the first lowest. Triton's own cast rounds twice on sm_89."""
+    """Returns PTX that converts `count` operands into one word, first lowest. Triton's cast rounds twice on sm_89."""
     pair, register = _ptx_pair(name)
     if count == 1:
         body = f"cvt.rn.satfinite.{pair}.f32 p0, 0f00000000, $1; cvt.u32.u{register[1:]} $0, p0;"
@@ -65,7 +68,7 @@ def _decode_ptx(name: str) -> str:
 
 @triton.jit
 def encode_word(values: tl.tuple, dtype: tl.constexpr) -> tl.tensor:
-    """On NVIDIA, one float32 tensor, or as many as fill 32 bits, as int32."""
+    """Converts one float32 tensor, or as many as fill 32 bits, to an int32 of codes. It needs an NVIDIA GPU."""
     return tl.inline_asm_elementwise(
         _encode_ptx(dtype.name, len(values)), _operands(len(values)), values, tl.int32, True, 1
     )
@@ -73,7 +76,7 @@ def encode_word(values: tl.tuple, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def encode(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    if nvidia_from(architecture(), 0):
+    if is_nvidia_at_least(architecture(), 0):
         codes = encode_word((x,), dtype)
     else:
         # Only finite values in range reach the instruction, whose handling of the rest depends on a mode register.
@@ -85,7 +88,7 @@ def encode(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def decode(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    if nvidia_from(architecture(), 0):
+    if is_nvidia_at_least(architecture(), 0):
         if dtype.bits == 6:
             codes = codes & 63
         values = tl.inline_asm_elementwise(_decode_ptx(dtype.name), "=f,r", [codes], tl.float32, True, 1)

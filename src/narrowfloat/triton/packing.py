@@ -1,31 +1,32 @@
-"""Codes to and from a little-endian bit stream along the last axis."""
+"""Packs codes into a little-endian bit stream along the last axis, and unpacks them."""
 
 import triton
 import triton.language as tl
 
 from narrowfloat.triton import native
-from narrowfloat.triton.compile_time import architecture, describe_dtype, nvidia_from
+from narrowfloat.triton.compile_time import architecture, describe_dtype, is_nvidia_at_least
 from narrowfloat.triton.elements import codes_of
-from narrowfloat.triton.tensors import bits_of, unweave, weave
+from narrowfloat.triton.tensors import bits_of, deinterleave, interleave
 
 
 @triton.jit
 def pack(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """One integer per group of codes that fills whole bytes, the first code lowest.
+    """Packs each group of codes that fills whole bytes into one integer, with the first code lowest.
 
-    FP4: a uint8 per 2 codes. FP6: a uint32 per 4 codes, of which `store_packed` writes 3 bytes. FP8: the codes.
+    FP4 gives a uint8 per 2 codes, and FP6 a uint32 per 4 codes, of which `store_packed` writes 3 bytes. FP8 codes are
+    unchanged.
     """
     bits: tl.constexpr = describe_dtype(dtype).bits
-    group = unweave(codes.to(tl.int32) & ((1 << bits) - 1), 4 if bits == 6 else 8 // bits)
+    group = deinterleave(codes.to(tl.int32) & ((1 << bits) - 1), 4 if bits == 6 else 8 // bits)
     return join_codes(group, bits)[0].to(tl.uint32 if bits == 6 else tl.uint8)
 
 
 @triton.jit
 def unpack(packed: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """The inverse of `pack`: uint8 codes."""
+    """Undoes `pack`, and returns uint8 codes."""
     bits: tl.constexpr = describe_dtype(dtype).bits
     codes = split_codes((packed.to(tl.int32),), bits, 4 if bits == 6 else 8 // bits)
-    return (weave(codes) & ((1 << bits) - 1)).to(tl.uint8)
+    return (interleave(codes) & ((1 << bits) - 1)).to(tl.uint8)
 
 
 @triton.jit
@@ -37,7 +38,7 @@ def store_packed(pointer: tl.tensor, packed: tl.tensor, dtype: tl.constexpr, mas
 
 @triton.jit
 def load_packed(pointer: tl.tensor, dtype: tl.constexpr, mask: tl.tensor = None) -> tl.tensor:
-    """The inverse of `store_packed`. Masked groups are zero."""
+    """Loads what `store_packed` stored. Masked groups are zero."""
     packed = load_or_zero(pointer, mask)
     if describe_dtype(dtype).bits == 6:
         packed = packed.to(tl.uint32)
@@ -53,7 +54,7 @@ def load_or_zero(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def join_codes(codes: tl.tuple, bits: tl.constexpr) -> tl.tuple:
-    """Int32 fields of `bits` each, with no higher bits set, as the int32 words of their stream."""
+    """Packs int32 fields of `bits` each, with no higher bits set, into the int32 words of a bit stream."""
     words = ()
     for w in tl.static_range((len(codes) * bits + 31) // 32):
         word = tl.zeros_like(codes[0])
@@ -68,7 +69,7 @@ def join_codes(codes: tl.tuple, bits: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def split_codes(words: tl.tuple, bits: tl.constexpr, count: tl.constexpr) -> tl.tuple:
-    """The inverse of `join_codes`, except that the bits above each field are left for the caller to ignore."""
+    """Undoes `join_codes`, except that the caller must ignore the bits above each field."""
     codes = ()
     for i in tl.static_range(count):
         code = (words[i * bits // 32].to(tl.uint32) >> (i * bits % 32)).to(tl.int32)
@@ -89,15 +90,15 @@ def encode_words(
     stored_as: tl.constexpr,
     nan_matters: tl.constexpr = True,
 ) -> tl.tuple:
-    """`codes_of` and packing in one: the int32 words that hold each run of 8 values, at `bits` per code.
+    """Encodes and packs in one step. Returns the int32 words that hold each run of 8 values, at `bits` per code.
 
-    `stored_as` is the integer type that they will be stored in pieces of.
+    `stored_as` is the integer type that the caller will split the words into to store them.
     """
     usual: tl.constexpr = rounding == "nearest_even" and (saturate or not dtype.has_nan) and bits == dtype.bits
     # ptxas 12.8 reads an undefined register for the low part of a word that it has merged from two conversions.
-    merges: tl.constexpr = stored_as.primitive_bitwidth >= 32 and nvidia_from(architecture(), 0)
+    merges: tl.constexpr = stored_as.primitive_bitwidth >= 32 and is_nvidia_at_least(architecture(), 0)
     if usual and merges and native.is_native(architecture(), dtype.name):
-        values = unweave(x, 8)
+        values = deinterleave(x, 8)
         if bits == 4:
             words = (native.encode_word(values, dtype),)
         else:
@@ -107,13 +108,13 @@ def encode_words(
             x = tl.where(x != x, dtype.max, x)
         words = (fp4_word(x, 1.0, x, dtype),)
     else:
-        words = join_codes(unweave(codes_of(x, dtype, rounding, saturate, noise, nan_matters), 8), bits)
+        words = join_codes(deinterleave(codes_of(x, dtype, rounding, saturate, noise, nan_matters), 8), bits)
     return words
 
 
 @triton.jit
 def fp4_word(x: tl.tensor, factor: tl.tensor, signs: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """The nearest E2M1 codes of `|x| * factor` with the signs of `signs`, 8 to a word, in 6 instructions a value.
+    """Returns the nearest E2M1 codes of `|x| * factor`, signed like `signs`, 8 per word, in 6 instructions per value.
 
     `factor` is a power of two. NaN gives the largest magnitude.
 
@@ -123,8 +124,8 @@ def fp4_word(x: tl.tensor, factor: tl.tensor, signs: tl.tensor, dtype: tl.conste
     start: tl.constexpr = 0x4B000000 - 4  # the bits of 2^23 - 2
     low = tl.fma(tl.abs(x), factor, 2.0**23 - 2).to(tl.uint32, bitcast=True)
     high = tl.fma(tl.abs(x), factor * 0.5, 2.0**23).to(tl.uint32, bitcast=True)
-    counts = unweave(tl.minimum(tl.minimum(low, high), tl.full([], start + dtype.max_code, tl.uint32)), 8)
-    sources = unweave(bits_of(signs).to(tl.uint32), 8)
+    counts = deinterleave(tl.minimum(tl.minimum(low, high), tl.full([], start + dtype.max_code, tl.uint32)), 8)
+    sources = deinterleave(bits_of(signs).to(tl.uint32), 8)
     magnitudes, sign_nibbles = counts[7], _push_nibble(sources[7], sources[7])
     for i in tl.static_range(6, -1, -1):
         magnitudes = (magnitudes << 4) + counts[i]
@@ -135,7 +136,7 @@ def fp4_word(x: tl.tensor, factor: tl.tensor, signs: tl.tensor, dtype: tl.conste
 @triton.jit
 def _push_nibble(word: tl.tensor, source: tl.tensor) -> tl.tensor:
     """Shifts the top 4 bits of `source` into the bottom of `word`. Left to itself, LLVM takes 3 instructions."""
-    if nvidia_from(architecture(), 0):
+    if is_nvidia_at_least(architecture(), 0):
         pushed = tl.inline_asm_elementwise(
             "shf.l.wrap.b32 $0, $2, $1, 4;", "=r,r,r", [word, source], tl.uint32, True, 1
         )

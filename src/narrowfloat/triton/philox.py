@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from narrowfloat.triton.tensors import weave
+from narrowfloat.triton.tensors import interleave
 
 
 @triton.jit
 def noise(seed: tl.tensor, index: tl.tensor, stream: tl.constexpr = 0) -> tl.tensor:
-    """16 random bits for each row-major `index`. `stream` is 0 for a cast, and minus the axis for a quantization."""
+    """Returns 16 random bits for each row-major `index`. `stream` is 0 for a cast, and -axis for a quantization."""
     a, b, c, d = _philox(seed, index.to(tl.int64) >> 3, stream)
     word = tl.where(index & 4 == 0, tl.where(index & 2 == 0, a, b), tl.where(index & 2 == 0, c, d))
     return ((word >> ((index & 1) * 16).to(tl.uint32)) & 0xFFFF).to(tl.int32)
@@ -16,10 +16,10 @@ def noise(seed: tl.tensor, index: tl.tensor, stream: tl.constexpr = 0) -> tl.ten
 
 @triton.jit
 def noise_by_eights(seed: tl.tensor, group: tl.tensor, stream: tl.constexpr) -> tl.tensor:
-    """`noise` for the indices 8 * group to 8 * group + 7, along the last axis, at an eighth of the cost."""
+    """Returns `noise` for indices 8 * group to 8 * group + 7 along the last axis, at an eighth of the cost."""
     a, b, c, d = _philox(seed, group, stream)
-    words = weave((a, b, c, d))
-    return weave((words & 0xFFFF, words >> 16)).to(tl.int32)
+    words = interleave((a, b, c, d))
+    return interleave((words & 0xFFFF, words >> 16)).to(tl.int32)
 
 
 @triton.jit

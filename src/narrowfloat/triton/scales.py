@@ -1,4 +1,4 @@
-"""A block's scale from its largest magnitude. Inside, a scale is its bit pattern as int32."""
+"""Computes a block's scale from its largest magnitude. Internally, a scale is its bit pattern as int32."""
 
 import triton
 import triton.language as tl
@@ -13,7 +13,7 @@ from narrowfloat.triton.tensors import EXPONENT, MAGNITUDE, bits_of, convert, fl
 def block_scales(
     amax: tl.tensor, scheme: tl.constexpr, scale_rule: tl.constexpr = None, tensor_scale: tl.tensor = None
 ) -> tl.tensor:
-    """The scale for each largest magnitude, ready to store: uint8 codes, or floats of the scheme's scale dtype.
+    """Returns the scale for each largest magnitude, ready to store: uint8 codes, or floats of the scheme's scale dtype.
 
     An `amax` that is NaN or infinite gives a NaN scale. `tl.max` drops NaN; `quantize` does not.
     """
@@ -27,7 +27,7 @@ def block_scales(
 
 @triton.jit
 def scale_values(scales: tl.tensor, scheme: tl.constexpr, tensor_scale: tl.tensor = None) -> tl.tensor:
-    """The float32 that each stored scale multiplies its elements by, the tensor scale included."""
+    """Returns the float32 that each stored scale multiplies its elements by, the tensor scale included."""
     described: tl.constexpr = describe_scheme(scheme)
     check_tensor_scale(described, tensor_scale)
     return multiplier(from_stored(scales, described.scale), tensor_scale, described.scale)
@@ -65,7 +65,7 @@ def multiplier(codes: tl.tensor, t: tl.tensor, dtype: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def candidate(amax: tl.tensor, t: tl.tensor, scheme: tl.constexpr, index: tl.constexpr) -> tl.tensor:
-    """One of the scales that the rule tries, from the bits of the largest magnitude. See `ScaleRule`."""
+    """Returns one of the scales that the rule tries, given the bits of the largest magnitude. See `ScaleRule`."""
     scale: tl.constexpr = scheme.scale
     tried: tl.constexpr = scheme.candidates[index]
     if scheme.carry is not None:
@@ -90,7 +90,7 @@ def candidate(amax: tl.tensor, t: tl.tensor, scheme: tl.constexpr, index: tl.con
 def _rounded(
     amax: tl.tensor, highest: tl.tensor, t: tl.tensor, scheme: tl.constexpr, target: tl.constexpr
 ) -> tl.tensor:
-    """The code nearest to `amax / (target * t)`, from the rule's lowest up to the bits `highest`."""
+    """Returns the code nearest to `amax / (target * t)`, from the rule's lowest up to the bits `highest`."""
     if t is None:
         quotient = divide_by_constant(float_of(amax), target)
     else:
@@ -107,5 +107,5 @@ def _rounded(
 
 @triton.jit
 def or_nan(codes: tl.tensor, amax: tl.tensor, t: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """NaN for a block that is not finite. Also under a negative tensor scale, which a GPU cannot refuse in time."""
+    """Returns NaN where a block is not finite or the tensor scale is negative, which the host cannot check."""
     return tl.where(amax < (EXPONENT if t is None else tl.where(t < 0, 0, EXPONENT)), codes, dtype.nan_code)

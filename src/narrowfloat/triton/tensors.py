@@ -26,7 +26,7 @@ def float_of(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
-    """Any ordinary float as float32, rounded to nearest."""
+    """Converts any wide float to float32, rounding to nearest."""
     if x.dtype == tl.bfloat16:
         wide = float_of(x.to(tl.uint16, bitcast=True).to(tl.int32) << 16)
     else:
@@ -37,7 +37,7 @@ def widen(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def widen_to_odd(x: tl.tensor) -> tl.tensor:
-    """As `widen`, but an inexact result ends in a 1 bit, so that rounding it again equals rounding `x` once."""
+    """Converts to float32 with round-to-odd, so that rounding the result again equals rounding `x` once."""
     wide = widen(x)
     if x.dtype == tl.float64:
         back = wide.to(tl.float64)
@@ -48,7 +48,7 @@ def widen_to_odd(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def convert(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Float32 as any ordinary float, rounded to nearest even."""
+    """Converts float32 to any wide float, rounding to nearest even."""
     if INTERPRETING and dtype == tl.bfloat16:
         bits = tl.where(x != x, QUIET_NAN, bits_of(x))
         result = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.int16).to(dtype, bitcast=True)
@@ -70,8 +70,8 @@ def log2(n: int) -> int:
 
 
 @triton.jit
-def unweave(x: tl.tensor, n: tl.constexpr) -> tl.tuple:
-    """The n tensors `x[..., i::n]`, for a power of two n. It is free where a thread holds n neighbours."""
+def deinterleave(x: tl.tensor, n: tl.constexpr) -> tl.tuple:
+    """Returns the n tensors `x[..., i::n]`, for a power of two n. It is free if a thread holds n neighbours."""
     parts = (x,)
     for _ in tl.static_range(log2(n)):
         evens, odds = (), ()
@@ -83,8 +83,8 @@ def unweave(x: tl.tensor, n: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def weave(parts: tl.tuple) -> tl.tensor:
-    """The inverse of `unweave`. The neighbours that it makes share a thread."""
+def interleave(parts: tl.tuple) -> tl.tensor:
+    """Undoes `deinterleave`. The values that become neighbours stay in one thread."""
     for _ in tl.static_range(log2(len(parts))):
         joined = ()
         for i in tl.static_range(len(parts) // 2):

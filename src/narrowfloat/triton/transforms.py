@@ -3,13 +3,13 @@
 import triton
 import triton.language as tl
 
-from narrowfloat.triton.tensors import unweave, weave
+from narrowfloat.triton.tensors import deinterleave, interleave
 
 
 @triton.jit
 def hadamard(x: tl.tensor, sign_bits: tl.tensor, inverse: tl.constexpr = False) -> tl.tensor:
     """Transforms float32 along the last axis. `sign_bits` is `Hadamard.sign_bits`."""
-    parts, values = unweave(x, 16), ()
+    parts, values = deinterleave(x, 16), ()
     for i in tl.static_range(16):
         values = values + (parts[i] * (0.25 if inverse else _sign(sign_bits, i) * 0.25),)
     for stage in tl.static_range(4):
@@ -23,7 +23,7 @@ def hadamard(x: tl.tensor, sign_bits: tl.tensor, inverse: tl.constexpr = False) 
         parts, values = values, ()
         for i in tl.static_range(16):
             values = values + (parts[i] * _sign(sign_bits, i),)
-    return weave(values)
+    return interleave(values)
 
 
 @triton.jit

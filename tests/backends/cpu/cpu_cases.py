@@ -50,7 +50,7 @@ def dirty_outputs(monkeypatch):
 
 
 def random_check(seed: int, size: int = 12_000, place: Place = np.asarray) -> Check:
-    """A call on up to about `size` elements."""
+    """Returns the check of a random call on up to about `size` elements."""
     pick = random.Random(seed)
     make = pick.choices([_cast, _decode, _packing, _quantize, _dequantize], [3, 1, 1, 10, 3])[0]
     with np.errstate(all="ignore"):
@@ -58,7 +58,7 @@ def random_check(seed: int, size: int = 12_000, place: Place = np.asarray) -> Ch
 
 
 def _shape(pick: random.Random, size: int) -> tuple[int, int, int]:
-    """Sides that are often a multiple of some power of two, or just off one."""
+    """Returns sides that are often a multiple of some power of two, or just off one."""
 
     def side(limit: float) -> int:
         unit = pick.choice([1, 16, 32, 64, 128])
@@ -109,8 +109,8 @@ def _scheme(pick: random.Random) -> Scheme:
     )
 
 
-def _plan(pick: random.Random, scheme: Scheme, shape: tuple[int, int, int], axis: int, rule: str) -> QuantDesc:
-    """Plain and not transposed."""
+def _desc(pick: random.Random, scheme: Scheme, shape: tuple[int, int, int], axis: int, rule: str) -> QuantDesc:
+    """Returns a random descriptor with the plain layout, not transposed."""
     height, width = scheme.block if axis == -1 else scheme.block[::-1]
     depth = shape[0] if scheme.block == (None, None) and pick.random() < 0.7 else 1
     return QuantDesc(
@@ -125,7 +125,7 @@ def _plan(pick: random.Random, scheme: Scheme, shape: tuple[int, int, int], axis
 
 
 def _scales(pick: random.Random, rng: np.random.Generator, desc: QuantDesc) -> Buffer:
-    """Ordinary ones, or else any bits at all."""
+    """Returns random scales: either typical values or arbitrary bits."""
     dtype, shape = desc.scheme.scale, desc.scales_shape
     if pick.random() < 0.5:
         scales = (2.0 ** rng.uniform(-3, 3, shape)).astype(dtype.numpy)
@@ -182,7 +182,7 @@ def _packing(pick: random.Random, rng: np.random.Generator, shape: tuple[int, in
 def _quantize(pick: random.Random, rng: np.random.Generator, shape: tuple[int, int, int], place: Place) -> Check:
     x, scheme = place(_values(pick, rng, shape)), _scheme(pick)
     rule, axes = pick.choice(scheme.rules), pick.choice([[-1], [-2], [-1, -2]])
-    tasks = [_job(pick, rng, _plan(pick, scheme, shape, axis, rule), place) for axis in axes]
+    tasks = [_job(pick, rng, _desc(pick, scheme, shape, axis, rule), place) for axis in axes]
     expected = reference.quantize(x, tasks)
 
     def check() -> None:
@@ -197,7 +197,7 @@ def _quantize(pick: random.Random, rng: np.random.Generator, shape: tuple[int, i
 
 
 def _with_equally_good_scales(x: Buffer, task: QuantTask, best: Parts, scales: Buffer) -> Parts:
-    """The reference's result under `scales`, whose errors may differ from the least only as float64 sums do."""
+    """Returns the reference's result under `scales`, whose errors must be the least up to float64 rounding."""
     desc, t = task.desc, best.tensor_scale
     with np.errstate(all="ignore"):
         values = blocks._working_values(x, desc)
@@ -210,7 +210,7 @@ def _with_equally_good_scales(x: Buffer, task: QuantTask, best: Parts, scales: B
 
 def _dequantize(pick: random.Random, rng: np.random.Generator, shape: tuple[int, int, int], place: Place) -> Check:
     scheme, out = _scheme(pick), pick.choice(ORDINARY)
-    desc = _plan(pick, scheme, shape, pick.choice([-1, -2]), scheme.default_rule)
+    desc = _desc(pick, scheme, shape, pick.choice([-1, -2]), scheme.default_rule)
     elements = _bytes(pick, rng, desc.stored_elements_shape, scheme.element)
     parts = Parts(place(elements), place(_scales(pick, rng, desc)), _tensor_scale(pick, rng, desc))
     expected = reference.dequantize(parts, desc, out)
@@ -218,7 +218,7 @@ def _dequantize(pick: random.Random, rng: np.random.Generator, shape: tuple[int,
 
 
 def _bytes(pick: random.Random, rng: np.random.Generator, shape: tuple[int, ...], dtype: DType) -> Buffer:
-    """Half the time without infinity and NaN, which send a row down another path."""
+    """Returns random bytes. Half the time they hold no infinity or NaN, which send a row down another path."""
     data = rng.integers(0, 256, shape, np.uint8)
     if dtype.has_nan and pick.random() < 0.5:
         data[~np.isfinite(reference.elements.values_of(dtype)[data])] = 0
@@ -231,7 +231,7 @@ def _is_nan(items: Buffer, dtype: DType) -> Buffer:
 
 
 def _assert_same(ours: Buffer, theirs: Buffer, dtype: DType, context: object) -> None:
-    """The same bytes, except that a NaN may be any NaN."""
+    """Asserts that the bytes are equal, except that a NaN may be any NaN."""
     assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), context
     if ours.tobytes() != theirs.tobytes():
         bits = f"u{ours.itemsize}"
@@ -241,7 +241,7 @@ def _assert_same(ours: Buffer, theirs: Buffer, dtype: DType, context: object) ->
 
 
 def assert_same_parts(ours: Parts, theirs: Parts, desc: QuantDesc, context: object = None) -> None:
-    """The same bytes, padding included, except for the bits of a NaN and the elements under a NaN scale."""
+    """Asserts that the bytes are equal, padding included, except for NaN payloads and elements under a NaN scale."""
     scheme = desc.scheme
     np.testing.assert_array_equal(ours.tensor_scale, theirs.tensor_scale, strict=True, err_msg=str(context))
     _assert_same(ours.scales, theirs.scales, scheme.scale, ("scales", context))

@@ -1,15 +1,15 @@
-"""Seeded random products, each of which compares the CPU back end with float64."""
+"""Seeded random GEMMs, each of which compares the CPU back end with float64."""
 
 import itertools
 import random
 from dataclasses import replace
 
 import numpy as np
-from cpu_cases import ORDINARY, Check, Place, _bytes, _plan, _scales, _scheme, _tensor_scale
+from cpu_cases import ORDINARY, Check, Place, _bytes, _desc, _scales, _scheme, _tensor_scale
 
 from narrowfloat.backends import cpu
 from narrowfloat.backends.interface import Gemm, Operand, Parts
-from narrowfloat.backends.reference.gemm import _expand
+from narrowfloat.backends.reference.gemm import _as_float32
 from narrowfloat.backends.tiling import tile
 from narrowfloat.errors import InvalidValueError
 from narrowfloat.formats.layouts import LAYOUTS, PLAIN, parse_layout
@@ -19,8 +19,8 @@ HEIGHTS = [1, 1, 2, 3, 4, 5, 7, 12, 13, 16, 17, 32, 33, 47, 128, 129, 150]  # ar
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-def random_product(seed: int, size: int = 30_000, place: Place = np.asarray) -> Gemm:
-    """With a weight of up to about `size` elements in each matrix."""
+def random_gemm(seed: int, size: int = 30_000, place: Place = np.asarray) -> Gemm:
+    """Returns a GEMM whose weight has up to about `size` elements in each matrix."""
     pick, rng = random.Random(seed), np.random.default_rng(seed)
     m, groups = pick.choice(HEIGHTS), pick.choice([1, 1, 1, 2, 5])
     k = round(size ** pick.uniform(0.1, 0.9))
@@ -50,7 +50,7 @@ def _narrow(
 ) -> Operand:
     transposed, axis = pick.random() < 0.3, pick.choice([-1, -1, -1, -2])
     shape = (shape[0], shape[2], shape[1]) if transposed else shape
-    desc = replace(_plan(pick, scheme, shape, axis, scheme.default_rule), transform=None)
+    desc = replace(_desc(pick, scheme, shape, axis, scheme.default_rule), transform=None)
     elements = _bytes(pick, rng, desc.stored_elements_shape, scheme.element)
     scales, t = _scales(pick, rng, desc), _tensor_scale(pick, rng, desc)
     if not desc.packed:
@@ -67,8 +67,8 @@ def _narrow(
 
 @np.errstate(all="ignore")
 def check_of(gemm: Gemm) -> Check:
-    """Each element is within the bound of any float32 sum, and NaN and infinity are exactly where they belong."""
-    x, w = (_expand(side).astype(np.float64) for side in (gemm.x, gemm.w))
+    """Returns a check that each element is within the bound of a float32 sum, with NaN and infinity in place."""
+    x, w = (_as_float32(side).astype(np.float64) for side in (gemm.x, gemm.w))
     x, (m, k) = x[0], x.shape[1:]
     run_amax = np.maximum.reduceat(np.abs(x), np.arange(0, k, 16), axis=1).repeat(16, axis=1)[:, :k]
     exact, size, rounding = np.zeros((3, m, w.shape[1]))

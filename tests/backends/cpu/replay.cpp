@@ -57,10 +57,10 @@ class Call {
   Values values() { return {input(), type()}; }
   CodeMatrix matrix() { return {description<Format>(), number(), number(), number() != 0}; }
 
-  Operand operand(Plan& plan) {
+  Operand operand(QuantDesc& desc) {
     const bool narrow = !fields_.at(n_taken_).empty();
-    narrow ? void(plan = description<Plan>()) : void(next());
-    return {narrow ? &plan : nullptr, input(), input(), input(), type(), number() != 0};
+    narrow ? void(desc = description<QuantDesc>()) : void(next());
+    return {narrow ? &desc : nullptr, input(), input(), input(), type(), number() != 0};
   }
 
  private:
@@ -94,7 +94,7 @@ struct InOrder {
 void run(Call& call) {
   const std::string operation = call.text();
   const Machine machine{find_target(call.text()), call.small_number()};
-  Plan plans[kMaxJobs];
+  QuantDesc descs[kMaxQuantTasks];
   if (operation == "encode") {
     InOrder{encode,       machine, call.values(), call.matrix(), call.description<Rounding>(), call.number() != 0,
             call.output()};
@@ -104,33 +104,32 @@ void run(Call& call) {
     InOrder{repack,       machine, call.input(), call.number(), call.number(), call.small_number(), call.number() != 0,
             call.output()};
   } else if (operation == "dequantize") {
-    InOrder{dequantize,  machine,      call.description<Plan>(), call.input(), call.input(), call.input(),
+    InOrder{dequantize,  machine,      call.description<QuantDesc>(), call.input(), call.input(), call.input(),
             call.type(), call.output()};
   } else if (operation == "multiply") {
-    const Product product{call.operand(plans[0]), call.operand(plans[1]), call.number(),
-                          call.number(),          call.number(),          call.values(),
-                          call.input(),           call.number() != 0,     call.type()};
-    multiply(machine, product, call.output());
+    const Gemm gemm{call.operand(descs[0]), call.operand(descs[1]), call.number(),      call.number(), call.number(),
+                    call.values(),          call.input(),           call.number() != 0, call.type()};
+    matmul(machine, gemm, call.output());
   } else if (operation == "name_path") {
-    const Plan w = call.description<Plan>();
-    const int64_t sums_rows = call.number(), rows = call.number(), int8 = call.number();
+    const QuantDesc w = call.description<QuantDesc>();
+    const int64_t transposed = call.number(), rows = call.number(), int8 = call.number();
     const Output out = call.output();
     std::snprintf(reinterpret_cast<char*>(out.data), out.n_bytes, "%s",
-                  machine.target->name_path(w, sums_rows, rows, int8));
+                  machine.target->kernel_name(w, transposed, rows, int8));
   } else if (operation == "tensor_scales") {
     const Values x = call.values();
-    const int n_plans = call.small_number();
-    for (int i = 0; i < n_plans; ++i) plans[i] = call.description<Plan>();
-    tensor_scales(machine, x, plans, n_plans, call.output());
+    const int n_descs = call.small_number();
+    for (int i = 0; i < n_descs; ++i) descs[i] = call.description<QuantDesc>();
+    tensor_scales(machine, x, descs, n_descs, call.output());
   } else {
     const Values x = call.values();
-    const int n_jobs = call.small_number();
-    Job jobs[kMaxJobs];
-    for (int i = 0; i < n_jobs; ++i) {
-      plans[i] = call.description<Plan>();
-      jobs[i] = {plans + i, call.description<Rounding>(), call.input(), call.input(), call.output(), call.output()};
+    const int n_tasks = call.small_number();
+    QuantTask tasks[kMaxQuantTasks];
+    for (int i = 0; i < n_tasks; ++i) {
+      descs[i] = call.description<QuantDesc>();
+      tasks[i] = {descs + i, call.description<Rounding>(), call.input(), call.input(), call.output(), call.output()};
     }
-    quantize(machine, x, jobs, n_jobs);
+    quantize(machine, x, tasks, n_tasks);
   }
 }
 

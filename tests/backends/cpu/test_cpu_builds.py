@@ -8,7 +8,7 @@ from functools import cache
 
 import pytest
 from cpu_cases import Check, random_check
-from cpu_gemm_cases import check_of, random_product
+from cpu_gemm_cases import check_of, random_gemm
 from cpu_replay import build, replaying
 
 from narrowfloat.backends import cpu
@@ -28,8 +28,8 @@ def need(*tools: str) -> None:
 def checks() -> list[Check]:
     """The last of each kind are large enough for threads."""
     calls = [random_check(seed) for seed in range(1000)] + [random_check(seed, 400_000) for seed in range(1000, 1040)]
-    products = [random_product(seed, 10_000 if seed < 300 else 400_000) for seed in range(312)]
-    return calls + [check_of(gemm) for gemm in products]
+    gemms = [random_gemm(seed, 10_000 if seed < 300 else 400_000) for seed in range(312)]
+    return calls + [check_of(gemm) for gemm in gemms]
 
 
 def compare(command: list, targets: tuple[str, ...], step: int = 1) -> None:

@@ -1,9 +1,9 @@
-"""Products on every target of this machine, against float64."""
+"""GEMMs on every target of this machine, against float64."""
 
 import numpy as np
 import pytest
 from cpu_cases import dirty_outputs, on_every_target  # noqa: F401
-from cpu_gemm_cases import check_of, random_product
+from cpu_gemm_cases import check_of, random_gemm
 
 import narrowfloat as nf
 from narrowfloat.backends import cpu
@@ -18,8 +18,8 @@ def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
-def product_of(x, w, scheme, transposed=False, **fields):
-    """`w` is [groups, N, K]."""
+def gemm_of(x, w, scheme, transposed=False, **fields):
+    """Returns the GEMM of `x` with `w` [groups, N, K] quantized under `scheme`."""
     w = np.ascontiguousarray(w.swapaxes(1, 2)) if transposed else w
     desc = make_desc(nf.scheme(scheme), w.shape, -1)
     weight = Operand(cpu.quantize(w, [QuantTask(desc)])[0], desc, transposed)
@@ -27,9 +27,9 @@ def product_of(x, w, scheme, transposed=False, **fields):
 
 
 @pytest.mark.parametrize("first", range(0, 900, 300))
-def test_random_products(first):
+def test_random_gemms(first):
     for seed in range(first, first + 300):
-        on_every_target(check_of(random_product(seed)))
+        on_every_target(check_of(random_gemm(seed)))
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -37,7 +37,7 @@ def test_random_products(first):
 def test_the_bits_do_not_depend_on_the_threads(scheme, transposed, monkeypatch):
     """The groups take every path."""
     offsets = np.int64([2, 3, 3, 8, 28, 170])
-    gemm = product_of(normal(171, 601), normal(5, 811, 601), scheme, transposed, offsets=offsets, int8=True)
+    gemm = gemm_of(normal(171, 601), normal(5, 811, 601), scheme, transposed, offsets=offsets, int8=True)
     check = check_of(gemm)
 
     def compare():
@@ -57,7 +57,7 @@ def test_the_bits_do_not_depend_on_the_threads(scheme, transposed, monkeypatch):
 def test_rows_longer_than_the_scratch(m, rest, scheme, int8):
     k = 2 * 16384 + rest
     x = normal(m, k) * (np.arange(k) % 997 == 0)  # the bound of a full sum so long would hide a missing term
-    on_every_target(check_of(product_of(x, normal(1, 7, k), scheme, int8=int8)))
+    on_every_target(check_of(gemm_of(x, normal(1, 7, k), scheme, int8=int8)))
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -93,7 +93,7 @@ def test_every_code_under_every_scale_is_what_dequantize_gives(element, transpos
 def test_a_nan_scale_stays_in_its_row(m, k, int8):
     w = normal(1, 70, k)
     w[0, 1::2, 0] = np.nan
-    gemm = product_of(normal(m, k), w, "nvfp4", int8=int8)
+    gemm = gemm_of(normal(m, k), w, "nvfp4", int8=int8)
     on_every_target(lambda: np.testing.assert_array_equal(np.isnan(cpu.matmul(gemm)[0]), np.arange(70) % 2))
 
 
@@ -103,7 +103,7 @@ def test_activations_at_the_ends_of_the_range_lose_nothing(scheme, shape, expone
     """The weight's scale brings the result back to the middle, where the bound has no floor to hide under."""
     x = np.ldexp(np.abs(normal(*shape)).clip(1, 1.9), exponent)
     w = np.ldexp(np.abs(normal(1, 9, shape[1])), -exponent // 2)
-    on_every_target(check_of(product_of(x, w, scheme)))
+    on_every_target(check_of(gemm_of(x, w, scheme)))
 
 
 @rounds_to_int8
@@ -111,13 +111,13 @@ def test_activations_at_the_ends_of_the_range_lose_nothing(scheme, shape, expone
 def test_what_int8_cannot_hold_is_multiplied_exactly(value):
     x = normal(2, 512)
     x[1, 32:48] = value
-    gemm = product_of(x, normal(1, 9, 512), "mxfp4")
+    gemm = gemm_of(x, normal(1, 9, 512), "mxfp4")
     np.testing.assert_array_equal(cpu.matmul(gemm._replace(int8=True)), cpu.matmul(gemm))
 
 
 @rounds_to_int8
 def test_the_name_gives_the_target_and_each_group_s_path():
-    gemm = product_of(normal(100, 64), normal(3, 8, 64), "mxfp4", offsets=np.int64([0, 1, 1, 100]))
+    gemm = gemm_of(normal(100, 64), normal(3, 8, 64), "mxfp4", offsets=np.int64([0, 1, 1, 100]))
     target = cpu.targets()[-1]
     with cpu.use_target(target):
         for int8, first in ((False, "float32 dot products, scaling each run"), (True, "int8 dot products")):
@@ -137,6 +137,6 @@ def test_the_name_gives_the_target_and_each_group_s_path():
     ],
 )
 def test_the_extension_refuses_what_does_not_fit(change, message):
-    gemm = product_of(normal(4, 64), normal(2, 8, 64), "mxfp4", offsets=np.int64([0, 2, 4]))
+    gemm = gemm_of(normal(4, 64), normal(2, 8, 64), "mxfp4", offsets=np.int64([0, 2, 4]))
     with pytest.raises(ValueError, match=message):
         cpu.matmul(gemm._replace(**change))

@@ -6,7 +6,7 @@ import mmap
 import numpy as np
 import pytest
 from cpu_cases import assert_same_parts, dirty_outputs, on_every_target, random_check  # noqa: F401
-from cpu_gemm_cases import check_of, random_product
+from cpu_gemm_cases import check_of, random_gemm
 
 from narrowfloat.backends import cpu, reference
 from narrowfloat.backends.interface import QuantTask, Rounding
@@ -67,7 +67,7 @@ def test_blocks_at_the_limits_of_a_band(block, shape, rule):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("second_tensor_scale", [1, 2])
-def test_two_jobs_of_square_blocks(layout, second_tensor_scale):
+def test_both_axes_of_square_blocks(layout, second_tensor_scale):
     """They share their codes, unless something else sets them apart."""
     scheme = Scheme(element="float4_e2m1fn", block=(16, 16), scale="float8_e4m3fn", tensor_scaled=True)
     x = np.random.default_rng(0).standard_normal((2, 530, 301), np.float32)
@@ -118,4 +118,4 @@ def test_buffers_beside_unmapped_pages(at_end, monkeypatch):
     for seed in range(20_000, 20_600):
         on_every_target(random_check(seed, place=place))
     for seed in range(20_000, 20_300):
-        on_every_target(check_of(random_product(seed, 5000, place)))
+        on_every_target(check_of(random_gemm(seed, 5000, place)))

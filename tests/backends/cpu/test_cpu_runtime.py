@@ -38,7 +38,7 @@ def n_workers():
 
 
 def run_python(script, threads="4"):
-    """In a process of its own, which must end cleanly and silently."""
+    """Runs a script in a separate process, which must exit cleanly and silently."""
     environment = os.environ | {"NARROWFLOAT_THREADS": threads, "NARROWFLOAT_BACKEND": "cpu"}
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", PRELUDE + textwrap.dedent(script)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
@@ -120,7 +120,7 @@ def test_many_calling_threads(monkeypatch):
 def test_the_gil_is_released():
     """With switching turned off, this thread can only run again inside the other's calls, which do nothing else."""
     x, out, seen = np.ones((512, 512), np.float32), np.empty(1, np.float32), threading.Event()
-    descs = [descriptions.desc(make_desc(nf.nvfp4, x.shape, -1))]
+    descs = [descriptions.quant_desc(make_desc(nf.nvfp4, x.shape, -1))]
     arguments = machine.current(), x, _native.ValueType.float32, descs, out
     interrupted = []
 
@@ -202,8 +202,8 @@ def test_bad_settings_are_named(variable, value, monkeypatch):
 
 
 X = np.ones((1, 4, 32), np.float32)
-PLAN = make_desc(nf.nvfp4, X.shape, -1)
-PARTS = reference.quantize(X, [QuantTask(PLAN)])[0]
+DESC = make_desc(nf.nvfp4, X.shape, -1)
+PARTS = reference.quantize(X, [QuantTask(DESC)])[0]
 BYTES, T = np.zeros((4, 8), np.uint8), np.ones(1, np.float32)
 
 
@@ -215,17 +215,17 @@ def encode_into(out):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: cpu.quantize(X[:, :3], [QuantTask(PLAN, tensor_scale=T)]), "values has 384 bytes, but .* needs 512"),
-        (lambda: cpu.tensor_scale(X[:, :3], PLAN), "values has 384 bytes"),
-        (lambda: cpu.quantize(X, [QuantTask(PLAN, scales=BYTES, tensor_scale=T)]), "given scales has 32 bytes"),
-        (lambda: cpu.quantize(X, [QuantTask(PLAN, tensor_scale=np.ones(2, np.float32))]), "tensor scales has 8 bytes"),
-        (lambda: cpu.quantize(X, [QuantTask(PLAN, tensor_scale=T)] * 3), "one or two jobs"),
-        (lambda: cpu.quantize(X, []), "one or two jobs"),
-        (lambda: cpu.quantize(X, [QuantTask(PLAN), QuantTask(replace(PLAN, shape=(1, 8, 16)))]), "different shapes"),
-        (lambda: cpu.quantize(X, [QuantTask(PLAN), QuantTask(make_desc(nf.mxfp4, X.shape, -2))]), "same scheme"),
-        (lambda: cpu.dequantize(Parts(BYTES, PARTS.scales, T), PLAN, nf.float32), "elements has 32 bytes"),
-        (lambda: cpu.dequantize(Parts(PARTS.elements, BYTES, T), PLAN, nf.float32), "scales has 32 bytes"),
-        (lambda: cpu.dequantize(PARTS, replace(PLAN, transposed=True), nf.float32), "only row-major"),
+        (lambda: cpu.quantize(X[:, :3], [QuantTask(DESC, tensor_scale=T)]), "values has 384 bytes, but .* needs 512"),
+        (lambda: cpu.tensor_scale(X[:, :3], DESC), "values has 384 bytes"),
+        (lambda: cpu.quantize(X, [QuantTask(DESC, scales=BYTES, tensor_scale=T)]), "given scales has 32 bytes"),
+        (lambda: cpu.quantize(X, [QuantTask(DESC, tensor_scale=np.ones(2, np.float32))]), "tensor scales has 8 bytes"),
+        (lambda: cpu.quantize(X, [QuantTask(DESC, tensor_scale=T)] * 3), "there must be one or two"),
+        (lambda: cpu.quantize(X, []), "there must be one or two"),
+        (lambda: cpu.quantize(X, [QuantTask(DESC), QuantTask(replace(DESC, shape=(1, 8, 16)))]), "different shapes"),
+        (lambda: cpu.quantize(X, [QuantTask(DESC), QuantTask(make_desc(nf.mxfp4, X.shape, -2))]), "same scheme"),
+        (lambda: cpu.dequantize(Parts(BYTES, PARTS.scales, T), DESC, nf.float32), "elements has 32 bytes"),
+        (lambda: cpu.dequantize(Parts(PARTS.elements, BYTES, T), DESC, nf.float32), "scales has 32 bytes"),
+        (lambda: cpu.dequantize(PARTS, replace(DESC, transposed=True), nf.float32), "only row-major"),
         (lambda: cpu.decode(BYTES, nf.float4_e2m1fn, 17, True, nf.float32), "elements has 32 bytes"),
         (lambda: cpu.decode(BYTES, nf.float16, 4, True, nf.float32), "4, 6 or 8 bits"),
         (lambda: cpu.unpack(BYTES, 6, 12), "packed rows has 32 bytes"),

@@ -16,12 +16,12 @@ from cuda_cases import weight_like
 
 import narrowfloat as nf
 from narrowfloat.backends.gpu.gemm.cuda import launch
-from narrowfloat.backends.gpu.gemm.cuda.configs import FewRows, Hopper, Staged
+from narrowfloat.backends.gpu.gemm.cuda.configs import Sm75MmaConfig, Sm90TmaConfig, Sm90WgmmaConfig
 from narrowfloat.backends.gpu.runtime import nvrtc
 
 
 def stand_in(scheme, *leading):
-    """A weight whose bytes do not matter, made without compiling anything."""
+    """Returns a weight with arbitrary bytes, without compiling anything."""
     shape = (*leading, 256, 256)
     elements = nf.Array.from_bytes(
         torch.empty(scheme.element.row_bytes(math.prod(shape)), dtype=torch.uint8), scheme.element, shape
@@ -31,12 +31,15 @@ def stand_in(scheme, *leading):
 
 
 def build_cuda_kernels(capability):
-    shapes = [FewRows(2, 1, 8, grouped=True)] + [Hopper(64, 4, 4, 1), Staged(2, 2, 2, 4, 1, 2)] * (capability == 90)
+    configs = [Sm75MmaConfig(row_tiles=2, token_tiles=1, warps=8, grouped=True)]
+    if capability == 90:
+        configs.append(Sm90WgmmaConfig(tokens=64, stages=4, prefetch_depth=4, blocks_per_sm=1))
+        configs.append(Sm90TmaConfig(row_tiles=2, token_tiles=2, row_warps=2, k_warps=4, blocks_per_sm=2))
     for scheme in (nf.mxfp4, nf.nvfp4, nf.fp8_row, nf.fp8_block):
         dtype = torch.float16 if scheme == nf.nvfp4 or capability < 80 else torch.bfloat16
-        for shape in shapes:
-            w = weight_like(scheme, 256, 4096 if isinstance(shape, Staged) else 4128)
-            assert nvrtc.build(launch.source(shape.files), launch.macros(shape, w, dtype), capability)
+        for config in configs:
+            w = weight_like(scheme, 256, 4096 if isinstance(config, Sm90TmaConfig) else 4128)
+            assert nvrtc.build(launch.source(config.files), launch.macros(config, w, dtype), capability)
 
 
 def main(target, is_whole):

@@ -7,7 +7,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from narrowfloat.backends.gpu.gemm import dispatch
-from narrowfloat.backends.gpu.runtime import launch
+from narrowfloat.backends.gpu.runtime import device, launch
 
 
 class _Driver:
@@ -27,14 +27,14 @@ class _Driver:
 
 
 def compile_instead_of_running(target):
-    """From now on every launch, on host tensors, only compiles. Returns the list that collects the kernels."""
+    """Makes every later launch compile its kernel without running it. Returns the list that collects the kernels."""
     compiled = []
     run = JITFunction.__dict__.get("original_run", JITFunction.run)
 
     def warm_up(kernel, *arguments, grid, warmup, **options):
         compiled.append(run(kernel, *arguments, grid=grid, warmup=True, **options))
 
-    described = launch.Target(target, -1, 132, int(target[3:]) if target.startswith("sm_") else 0)
+    described = device.Target(target, -1, 132, int(target[3:]) if target.startswith("sm_") else 0)
     os.environ["NARROWFLOAT_BACKEND"] = "gpu"
     triton.runtime.driver.set_active(_Driver(target))
     JITFunction.original_run, JITFunction.run = run, warm_up

@@ -1,4 +1,4 @@
-"""Each GPU kernel at the sizes that reach it, and what only a real GPU can show."""
+"""Each GPU GEMM kernel on a real GPU, at the sizes that select it."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -41,7 +41,9 @@ def test_every_size_class(scheme, dtype):
         _, kernel = check_linear(GPU, normal(m, 1152, dtype=dtype), w, normal(1024), out_dtype="float32")
         has_wgmma = has(90) and (scheme, dtype) != ("mxfp4", np.float16)
         assert kernel.startswith("CUDA" if has_wgmma or (m <= 32 and (dtype == np.float16 or has(80))) else "Triton")
-        assert ("staged" in kernel) == (has(90) and scheme == "fp8_row" and m <= 64)  # the others' rows are uneven
+        assert ("staged" in kernel) == (
+            has(90) and scheme == "fp8_row" and m <= 64
+        )  # the others are not aligned for TMA
 
 
 @pytest.mark.parametrize("m", [1, 16, 50, 300])
@@ -101,10 +103,10 @@ def test_mxfp4_with_fp8_activations(slab_bytes, monkeypatch):
 def test_the_block_scaled_path_under_tritons_emulation(left, right, monkeypatch):
     if not has(89):
         pytest.skip("Triton's emulation needs FP8 hardware")
-    monkeypatch.setattr(triton_gemm, "_choose_method", lambda *arguments: "block-scaled")
-    triton_gemm._recipe.cache_clear()
+    monkeypatch.setattr(triton_gemm, "choose_method", lambda *arguments: "block-scaled")
+    triton_gemm._configure.cache_clear()
     assert "block-scaled" in check_linear(GPU, weight(left, 130, 352), weight(right, 140, 352, layout="cublas"))[1]
-    triton_gemm._recipe.cache_clear()
+    triton_gemm._configure.cache_clear()
 
 
 @pytest.mark.parametrize("m", [4, 600])
@@ -150,7 +152,7 @@ def test_a_chain_of_overlapping_launches_sees_each_result():
 
 def test_new_batch_sizes_compile_little():
     modules = cuda_gemm._module.cache_info().currsize
-    w, kernels = weight("mxfp4", 512, 4096).to("cuda"), triton_gemm.product_kernel.device_caches[0][0]
+    w, kernels = weight("mxfp4", 512, 4096).to("cuda"), triton_gemm.gemm_kernel.device_caches[0][0]
     before = len(kernels)
     for m in (*range(128, 4097, 128), *range(33, 300, 7)):
         nf.linear(torch.ones(m, 4096, device="cuda", dtype=torch.bfloat16), w)

@@ -1,4 +1,4 @@
-"""What only a real GPU can show."""
+"""Casts and quantization on a real GPU: CUDA graphs, streams, large tensors and other frameworks' arrays."""
 
 import ml_dtypes
 import numpy as np

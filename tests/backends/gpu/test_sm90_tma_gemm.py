@@ -1,4 +1,4 @@
-"""The CUDA kernel that stages its operands through the copy engine, which only even rows reach."""
+"""The CUDA GEMM that loads its operands with TMA, which only takes weights with aligned rows."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -24,20 +24,20 @@ def _on_hopper():
         pytest.skip("needs sm_90")
 
 
-def check_staged(x, w, bias=None, out_dtype="float32"):
+def check_tma(x, w, bias=None, out_dtype="float32"):
     found, kernel = check_linear(GPU, x, w, bias, out_dtype=out_dtype)
     assert "staged" in kernel
     return host(found)
 
 
 @HALVES
-@pytest.mark.parametrize("rows_each", [3, 14, 30, 60, 100])
+@pytest.mark.parametrize("rows_per_sm", [3, 14, 30, 60, 100])
 @pytest.mark.parametrize(("scheme", "k"), [("mxfp4", 9728), ("nvfp4", 8960), ("fp8_row", 8832), ("fp8_block", 8704)])
-def test_every_shape(scheme, k, rows_each, dtype, monkeypatch):
-    """Short weights reach them all on a GPU said to be small. K goes round the ring, and ends within a stage."""
-    choose = launch.choose_shape
-    monkeypatch.setattr(launch, "choose_shape", lambda *given: choose(*given[:-1], given[-1]._replace(processors=4)))
-    w, bias = weight(scheme, 4 * rows_each - 1, k), normal(4 * rows_each - 1)
+def test_every_config(scheme, k, rows_per_sm, dtype, monkeypatch):
+    """Pretending to have 4 SMs lets small weights reach every config. K wraps the ring and ends within a stage."""
+    choose = launch.choose_config
+    monkeypatch.setattr(launch, "choose_config", lambda *given: choose(*given[:-1], given[-1]._replace(n_sms=4)))
+    w, bias = weight(scheme, 4 * rows_per_sm - 1, k), normal(4 * rows_per_sm - 1)
     for m in (1, 8, 11, 27, 41, 64):
         kernel = check_linear(GPU, normal(m, k, dtype=dtype), w, bias, out_dtype="float32")[1]
         assert "staged" in kernel or m > 32
@@ -59,7 +59,7 @@ def test_every_shape(scheme, k, rows_each, dtype, monkeypatch):
 )
 def test_other_scales(scheme, k):
     for m, n, out_dtype in ((3, 301, "float32"), (20, 300, "bfloat16"), (3, 5000, "float16")):
-        check_staged(normal(m, k, dtype=BF16), weight(scheme, n, k), normal(n, dtype=BF16), out_dtype)
+        check_tma(normal(m, k, dtype=BF16), weight(scheme, n, k), normal(n, dtype=BF16), out_dtype)
 
 
 @HALVES
@@ -71,7 +71,7 @@ def test_every_scale_byte(name, dtype):
     elements = narrow(rng.integers(-3, 4, (256, 512)) / 2, "e2m1")
     t = 0.3 if scheme.tensor_scaled else None
     w = nf.Quantized(elements, nf.Array.from_codes(scales, scheme.scale), scheme, tensor_scale=t)
-    check_staged((normal(5, 512) / 256).astype(dtype), w)
+    check_tma((normal(5, 512) / 256).astype(dtype), w)
 
 
 @HALVES
@@ -83,7 +83,7 @@ def test_nan_reaches_its_row_and_column_only(scheme, dtype):
         w.elements.data[9, 3] = 0xFF
     else:
         w.scales.data[9, 3] = 0xFF
-    assert np.isnan(check_staged(x, w)).sum() == 24 + 3 - 1
+    assert np.isnan(check_tma(x, w)).sum() == 24 + 3 - 1
 
 
 def test_misaligned_scales_take_another_kernel():

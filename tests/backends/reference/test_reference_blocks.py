@@ -172,8 +172,8 @@ def test_the_hadamard_transform_is_its_matrix():
     signs = np.array([1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1])
     matrix = signs[:, None] * np.array([[(-1) ** (i & j).bit_count() for j in range(16)] for i in range(16)]) / 4
     x = np.random.default_rng(5).integers(-99, 99, (6, 35)).astype(F32)  # so that every sum is exact
-    turned = np.hstack([x[:, :16] @ matrix, x[:, 16:32] @ matrix, x[:, 32:]])
-    q, plain = nf.quantize(x, "mxfp8", transform="hadamard"), nf.quantize(turned, "mxfp8")
+    transformed = np.hstack([x[:, :16] @ matrix, x[:, 16:32] @ matrix, x[:, 32:]])
+    q, plain = nf.quantize(x, "mxfp8", transform="hadamard"), nf.quantize(transformed, "mxfp8")
     assert_same_bits(replace(q, transform=None), plain)
     y = values(plain)
     np.testing.assert_array_equal(values(q), np.hstack([y[:, :16] @ matrix.T, y[:, 16:32] @ matrix.T, y[:, 32:]]))

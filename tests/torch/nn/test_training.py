@@ -15,7 +15,7 @@ from training_oracle import OPERAND_SCHEMES, assert_near, expected, make, run, s
 import narrowfloat as nf
 import narrowfloat.torch as nft
 from narrowfloat.backends.gpu.gemm import dispatch
-from narrowfloat.backends.gpu.runtime import launch
+from narrowfloat.backends.gpu.runtime.device import Target
 from narrowfloat.torch.nn import training_linear
 
 every_scheme = pytest.mark.parametrize("scheme", OPERAND_SCHEMES)
@@ -171,7 +171,7 @@ def test_on_an_h100_cublas_reads_every_operand_where_it_lies(scheme, monkeypatch
         return torch.empty(len(a), b.shape[1])
 
     monkeypatch.setenv("NARROWFLOAT_BACKEND", "gpu")
-    monkeypatch.setattr(dispatch, "target_of", lambda buffer: launch.Target("sm_90", -1, 132, 90))
+    monkeypatch.setattr(dispatch, "target_of", lambda buffer: Target("sm_90", -1, 132, 90))
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
     with torch.no_grad():
         for call in calls:

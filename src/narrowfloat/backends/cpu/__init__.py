@@ -49,9 +49,9 @@ def decode(data: Buffer, dtype: DType, columns: int, packed: bool, out: DType) -
 def bind_encode(
     shape: tuple[int, ...], source: np.dtype[Any], dtype: DType, rounding: Rounding, saturate: bool, packed: bool
 ) -> Callable[[Buffer], Buffer]:
-    """`encode` for values of any rank from 1, under the settings of this moment."""
-    where, (rows, columns) = machine.current(), _as_matrix(shape, dtype, packed)
-    value_type, element, how = (
+    """Returns `encode` as a function of values of this shape and dtype, under the current settings."""
+    cpu, (rows, columns) = machine.current(), _as_matrix(shape, dtype, packed)
+    value_type, element, native_rounding = (
         descriptions.value_type(source),
         descriptions.dtype(dtype),
         descriptions.rounding(rounding),
@@ -60,28 +60,28 @@ def bind_encode(
 
     def run(x: Buffer) -> Buffer:
         out = allocate()
-        _native.encode(where, x, value_type, element, rows, columns, packed, how, saturate, out)
+        _native.encode(cpu, x, value_type, element, rows, columns, packed, native_rounding, saturate, out)
         return out
 
     return run
 
 
 def bind_decode(shape: tuple[int, ...], dtype: DType, packed: bool, out: DType) -> Callable[[Buffer], Buffer]:
-    """`decode`, as `bind_encode` is `encode`."""
-    where, (rows, columns) = machine.current(), _as_matrix(shape, dtype, packed)
+    """Returns `decode` as a function of the stored data, under the current settings."""
+    cpu, (rows, columns) = machine.current(), _as_matrix(shape, dtype, packed)
     element, value_type = descriptions.dtype(dtype), descriptions.value_type(out.numpy)
     allocate = _allocator(shape, out.numpy)
 
     def run(data: Buffer) -> Buffer:
         values = allocate()
-        _native.decode(where, data, element, rows, columns, packed, value_type, values)
+        _native.decode(cpu, data, element, rows, columns, packed, value_type, values)
         return values
 
     return run
 
 
 def _as_matrix(shape: tuple[int, ...], dtype: DType, packed: bool) -> tuple[int, int]:
-    """One long row, unless rows end mid-byte."""
+    """Returns (rows, columns) for the kernel. The data is one long row, unless its rows end mid-byte."""
     return (math.prod(shape[:-1]), shape[-1]) if packed and shape[-1] * dtype.bits % 8 else (1, math.prod(shape))
 
 
@@ -103,11 +103,11 @@ def tensor_scale(x: Buffer, desc: QuantDesc) -> Buffer:
 
 
 def quantize(x: Buffer, tasks: list[QuantTask]) -> list[Parts]:
-    where, descs = machine.current(), [_prepare(task.desc) for task in tasks]
+    cpu, descs = machine.current(), [_prepare(task.desc) for task in tasks]
     tensor_scales = [task.tensor_scale for task in tasks]
     missing = [i for i, task in enumerate(tasks) if task.desc.scheme.tensor_scaled and task.tensor_scale is None]
     if missing:
-        for i, t in zip(missing, _tensor_scales(where, x, [descs[i].native for i in missing]), strict=True):
+        for i, t in zip(missing, _tensor_scales(cpu, x, [descs[i].native for i in missing]), strict=True):
             tensor_scales[i] = t
 
     results, calls = [], []
@@ -115,7 +115,7 @@ def quantize(x: Buffer, tasks: list[QuantTask]) -> list[Parts]:
         elements, scales = _empty(desc.elements_shape, _BYTE), _empty(desc.scales_shape, desc.scales_dtype)
         results.append(Parts(elements, scales, t))
         calls.append((desc.native, descriptions.rounding(task.rounding), task.scales, t, elements, scales))
-    _native.quantize(where, x, descriptions.value_type(x.dtype), calls)
+    _native.quantize(cpu, x, descriptions.value_type(x.dtype), calls)
     return results
 
 
@@ -133,8 +133,8 @@ def matmul(gemm: Gemm) -> Buffer:
         _NO_TYPE if bias is None else descriptions.value_type(bias.dtype),
         descriptions.value_type(out.dtype),
     )
-    where, offsets = machine.current(), gemm.offsets
-    _native.multiply(where, _operand(x), _operand(w), m, n, k, bias, bias_type, offsets, gemm.int8, out_type, out)
+    cpu, offsets = machine.current(), gemm.offsets
+    _native.multiply(cpu, _operand(x), _operand(w), m, n, k, bias, bias_type, offsets, gemm.int8, out_type, out)
     return out
 
 
@@ -147,22 +147,22 @@ def bind_matmul(gemm: Gemm, out_shape: tuple[int, ...]) -> Callable[[Buffer, Buf
     bias_type = _NO_TYPE if bias is None else descriptions.value_type(bias.dtype)
     bound = _native.BoundProduct(_operand(w), m, w.shape[1], k, x_type, bias_type, out_type).run
     like, team = torch.empty(0, dtype=getattr(torch, gemm.out.name), device="cpu"), machine.torch_team()
-    where, new_empty, team_size = machine.current(), like.new_empty, torch.get_num_threads
+    cpu, new_empty, team_size = machine.current(), like.new_empty, torch.get_num_threads
 
     def run(x: Buffer, bias: Buffer) -> Buffer:
         out = new_empty(*out_shape)  # torch parses a tuple more slowly
-        bound(where, x.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr(), team, team_size())
+        bound(cpu, x.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr(), team, team_size())
         return out
 
     return run
 
 
 def kernel_name(gemm: Gemm) -> str:
-    """Each group takes the path that suits its height."""
-    w, where = gemm.w, machine.current()
+    """Lists the kernels that would run. Each group gets the one that suits its number of rows."""
+    w, cpu = gemm.w, machine.current()
     heights = [gemm.x.shape[1]] if gemm.offsets is None else np.unique(np.diff(gemm.offsets)).tolist()
     desc = _prepare(w.desc).native
-    names = [_native.name_path(where, desc, w.transposed, rows, gemm.int8) for rows in heights if rows]
+    names = [_native.name_path(cpu, desc, w.transposed, rows, gemm.int8) for rows in heights if rows]
     return "; ".join(dict.fromkeys(names)) or "nothing"
 
 
@@ -174,7 +174,7 @@ def _operand(operand: Operand) -> "_native._Operand":
 
 
 class _Prepared(NamedTuple):
-    """What a call needs of a plan, worked out once."""
+    """The values that every call derives from a descriptor."""
 
     native: _native.Plan
     elements_shape: Shape3
@@ -186,13 +186,13 @@ class _Prepared(NamedTuple):
 def _prepare(desc: QuantDesc) -> _Prepared:
     scale = desc.scheme.scale
     scales_dtype = _BYTE if scale.is_narrow else scale.numpy
-    return _Prepared(descriptions.desc(desc), desc.stored_elements_shape, desc.stored_scales_shape, scales_dtype)
+    return _Prepared(descriptions.quant_desc(desc), desc.stored_elements_shape, desc.stored_scales_shape, scales_dtype)
 
 
-def _tensor_scales(where: _native.Machine, x: Buffer, descs: list[_native.Plan]) -> Buffer:
-    """float32 [plan, 1], from one pass over `x`."""
+def _tensor_scales(cpu: _native.Machine, x: Buffer, descs: list[_native.Plan]) -> Buffer:
+    """Returns the float32 [1] tensor scale for each descriptor, from one pass over `x`."""
     out = _empty((len(descs), 1), _FLOAT32)
-    _native.tensor_scales(where, x, descriptions.value_type(x.dtype), descs, out)
+    _native.tensor_scales(cpu, x, descriptions.value_type(x.dtype), descs, out)
     return out
 
 
@@ -201,10 +201,10 @@ def _empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
 
 
 def _allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Buffer]:
-    """Makes uninitialized arrays, aligned where that pays.
+    """Returns a function that allocates uninitialized arrays, and aligns the large ones.
 
-    Faulting in small pages can take longer than a kernel. NumPy asks for huge ones from 4 MiB up, but only the aligned
-    part of an array can have them. The surplus is never touched, so it takes no memory.
+    Faulting in small pages can take longer than a kernel. NumPy asks for huge pages from 4 MiB up, but only the aligned
+    part of an array gets them. The padding is never touched, so it takes no memory.
     """
     n_bytes = math.prod(shape) * dtype.itemsize
     if n_bytes < 1 << 16:

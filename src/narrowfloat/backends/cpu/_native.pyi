@@ -72,6 +72,7 @@ class Shape(_Description):
     def __init__(self, batch: int, rows: int, columns: int) -> None: ...
 
 class Plan(_Description):
+    """Mirrors `QuantDesc` of interface.py."""
     def __init__(
         self,
         element: Format,
@@ -121,7 +122,7 @@ def quantize(
     jobs: Sequence[tuple[Plan, Rounding, Buffer | None, Buffer | None, Buffer, Buffer]],
     /,
 ) -> None:
-    """A job is its plan, rounding, given scales and tensor scales, and then the elements and scales to fill."""
+    """Runs each job: a descriptor, a rounding, given scales, tensor scales, and the elements and scales to fill."""
 
 def dequantize(
     machine: Machine,
@@ -149,19 +150,20 @@ def multiply(
     type: ValueType,
     out: Buffer,
 ) -> None:
-    """An operand is its plan, elements, scales and tensor scales, the type of ordinary values, and `sums_rows`."""
+    """Runs a GEMM. An operand is (descriptor, elements, scales, tensor scales, type of wide values, transposed)."""
 
 class BoundProduct:
     def __init__(
         self, w: _Operand, m: int, n: int, k: int, x_type: ValueType, bias_type: ValueType, type: ValueType, /
     ) -> None: ...
     def run(self, machine: Machine, x: int, bias: int, out: int, parallel: int, team_size: int, /) -> None:
-        """The addresses, 0 for no bias, are trusted to be those of contiguous values of the bound shapes and types.
+        """Runs the GEMM. The addresses are trusted to hold contiguous values of the bound shapes and types.
 
-        `parallel` is that of `GOMP_parallel`, or 0. Its team is used unless `machine` has a number of threads.
+        `bias` is 0 if there is none. `parallel` is the address of `GOMP_parallel`, or 0. That OpenMP team runs the
+        GEMM, unless `machine` sets a number of threads.
         """
 
 def settings() -> tuple[str | None, ...]:
-    """NARROWFLOAT_CPU_TARGET, NARROWFLOAT_THREADS, and then the other variables that choose a kernel."""
+    """Returns NARROWFLOAT_CPU_TARGET, NARROWFLOAT_THREADS, NARROWFLOAT_BACKEND and NARROWFLOAT_GPU_KERNEL."""
 
-def name_path(machine: Machine, w: Plan, sums_rows: bool, rows: int, int8: bool, /) -> str: ...
+def name_path(machine: Machine, w: Plan, transposed: bool, rows: int, int8: bool, /) -> str: ...

@@ -1,4 +1,4 @@
-"""Formats, rules and plans as the numbers that the kernels take (csrc/plan.h)."""
+"""Converts formats, rules and descriptors to the structs that the kernels take (csrc/descriptors.h)."""
 
 from functools import cache, lru_cache
 from typing import Any
@@ -43,7 +43,7 @@ def dtype(described: DType) -> _native.Format:
     )
 
 
-def desc(described: QuantDesc) -> _native.Plan:
+def quant_desc(described: QuantDesc) -> _native.Plan:
     scheme, layout = described.scheme, described.layout
     return _native.Plan(
         element=dtype(scheme.element),
@@ -80,6 +80,6 @@ def _storage(shape: Shape3, transposed: bool, tiling: Tiling | None) -> _native.
 
 @cache
 def _offsets(tiling: Tiling, axis: int) -> list[int]:
-    """What each row or column of a tile adds to the address."""
+    """Returns the address offset of each row or each column of a tile."""
     terms = [(step, base, stride) for on, step, base, stride in tiling.terms if on == axis]
     return [sum(index // step % base * stride for step, base, stride in terms) for index in range(tiling.tile[axis])]

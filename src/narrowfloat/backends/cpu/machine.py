@@ -1,4 +1,4 @@
-"""Which instruction set the kernels use, and how many threads."""
+"""Chooses the instruction set and the number of threads that the kernels use."""
 
 import ctypes
 import os
@@ -15,13 +15,13 @@ _THREADS_VARIABLE = "NARROWFLOAT_THREADS"
 
 
 def targets() -> tuple[str, ...]:
-    """The instruction sets that this machine can run, best last."""
+    """Returns the instruction sets that this machine can run, best last."""
     return _native.TARGETS
 
 
 @contextmanager
 def use_target(name: str) -> Iterator[None]:
-    """Makes every thread's calls use one of `targets()`, by setting NARROWFLOAT_CPU_TARGET for the time being."""
+    """Makes every thread's calls use one of `targets()`, by temporarily setting NARROWFLOAT_CPU_TARGET."""
     previous = os.environ.get(_TARGET_VARIABLE)
     os.environ[_TARGET_VARIABLE] = _parse_target("use_target", name)
     try:
@@ -45,7 +45,7 @@ def current() -> _native.Machine:
 
 @cache
 def torch_team() -> int:
-    """The address of `GOMP_parallel` in the OpenMP library that torch runs on, or 0 if it has none."""
+    """Returns the address of `GOMP_parallel` in the OpenMP library that torch runs on, or 0 if it has none."""
     torch = sys.modules["torch"]
     function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
     has_team = function is not None and torch.backends.openmp.is_available()
@@ -58,7 +58,7 @@ def _machine(settings: tuple[str | None, ...]) -> _native.Machine:
 
 
 def _parse(target: str | None, threads: str | None) -> tuple[str, int]:
-    """Zero threads stands for as many as the affinity mask allows at the time of a call."""
+    """Returns the target and the thread count. Zero threads means as many as the affinity mask allows at each call."""
     if threads and not (threads.strip().isdecimal() and 1 <= int(threads) <= _native.MAX_THREADS):
         raise InvalidValueError(
             f"{_THREADS_VARIABLE} is {threads!r}",

@@ -1,10 +1,10 @@
-"""The GPU back end: Triton kernels launched on torch's current stream, never waiting for the device."""
+"""The GPU back end's operations. They launch on torch's current stream, and never wait for the device."""
 
 from narrowfloat.backends.gpu.gemm.dispatch import bind_matmul, kernel_name, matmul
 from narrowfloat.backends.gpu.quantize.casts import decode, encode, pack, unpack
 from narrowfloat.backends.gpu.quantize.dequantize import dequantize
 from narrowfloat.backends.gpu.quantize.passes import quantize, tensor_scale
-from narrowfloat.backends.gpu.runtime.launch import describe
+from narrowfloat.backends.gpu.runtime.device import describe
 
 __all__ = [
     "bind_matmul",

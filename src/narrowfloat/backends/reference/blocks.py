@@ -68,7 +68,7 @@ def _scale_values(scales: Buffer, t: Buffer | None, dtype: DType) -> Buffer:
 
 
 def _multipliers(scales: Buffer, t: Buffer | None, negative: Buffer, desc: QuantDesc) -> Buffer:
-    """For each element, its scale times the tensor scale."""
+    """Returns each element's scale times the tensor scale."""
     values = _scale_values(scales, t, desc.scheme.scale)
     index = list(np.ix_(*(np.arange(length) // side for length, side in zip(desc.shape, desc.block, strict=True))))
     if desc.scheme.signed_scales:
@@ -98,7 +98,7 @@ def _choose_scales(x: Buffer, t: Buffer | None, desc: QuantDesc) -> Buffer:
 
 
 def _candidate(amax: Buffer, t: Buffer | None, desc: QuantDesc, candidate: Candidate) -> Buffer:
-    """The code of one candidate scale for each block."""
+    """Returns the code of one candidate scale for each block."""
     rule, element, scale = desc.rule, desc.scheme.element, desc.scheme.scale
     if rule.carry is not None:
         exponent = ((amax.view(np.uint32) + rule.carry) >> float32.mantissa_bits).astype(np.int32) - float32.bias

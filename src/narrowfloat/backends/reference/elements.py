@@ -1,4 +1,4 @@
-"""Single elements: rounding to a code, a code's value, and packing."""
+"""Rounds values to codes, decodes codes, and packs them."""
 
 from functools import cache
 
@@ -13,13 +13,13 @@ from narrowfloat.formats.rules import NOISE_BITS
 
 @cache
 def values_of(dtype: DType) -> Buffer:
-    """The float32 value of each byte. Bits above the code are ignored."""
+    """Returns the float32 value of each byte. Bits above the code are ignored."""
     return np.array([dtype.value(code % (1 << dtype.bits)) for code in range(256)], np.float32)
 
 
 @np.errstate(all="ignore")
 def codes_of(x: Buffer, dtype: DType, rounding: Rounding, saturate: bool = True) -> Buffer:
-    """The code of each value. Every step in float64 is exact, so nothing is rounded twice."""
+    """Returns the code of each value. Every step in float64 is exact, so nothing is rounded twice."""
     x = x.astype(np.float64)
     negative = np.signbit(x)
 

@@ -1,4 +1,4 @@
-"""Products, by expanding both operands. It is the one back end whose scratch memory has no bound."""
+"""Multiplies matrices by dequantizing both operands. Unlike the other back ends, its scratch memory has no bound."""
 
 import itertools
 from dataclasses import replace
@@ -24,7 +24,7 @@ def kernel_name(gemm: Gemm) -> str:
 @in_default_modes
 @np.errstate(all="ignore")
 def matmul(gemm: Gemm) -> Buffer:
-    x, w, bias = _expand(gemm.x)[0], _expand(gemm.w), gemm.bias
+    x, w, bias = _as_float32(gemm.x)[0], _as_float32(gemm.w), gemm.bias
     out = np.zeros((len(x), w.shape[1]), np.float32)
     for g, (start, stop) in enumerate(itertools.pairwise((0, len(x)) if gemm.offsets is None else gemm.offsets)):
         out[start:stop] = x[start:stop] @ w[g].T
@@ -33,8 +33,8 @@ def matmul(gemm: Gemm) -> Buffer:
     return out.astype(gemm.out.numpy)
 
 
-def _expand(operand: Operand) -> Buffer:
-    """float32 [batch, N, K]."""
+def _as_float32(operand: Operand) -> Buffer:
+    """Returns the operand as float32 [batch, N, K]."""
     (elements, scales, t), desc = operand.parts, operand.desc
     if desc:
         plain = replace(desc, layout=PLAIN)

@@ -7,7 +7,7 @@ from narrowfloat.formats.transforms import Hadamard
 
 
 def hadamard(x: Buffer, transform: Hadamard, axis: int, inverse: bool = False) -> Buffer:
-    """Forward: times sign / 4, then butterflies 1, 2, 4 and 8 apart. Inverse: times 1 / 4, butterflies, times sign."""
+    """Multiplies by sign / 4 and applies butterflies 1, 2, 4 and 8 apart. The inverse applies the signs last."""
     result = np.array(np.moveaxis(x, axis, -1))
     whole = result[..., : result.shape[-1] // transform.size * transform.size]
     signs = np.array(transform.signs, np.float32)

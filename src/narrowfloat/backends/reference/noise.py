@@ -8,7 +8,7 @@ _LOW = 0xFFFFFFFF
 
 
 def philox(counter: list[Buffer], key: int) -> list[Buffer]:
-    """Four 32-bit words from a counter of four such words, held as uint64, and a 64-bit key."""
+    """Returns four 32-bit words from a counter of four such words, held as uint64, and a 64-bit key."""
     a, b, c, d = counter
     key0, key1 = key & _LOW, key >> 32
     for _ in range(10):
@@ -19,7 +19,7 @@ def philox(counter: list[Buffer], key: int) -> list[Buffer]:
 
 
 def noise(size: int, seed: int, stream: int) -> Buffer:
-    """16 bits for each row-major index i: half-word i % 8, low half first, of the counter (i // 8, stream, 0)."""
+    """Returns 16 bits for each row-major index i: half-word i % 8, low half first, of counter (i // 8, stream, 0)."""
     group = np.arange(-(-size // 8), dtype=np.uint64)
     words = philox([group & _LOW, group >> 32, np.full_like(group, stream), np.zeros_like(group)], seed)
     return np.stack(words, axis=-1).astype("<u4").view("<u2").ravel()[:size]

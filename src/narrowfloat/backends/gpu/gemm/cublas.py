@@ -1,4 +1,4 @@
-"""Products that cuBLAS does best: FP8 by FP8, and many rows by a weight that is expanded a slab at a time."""
+"""GEMMs that cuBLAS does best: FP8 by FP8, and a large M by a weight that is dequantized one slab of N at a time."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from narrowfloat.backends.gpu.quantize.dequantize import dequantize
-from narrowfloat.backends.gpu.quantize.heuristics import Tile
-from narrowfloat.backends.gpu.runtime.launch import Target, as_units, empty, launch_tiles
+from narrowfloat.backends.gpu.runtime.device import Target
+from narrowfloat.backends.gpu.runtime.launch import Tile, as_units, empty, launch_tiles
 from narrowfloat.backends.gpu.runtime.memory import load_codes, locate, store_words
 from narrowfloat.backends.interface import Buffer, Gemm, Operand, Parts, QuantDesc
 from narrowfloat.formats import dtypes, schemes
@@ -19,27 +19,27 @@ from narrowfloat.triton.elements import values_of
 from narrowfloat.triton.packing import encode_words
 
 _FP8 = dtypes.float8_e4m3fn
-_SLAB_BYTES = 80 << 20  # with a quarter more for a result, under 128 MB
+_SLAB_BYTES = 80 << 20  # with a quarter more for a partial result, scratch stays under 128 MB
 _SLAB_STEP = 256
-_MANY_ROWS = 640  # from here on, expanding the weight costs less than cuBLAS saves
+_LARGE_M = 640  # from this M on, dequantizing the weight costs less than cuBLAS saves
 
 
-def name(gemm: Gemm, target: Target) -> str | None:
+def kernel_name(gemm: Gemm, target: Target) -> str | None:
     x, w, bias = gemm.x, gemm.w, gemm.bias
     m, (_, n, k) = x.shape[1], w.shape
     if gemm.offsets is not None or not w.desc or w.desc.layout != PLAIN or target.name == "interpreter":
         return None
     if bias is not None and bias.dtype != getattr(torch, gemm.out.name):
         return None
-    many = m >= _MANY_ROWS and n >= 1024 and 4 * _SLAB_STEP * k <= _SLAB_BYTES
+    is_large = m >= _LARGE_M and n >= 1024 and 4 * _SLAB_STEP * k <= _SLAB_BYTES
     if not x.desc:
-        # A weight may be beyond float16, and cuBLAS gives its operands' dtype.
+        # float16 is left out because a weight may exceed its range. cuBLAS returns the dtype of its operands.
         dtype = x.parts.elements.dtype
         has_dtype = dtype == torch.float32 or (dtype == torch.bfloat16 and not 0 < target.capability < 80)
         sliceable = not w.desc.scheme.signed_scales and all(
             _SLAB_STEP % (side or 1) == 0 for side in w.desc.scheme.block
         )
-        fits = many and has_dtype and sliceable and dtype == getattr(torch, gemm.out.name)
+        fits = is_large and has_dtype and sliceable and dtype == getattr(torch, gemm.out.name)
         return "cuBLAS on expanded slabs" if fits else None
 
     aligned = not (k % 16 or n % 16 or (x.parts.elements.data_ptr() | w.parts.elements.data_ptr()) % 16)
@@ -54,7 +54,7 @@ def name(gemm: Gemm, target: Target) -> str | None:
     if by_blocks and target.capability == 90 and bias is None and not (k % 512 or n % 128 or m % 4):
         return "cuBLAS FP8"
     is_mxfp4 = w.desc.scheme == schemes.mxfp4 and w.desc.axis == -1 and w.desc.packed and k % 32 == 0
-    if gemm.requantize and is_mxfp4 and many and by_rows and kinds[0] in ("tensor", "row"):
+    if gemm.requantize and is_mxfp4 and is_large and by_rows and kinds[0] in ("tensor", "row"):
         return "cuBLAS FP8 on requantized slabs"
     return None
 
@@ -68,13 +68,13 @@ def matmul(gemm: Gemm, target: Target) -> Buffer:
 
     out = empty(values, (len(values), w.shape[1]), gemm.out)
     for columns in _slabs(w, 1 if x.desc else values.itemsize):
-        own_bias, own_out = None if bias is None else bias[columns], out[:, columns]
+        slab_bias, slab_out = None if bias is None else bias[columns], out[:, columns]
         if x.desc:
-            _scaled_mm(x, *_as_fp8_rows(*_rows(w, columns)), own_bias, out.dtype, own_out)
+            _scaled_mm(x, *_as_fp8_rows(*_rows(w, columns)), slab_bias, out.dtype, slab_out)
         elif w.transposed:
-            _mm(values, dequantize(w.parts, w.desc, gemm.out, columns)[0], own_bias, own_out)
+            _mm(values, dequantize(w.parts, w.desc, gemm.out, columns)[0], slab_bias, slab_out)
         else:
-            _mm(values, dequantize(*_rows(w, columns), gemm.out)[0].T, own_bias, own_out)
+            _mm(values, dequantize(*_rows(w, columns), gemm.out)[0].T, slab_bias, slab_out)
     return out
 
 
@@ -101,7 +101,7 @@ def _scaled_mm(x: Operand, w: Buffer, w_scales: Buffer, bias: Buffer | None, dty
     a, x_scales, w_scales = x.parts.elements[0], x.parts.scales[0], w_scales.T
     if x.desc.scheme == schemes.fp8_group:
         x_scales = x_scales.T.contiguous().T
-        if w_scales.shape[1] == len(w):  # it wants 1x128 scales column-major on either side
+        if w_scales.shape[1] == len(w):  # cuBLAS wants 1x128 scales column-major for both operands
             w_scales = w_scales.contiguous()
     elif x_scales.numel() > 1 or w_scales.numel() > 1:
         x_scales, w_scales = x_scales.expand(len(a), 1).contiguous(), w_scales.expand(1, len(w)).contiguous()
@@ -109,19 +109,20 @@ def _scaled_mm(x: Operand, w: Buffer, w_scales: Buffer, bias: Buffer | None, dty
     operands = a.view(torch.float8_e4m3fn), w.view(torch.float8_e4m3fn).T, x_scales, w_scales
     if out is None or out.is_contiguous():
         return torch._scaled_mm(*operands, bias=bias, out_dtype=dtype, out=out)
-    for start in range(0, len(a), step := max(_SLAB_BYTES // 4 // (2 * len(w)), 1)):  # it cannot write with a stride
+    step = max(_SLAB_BYTES // 4 // (2 * len(w)), 1)
+    for start in range(0, len(a), step):  # _scaled_mm cannot write to a strided output
         rows = slice(start, start + step)
-        own_scales = x_scales[rows].clone()
-        out[rows] = torch._scaled_mm(operands[0][rows], operands[1], own_scales, w_scales, bias=bias, out_dtype=dtype)
+        row_scales = x_scales[rows].clone()
+        out[rows] = torch._scaled_mm(operands[0][rows], operands[1], row_scales, w_scales, bias=bias, out_dtype=dtype)
     return out
 
 
 def _slabs(w: Operand, item_bytes: int) -> list[slice]:
-    """Equal ranges of N, in multiples that fill cuBLAS's tiles."""
+    """Splits N into equal ranges, in multiples that fill cuBLAS's tiles."""
     _, n, k = w.shape
-    most = _SLAB_BYTES // (k * item_bytes)
-    step = 4 * _SLAB_STEP if most >= 4 * _SLAB_STEP else _SLAB_STEP
-    count = -(-n // (most // step * step))
+    max_width = _SLAB_BYTES // (k * item_bytes)
+    step = 4 * _SLAB_STEP if max_width >= 4 * _SLAB_STEP else _SLAB_STEP
+    count = -(-n // (max_width // step * step))
     width = -(-n // (count * step)) * step
     return [slice(start, min(start + width, n)) for start in range(0, n, width)]
 
@@ -133,12 +134,14 @@ def _rows(w: Operand, rows: slice) -> tuple[Parts, QuantDesc]:
 
 
 def _as_fp8_rows(parts: Parts, desc: QuantDesc) -> tuple[Buffer, Buffer]:
-    """MXFP4 as FP8 with a scale for each row. It is exact for blocks within 2^14 of their row's largest scale."""
+    """Requantizes MXFP4 to FP8 with row scales. It is exact for blocks within 2^14 of their row's largest scale."""
     _, n, k = desc.shape
     elements, scales = empty(parts.elements, (n, k)), empty(parts.elements, (n, 1), dtypes.float32)
     constants = (scheme_constants(scheme, scheme.default_rule) for scheme in (desc.scheme, schemes.fp8_row))
     arguments = *as_units(parts.elements, k, 4), parts.scales, *as_units(elements, k, 8), scales, *constants
-    launch_tiles(_requantize_kernel, desc.shape, Tile(1, 4096, 4), *arguments, triton.next_power_of_2(k // 32))
+    launch_tiles(
+        _requantize_kernel, desc.shape, Tile(rows=1, columns=4096, warps=4), *arguments, triton.next_power_of_2(k // 32)
+    )
     return elements, scales
 
 
@@ -161,15 +164,20 @@ def _requantize_kernel(
     at = locate(rows, columns, tile)
     if tile.overshoots and at.batch >= batches:
         return
-    room: tl.constexpr = result.element.emax - source.element.emax
+    headroom: tl.constexpr = result.element.emax - source.element.emax
     n_blocks = columns // source.along
     scales += at.row * n_blocks
     values = values_of(load_codes(data, at, data_units, source.element.bits, tile), source.element)
-    every, own = tl.arange(0, slots), at.column // source.along + tl.arange(0, tile.columns // source.along)
-    largest = tl.max(tl.load(scales + every, mask=every < n_blocks, other=0).to(tl.int32))
-    shifted = tl.load(scales + own, mask=own < n_blocks, other=0).to(tl.int32) - largest + (127 + room)
+    all_blocks, tile_blocks = (
+        tl.arange(0, slots),
+        at.column // source.along + tl.arange(0, tile.columns // source.along),
+    )
+    largest = tl.max(tl.load(scales + all_blocks, mask=all_blocks < n_blocks, other=0).to(tl.int32))
+    shifted = (
+        tl.load(scales + tile_blocks, mask=tile_blocks < n_blocks, other=0).to(tl.int32) - largest + (127 + headroom)
+    )
     factors = values_of(tl.maximum(shifted, 0), source.scale)
     values = (values.reshape(tile.columns // source.along, source.along) * factors[:, None]).reshape(values.shape)
     words = encode_words(values, result.element, 8, "nearest_even", True, None, out.dtype.element_ty, False)
     store_words(out, words, at, out_units, 8, tile.whole)
-    tl.store(row_scales + at.row, values_of(largest, source.scale) * 0.5**room)
+    tl.store(row_scales + at.row, values_of(largest, source.scale) * 0.5**headroom)

@@ -1,27 +1,27 @@
-"""bfloat16 two values to an instruction, on NVIDIA from sm_80. Each function has a float32 twin with the same bits.
+"""Packed bfloat16 arithmetic for NVIDIA from sm_80. Each function has a float32 equivalent with the same bits.
 
-Quantizing along both axes is bound by arithmetic and registers in float32, and by memory like this.
+In float32, quantizing along both axes is limited by arithmetic and registers. With these it is limited by memory.
 """
 
 import triton
 import triton.language as tl
 
 from narrowfloat.triton.compile_time import compile_time
-from narrowfloat.triton.tensors import float_of, transposed_if, unweave, weave
+from narrowfloat.triton.tensors import deinterleave, float_of, interleave, transposed_if
 
 
 @triton.jit
 def as_pairs(x: tl.tensor) -> tl.tensor:
-    """bfloat16 [R, C] as int32 [R, C / 2]. It costs nothing: they were loaded so."""
-    low, high = unweave(x, 2)
+    """Views bfloat16 [R, C] as int32 [R, C / 2]. It is free, because the values were loaded in pairs."""
+    low, high = deinterleave(x, 2)
     return tl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", [low, high], tl.int32, True, 1)
 
 
 @triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
-    """As `tensors.widen`, in one instruction a value."""
+    """Does what `tensors.widen` does, in one instruction per value."""
     pairs = as_pairs(x)
-    return float_of(weave((pairs << 16, pairs & -0x10000)))
+    return float_of(interleave((pairs << 16, pairs & -0x10000)))
 
 
 @triton.jit
@@ -37,16 +37,16 @@ def _select_bytes(a: tl.tensor, b: tl.tensor, selector: tl.constexpr) -> tl.tens
 
 @triton.jit
 def _magnitudes(pairs: tl.tensor, height: tl.constexpr, width: tl.constexpr) -> tl.tensor:
-    """By pieces of `height` by `width` values. With a width of 1, a pair spans two pieces."""
+    """Groups magnitudes into pieces of `height` by `width` values. With a width of 1, a pair spans two pieces."""
     along: tl.constexpr = (width + 1) // 2
     return (pairs & 0x7FFF7FFF).reshape(pairs.shape[0] // height, height, pairs.shape[1] // along, along)
 
 
 @triton.jit
 def piece_maxima(pairs: tl.tensor, height: tl.constexpr, width: tl.constexpr) -> tl.tensor:
-    """As `block_maxima`."""
+    """Does what `block_maxima` does, on pairs."""
     both = tl.reduce(tl.reduce(_magnitudes(pairs, height, width), 3, _larger), 1, _larger)
-    maxima = weave((both << 16, both)) if width == 1 else _larger(both, both << 16)
+    maxima = interleave((both << 16, both)) if width == 1 else _larger(both, both << 16)
     return maxima & 0x7FFF0000
 
 
@@ -61,12 +61,12 @@ def _count_ptx(max_code: int) -> str:
 
 @triton.jit
 def fp4_word(pairs: tl.tensor, scales: tl.tensor, dtype: tl.constexpr, transposed: tl.constexpr) -> tl.tensor:
-    """As `packing.fp4_word`, with 126 and 128 for its two constants. `scales` are e8m0 codes, one per piece."""
+    """Does what `packing.fp4_word` does, with the constants 126 and 128. `scales` are e8m0 codes, one per piece."""
     height: tl.constexpr = pairs.shape[0] // scales.shape[0]
     width: tl.constexpr = 2 * pairs.shape[1] // scales.shape[1]
     scales = tl.minimum(scales, 253)  # under NaN any factor will do, if it leaves its neighbour alone
     if width == 1:
-        left, right = unweave(scales, 2)
+        left, right = deinterleave(scales, 2)
         factor = 0x7F007F00 - (left << 7) - (right << 23)
     else:
         factor = 0x7F007F00 - scales * 0x00800080
@@ -76,13 +76,13 @@ def fp4_word(pairs: tl.tensor, scales: tl.tensor, dtype: tl.constexpr, transpose
     signs = ((pairs.to(tl.uint32) & 0x80008000) >> 12).to(tl.int32)
     codes = transposed_if(counts.reshape(pairs.shape) + signs - 0x42FC42FC, transposed)  # in bits 0 to 3 and 16 to 19
     if transposed:  # packing before the exchange between threads moves an eighth as much
-        c = unweave(codes, 8)
+        c = deinterleave(codes, 8)
         top = c[0] + (c[1] << 4) + (c[2] << 8) + (c[3] << 12)
         bottom = c[4] + (c[5] << 4) + (c[6] << 8) + (c[7] << 12)
         even, odd = _select_bytes(top, bottom, 0x5410), _select_bytes(top, bottom, 0x7632)
-        word = tl.trans(weave((tl.trans(even), tl.trans(odd))))
+        word = tl.trans(interleave((tl.trans(even), tl.trans(odd))))
     else:
-        c = unweave(codes, 4)
+        c = deinterleave(codes, 4)
         left, right = c[0] + (c[1] << 8), c[2] + (c[3] << 8)
         word = _select_bytes(left, right, 0x5410) + (_select_bytes(left, right, 0x7632) << 4)
     return word

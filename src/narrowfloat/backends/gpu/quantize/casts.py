@@ -1,4 +1,4 @@
-"""Elements without scales: encoding, decoding, packing and unpacking."""
+"""Encodes, decodes, packs and unpacks elements without scales."""
 
 import triton
 import triton.language as tl
@@ -18,7 +18,7 @@ from narrowfloat.formats.dtypes import DType
 from narrowfloat.triton.compile_time import dtype_constants
 from narrowfloat.triton.elements import values_of
 from narrowfloat.triton.packing import encode_words, join_codes
-from narrowfloat.triton.tensors import convert, unweave, widen_to_odd
+from narrowfloat.triton.tensors import convert, deinterleave, widen_to_odd
 
 
 def encode(x: Buffer, dtype: DType, rounding: Rounding, saturate: bool, packed: bool) -> Buffer:
@@ -91,7 +91,7 @@ def _decode_kernel(
     columns: tl.tensor,
     tile: tl.constexpr,
 ) -> None:
-    """With no dtype, it only unpacks."""
+    """Decodes the codes, or only unpacks them if `dtype` is None."""
     at = locate(rows, columns, tile)
     if tile.overshoots and at.batch >= batches:
         return
@@ -118,4 +118,4 @@ def _pack_kernel(
     if tile.overshoots and at.batch >= batches:
         return
     loaded = load_codes(codes, at, code_units, 8, tile) & ((1 << bits) - 1)
-    store_words(data, join_codes(unweave(loaded, 8), bits), at, row_units, bits, tile.whole)
+    store_words(data, join_codes(deinterleave(loaded, 8), bits), at, row_units, bits, tile.whole)

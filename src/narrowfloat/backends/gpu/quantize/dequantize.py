@@ -1,4 +1,4 @@
-"""Elements times their scales."""
+"""Multiplies elements by their scales."""
 
 from functools import lru_cache
 
@@ -13,8 +13,8 @@ from narrowfloat.backends.gpu.quantize.blocking import (
     load_tensor_scale,
     transform_tile,
 )
-from narrowfloat.backends.gpu.runtime.launch import as_units, empty, launch_tiles, signs_argument
-from narrowfloat.backends.gpu.runtime.memory import Place, load_codes, locate, store_values, turned_if
+from narrowfloat.backends.gpu.runtime.launch import Tile, as_units, empty, launch_tiles, signs_argument
+from narrowfloat.backends.gpu.runtime.memory import Position, load_codes, locate, store_values, swap_axes_if
 from narrowfloat.backends.interface import Buffer, Parts, QuantDesc
 from narrowfloat.formats.dtypes import DType
 from narrowfloat.triton.blocks import as_blocks, multipliers
@@ -25,7 +25,7 @@ from narrowfloat.triton.tensors import convert, transposed_if
 
 
 def dequantize(parts: Parts, desc: QuantDesc, out: DType, columns: slice | None = None) -> Buffer:
-    """All of it, or only `columns`, which start at a multiple of 256 and of the block."""
+    """Dequantizes the whole stack, or only `columns`, which must start at a multiple of 256 and of the block."""
     bits, t = desc.scheme.element.bits if desc.packed else 8, parts.tensor_scale
     shape = desc.shape if columns is None else (*desc.shape[:2], columns.stop - columns.start)
     tile, blocking = _prepare(desc, shape[2])
@@ -46,7 +46,7 @@ def dequantize(parts: Parts, desc: QuantDesc, out: DType, columns: slice | None 
 
 
 @lru_cache(maxsize=1024)
-def _prepare(desc: QuantDesc, columns: int) -> tuple[heuristics.Tile, Constants]:
+def _prepare(desc: QuantDesc, columns: int) -> tuple[Tile, Constants]:
     tile = heuristics.for_dequantize(desc, columns)
     return tile, blocking_constants(desc, tile)[0]
 
@@ -60,7 +60,7 @@ def _dequantize_kernel(
     tensor_scale_stride: tl.tensor,
     sign_bits: tl.tensor,
     out: tl.tensor,
-    window: tl.tuple,  # the first of the stored columns that `out` takes, and the count of them all; or None
+    window: tl.tuple,  # (the first column to dequantize, the number of stored columns), or None for all
     bits: tl.constexpr,
     blocking: tl.constexpr,
     batches: tl.tensor,
@@ -74,18 +74,20 @@ def _dequantize_kernel(
         return
     source = target
     if window is not None:
-        source = Place(target.batch, target.row, target.column + window[0], target.rows, tl.cast(window[1], tl.int64))
-    at = turned_if(source, blocking.turned)
+        source = Position(
+            target.batch, target.row, target.column + window[0], target.rows, tl.cast(window[1], tl.int64)
+        )
+    at = swap_axes_if(source, blocking.transposed)
     elements = transposed_if(
-        values_of(load_codes(data, source, row_units, bits, tile), scheme.element), blocking.turned
+        values_of(load_codes(data, source, row_units, bits, tile), scheme.element), blocking.transposed
     )
 
     block, inside, _ = find_blocks(at, blocking)
-    stored = load_per_block(scales, block, None if tile.whole else inside, scheme.n_scales, blocking.turned)
+    stored = load_per_block(scales, block, None if tile.whole else inside, scheme.n_scales, blocking.transposed)
     t = None if tensor_scale is None else load_tensor_scale(tensor_scale, tensor_scale_stride, at)
     pieces = as_blocks(elements, blocking.piece_across, blocking.piece_along)
     values = pieces * multipliers(pieces, [from_stored(each, scheme.scale) for each in stored], t, scheme)
     values = values.reshape(elements.shape)
     if sign_bits is not None:
         values = transform_tile(values, sign_bits, at, tile.whole, True)
-    store_values(out, convert(transposed_if(values, blocking.turned), out.dtype.element_ty), target, tile)
+    store_values(out, convert(transposed_if(values, blocking.transposed), out.dtype.element_ty), target, tile)

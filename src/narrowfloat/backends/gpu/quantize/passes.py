@@ -1,4 +1,4 @@
-"""Allocates for the quantize kernels and launches the passes that a plan needs."""
+"""Allocates the outputs of a quantization, and launches the passes that it needs."""
 
 import itertools
 import math
@@ -10,13 +10,14 @@ import torch
 from narrowfloat.backends.gpu.quantize import heuristics
 from narrowfloat.backends.gpu.quantize.blocking import blocking_constants
 from narrowfloat.backends.gpu.quantize.kernels import (
-    Side,
+    AxisBuffers,
     errors_kernel,
     maxima_kernel,
     quantize_kernel,
     tensor_scale_kernel,
 )
 from narrowfloat.backends.gpu.runtime.launch import (
+    Tile,
     as_units,
     empty,
     launch,
@@ -33,34 +34,34 @@ from narrowfloat.triton.compile_time import Constants
 
 
 class _Setup(NamedTuple):
-    """What follows from the plans alone."""
+    """The launch settings that depend only on the descriptors."""
 
-    tile: heuristics.Tile
-    recipe: Constants
+    tile: Tile
+    config: Constants
     blocks_fit: tuple[bool, ...]
 
 
 def quantize(x: Buffer, tasks: list[QuantTask]) -> list[Parts]:
     shape = tasks[0].desc.shape
-    tile, recipe, blocks_fit = _setup(
+    tile, config, blocks_fit = _setup(
         x.itemsize, *((task.desc, task.rounding.mode, task.rounding.stream, task.scales is not None) for task in tasks)
     )
-    sides = [_statistics(x, task, fits) for task, fits in zip(tasks, blocks_fit, strict=True)]
-    # Without a transform both sides have the same tensor scale.
-    shared = all(side.tensor_maximum is not None and side.sign_bits is None for side in sides)
+    axes = [_statistics(x, task, fits) for task, fits in zip(tasks, blocks_fit, strict=True)]
+    # Without a transform both axes have the same tensor scale.
+    shared = all(buffers.tensor_maximum is not None and buffers.sign_bits is None for buffers in axes)
     if shared:
-        sides[1:] = [side._replace(tensor_maximum=None) for side in sides[1:]]
-    if any(side.tensor_maximum is not None or side.maxima is not None for side in sides):
-        launch_tiles(maxima_kernel, shape, tile, x, tuple(sides), recipe)
+        axes[1:] = [buffers._replace(tensor_maximum=None) for buffers in axes[1:]]
+    if any(buffers.tensor_maximum is not None or buffers.maxima is not None for buffers in axes):
+        launch_tiles(maxima_kernel, shape, tile, x, tuple(axes), config)
 
     results: list[Parts] = []
-    for i, (task, side) in enumerate(zip(tasks, sides, strict=True)):
+    for i, (task, buffers) in enumerate(zip(tasks, axes, strict=True)):
         t = results[0].tensor_scale if shared and results else task.tensor_scale
-        if side.tensor_maximum is not None:
-            t = _finish_tensor_scale(side.tensor_maximum, task.desc)
+        if buffers.tensor_maximum is not None:
+            t = _finish_tensor_scale(buffers.tensor_maximum, task.desc)
         results.append(parts := _allocate(x, task, t))
         elements, row_units = as_units(parts.elements, *_stored_row(task.desc))
-        sides[i] = side._replace(
+        axes[i] = buffers._replace(
             elements=elements,
             row_units=row_units,
             scales=parts.scales if task.scales is None else task.scales,
@@ -69,37 +70,37 @@ def quantize(x: Buffer, tasks: list[QuantTask]) -> list[Parts]:
             seed=seed_argument(task.rounding, x),
             tensor_maximum=None,
         )
-    if any(side.errors is not None for side in sides):
-        launch_tiles(errors_kernel, shape, tile, x, tuple(sides), recipe)
-    launch_tiles(quantize_kernel, shape, tile, x, tuple(sides), recipe)
+    if any(buffers.errors is not None for buffers in axes):
+        launch_tiles(errors_kernel, shape, tile, x, tuple(axes), config)
+    launch_tiles(quantize_kernel, shape, tile, x, tuple(axes), config)
     return results
 
 
 def tensor_scale(x: Buffer, desc: QuantDesc) -> Buffer:
-    tile, recipe, _ = _setup(x.itemsize, (desc, "nearest_even", 0, False))
-    side = _statistics(x, QuantTask(desc), blocks_fit=True)
-    launch_tiles(maxima_kernel, desc.shape, tile, x, (side,), recipe)
-    return _finish_tensor_scale(side.tensor_maximum, desc)
+    tile, config, _ = _setup(x.itemsize, (desc, "nearest_even", 0, False))
+    buffers = _statistics(x, QuantTask(desc), blocks_fit=True)
+    launch_tiles(maxima_kernel, desc.shape, tile, x, (buffers,), config)
+    return _finish_tensor_scale(buffers.tensor_maximum, desc)
 
 
 def _stored_row(desc: QuantDesc) -> tuple[int, int]:
-    """The elements in a stored row, and the bits that each takes."""
+    """Returns the elements in a stored row, and the bits that each takes."""
     return desc.shape[1 if desc.transposed else 2], desc.scheme.element.bits if desc.packed else 8
 
 
 @lru_cache(maxsize=1024)
-def _setup(source_bytes: int, *sides: tuple[QuantDesc, str, int, bool]) -> _Setup:
-    """Each side is a plan, a rounding mode, a noise stream, and whether its scales are given."""
-    light = source_bytes == 2 and sides[0][1] == "nearest_even"
-    tile = heuristics.for_quantize([side[0] for side in sides], light)
-    has_columns = sides[-1][0].axis == -2
-    recipe, blocks_fit = [], []
-    for (desc, rounding, stream, given), patch in zip(sides, itertools.cycle(tile.patches)):
+def _setup(source_bytes: int, *axes: tuple[QuantDesc, str, int, bool]) -> _Setup:
+    """Takes, for each axis: its descriptor, rounding mode and noise stream, and whether its scales are given."""
+    few_registers = source_bytes == 2 and axes[0][1] == "nearest_even"
+    tile = heuristics.for_quantize([desc for desc, *_ in axes], few_registers)
+    has_columns = axes[-1][0].axis == -2
+    configs, blocks_fit = [], []
+    for (desc, rounding, stream, given), patch in zip(axes, itertools.cycle(tile.patches)):
         blocking, fits = blocking_constants(desc, tile)
         length, bits = _stored_row(desc)
         unit, stochastic = unit_bytes(length, bits), rounding == "stochastic"
         blocks_fit.append(fits or given)
-        recipe.append(
+        configs.append(
             Constants(
                 blocking=blocking,
                 given=given,
@@ -107,28 +108,28 @@ def _setup(source_bytes: int, *sides: tuple[QuantDesc, str, int, bool]) -> _Setu
                 stream=stream if stochastic else 0,
                 by_eights=stochastic and desc.shape[2] % 8 == 0,
                 bits=bits,
-                transposed=desc.transposed,
+                store_transposed=desc.transposed,
                 vector=16 // unit if patch.rows > 1 else min(patch.columns // 8, 16 // unit),
                 tiling=tiling_constants(desc.layout.elements, unit),
                 scales_transposed=desc.scales_transposed,
                 scales_tiling=tiling_constants(desc.layout.scales),
-                # Where tiles fill a sector a few bytes at a time, it must stay in the L2 cache until it is whole.
+                # Tiles fill a sector a few bytes at a time, so it should stay in the L2 cache until it is complete.
                 scales_eviction="evict_last" if has_columns and not desc.layout.scales else "",
                 repeat=desc.layout.scales.repeat if desc.layout.scales else 1,
             )
         )
-    return _Setup(tile, Constants(sides=tuple(recipe), n_sides=len(recipe)), tuple(blocks_fit))
+    return _Setup(tile, Constants(axes=tuple(configs), n_axes=len(configs)), tuple(blocks_fit))
 
 
-def _statistics(x: Buffer, task: QuantTask, blocks_fit: bool) -> Side:
-    """The zeroed buffers that the passes before quantizing fill."""
+def _statistics(x: Buffer, task: QuantTask, blocks_fit: bool) -> AxisBuffers:
+    """Allocates the zeroed buffers that the passes before the quantize kernel fill."""
     desc = task.desc
 
     def zeros(needed: bool, size: int, dtype: torch.dtype) -> Buffer | None:
         return torch.zeros(size, dtype=dtype, device=x.device) if needed else None
 
     n_scales = 0 if blocks_fit else math.prod(desc.scales_shape)
-    return Side(
+    return AxisBuffers(
         sign_bits=signs_argument(desc.transform, x),
         tensor_maximum=zeros(desc.scheme.tensor_scaled and task.tensor_scale is None, 1, torch.int32),
         maxima=zeros(not blocks_fit, n_scales, torch.int32),
@@ -143,7 +144,7 @@ def _finish_tensor_scale(maximum: Buffer, desc: QuantDesc) -> Buffer:
 
 
 def _allocate(x: Buffer, task: QuantTask, t: Buffer | None) -> Parts:
-    """Outputs with their padding, which the kernel does not write, already zero."""
+    """Allocates the outputs. They are zeroed if they have padding, which the kernel does not write."""
     desc = task.desc
     shape, bits = desc.stored_elements_shape, _stored_row(desc)[1]
     padded = desc.layout.elements is not None and 8 * math.prod(shape) != math.prod(desc.shape) * bits

@@ -1,19 +1,15 @@
-"""Launching a kernel over the tiles of a stack of matrices, and describing its buffers to it."""
+"""Launches Triton kernels over the tiles of a stack of matrices, and prepares their arguments."""
 
-import os
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import triton
 
 from narrowfloat.backends.float_modes import in_default_modes
-from narrowfloat.backends.gpu.quantize.heuristics import Tile
+from narrowfloat.backends.gpu.runtime.device import target_of
 from narrowfloat.backends.interface import Buffer, Rounding, Shape3
-from narrowfloat.errors import UnavailableError
 from narrowfloat.formats.dtypes import DType
-from narrowfloat.formats.hardware import hardware
 from narrowfloat.formats.layouts import COLUMN, Tiling
 from narrowfloat.formats.transforms import Hadamard
 from narrowfloat.triton.compile_time import INTERPRETING, Constants
@@ -22,39 +18,23 @@ _GRID_LIMIT = 65535  # of the second and third dimensions
 _UNITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def describe() -> str:
-    if INTERPRETING:
-        return f"Triton {triton.__version__}'s interpreter"
-    if not torch.cuda.is_available():
-        raise UnavailableError(f"torch {torch.__version__} finds no GPU")
-    return f"Triton {triton.__version__} on {torch.cuda.get_device_name()} ({hardware('cuda').name})"
+class Patch(NamedTuple):
+    """The neighbouring values that one thread holds."""
+
+    rows: int = 1
+    columns: int = 8
+    panels: int = 1  # side-by-side parts of the tile; a warp stays within one
 
 
-class Target(NamedTuple):
-    """A device, as the choice of a kernel sees it."""
+class Tile(NamedTuple):
+    """The config of a tiled kernel: the part of a matrix that one program processes, and its resources."""
 
-    name: str  # as `hardware` has it, or "interpreter"
-    index: int
-    processors: int
-    capability: int  # NVIDIA's, else 0
-
-
-def target_of(buffer: Buffer) -> Target:
-    if INTERPRETING:
-        return Target("interpreter", -1, 4, 0)
-    if not buffer.is_cuda:
-        raise UnavailableError(
-            "the gpu back end got data on the host", "move it to a GPU, or unset NARROWFLOAT_BACKEND"
-        )
-    return _target(buffer.get_device())
-
-
-@cache
-def _target(index: int) -> Target:
-    """Triton's variable for running an earlier generation's code path holds for all our kernels."""
-    name = hardware(os.environ.get("TRITON_OVERRIDE_ARCH") or index).name
-    processors = torch.cuda.get_device_properties(index).multi_processor_count
-    return Target(name, index, processors, int(name[3:]) if name.startswith("sm_") else 0)
+    rows: int
+    columns: int
+    warps: int
+    patches: tuple[Patch, ...] = (Patch(),)  # one for all quantized axes, or one for each
+    group: int = 1  # programs run down this many tiles before moving right, which keeps transposed writes together
+    registers: int | None = None  # the limit per thread
 
 
 @in_default_modes  # compiling rounds constants, and its results are kept on disk
@@ -68,7 +48,7 @@ def launch(
     stages: int = 1,
     fuse: bool = False,
 ) -> None:
-    """Runs on the device of `like`. To `fuse` products into sums skips roundings that the reference makes."""
+    """Runs a kernel on the device of `like`. `fuse` allows FMAs, which skip roundings that the reference makes."""
     target = target_of(like)
     if INTERPRETING:
         with np.errstate(all="ignore"):
@@ -80,7 +60,7 @@ def launch(
 
 
 def launch_tiles(kernel: Any, shape: Shape3, tile: Tile, *arguments: Any) -> None:
-    """Runs `kernel(*arguments, batch, rows, columns, tile)`, which finds its place with `memory.locate`."""
+    """Runs `kernel(*arguments, batch, rows, columns, tile)`, which finds its tile with `memory.locate`."""
     batch, rows, columns = shape
     bands = batch * -(-rows // tile.rows)
     groups = -(-bands // tile.group)
@@ -98,26 +78,26 @@ def _tile_constants(tile: Tile, whole: bool, batched: bool, overshoots: bool) ->
 
 
 def empty(like: Buffer, shape: tuple[int, ...], dtype: DType | None = None, zeroed: bool = False) -> Buffer:
-    """A buffer on the device of `like`: of an ordinary float dtype, or else uint8."""
+    """Allocates a buffer on the device of `like`. It is uint8 unless `dtype` is wide."""
     kind = torch.uint8 if dtype is None or dtype.is_narrow else getattr(torch, dtype.name)
     return (torch.zeros if zeroed else torch.empty)(shape, dtype=kind, device=like.device)
 
 
 def unit_bytes(columns: int, bits: int, address: int = 0) -> int:
-    """The widest integer that tiles both a run of 8 codes and a row, and is aligned at `address`."""
+    """Returns the size of the widest integer that divides both 8 packed codes and a row, aligned at `address`."""
     common = 1 if columns * bits % 8 else bits | columns * bits // 8 | address
     return common & -common
 
 
 def as_units(data: Buffer, columns: int, bits: int) -> tuple[Buffer, int]:
-    """Stored rows seen as integers of `unit_bytes`, and how many of those hold a row."""
+    """Returns stored rows viewed as units (integers of `unit_bytes`), and the number of units per row."""
     unit = unit_bytes(columns, bits, data.storage_offset() | data.data_ptr())
     return data.view(-1).view(_UNITS[unit]), -(-columns * bits // (8 * unit))
 
 
 @cache
 def tiling_constants(tiling: Tiling | None, unit: int = 1) -> Constants | None:
-    """A tiling with its columns counted in units of `unit` bytes."""
+    """Returns a tiling with its columns counted in units of `unit` bytes."""
     if tiling is None:
         return None
     terms = tuple(
@@ -140,7 +120,7 @@ def tiling_constants(tiling: Tiling | None, unit: int = 1) -> Constants | None:
 
 
 def seed_argument(rounding: Rounding, like: Buffer) -> Buffer | None:
-    """The seed in device memory. As an integer argument, Triton would compile anew for some of its values."""
+    """Returns the seed in device memory. As an integer argument, some values would make Triton recompile."""
     if rounding.mode != "stochastic":
         return None
     if not isinstance(rounding.seed, int):
@@ -150,5 +130,5 @@ def seed_argument(rounding: Rounding, like: Buffer) -> Buffer | None:
 
 
 def signs_argument(transform: Hadamard | None, like: Buffer) -> Buffer | None:
-    """In device memory, as the seed is."""
+    """Returns the transform's sign bits in device memory, for the same reason as `seed_argument`."""
     return transform and torch.full((1,), transform.sign_bits, dtype=torch.int32, device=like.device)

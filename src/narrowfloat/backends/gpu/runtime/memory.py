@@ -7,11 +7,11 @@ import triton.language as tl
 
 from narrowfloat.triton.packing import join_codes, load_or_zero, split_codes
 from narrowfloat.triton.philox import noise, noise_by_eights
-from narrowfloat.triton.tensors import weave
+from narrowfloat.triton.tensors import interleave
 
 
-class Place(NamedTuple):
-    """A tile's first element, and the size of its matrix."""
+class Position(NamedTuple):
+    """The index of a tile's first element, and the size of its matrix."""
 
     batch: tl.tensor
     row: tl.tensor
@@ -21,8 +21,8 @@ class Place(NamedTuple):
 
 
 @triton.jit
-def locate(rows: tl.tensor, columns: tl.tensor, tile: tl.constexpr) -> Place:
-    """This program's tile. If `tile.overshoots`, it may be beyond the last matrix."""
+def locate(rows: tl.tensor, columns: tl.tensor, tile: tl.constexpr) -> Position:
+    """Returns the position of this program's tile. If `tile.overshoots`, it may lie beyond the last matrix."""
     across = tl.program_id(0).to(tl.uint32)
     band = (tl.program_id(1) + tl.program_id(2) * tl.num_programs(1)).to(tl.uint32) * tile.group + across % tile.group
     batch = tl.zeros([], tl.uint32)
@@ -30,29 +30,29 @@ def locate(rows: tl.tensor, columns: tl.tensor, tile: tl.constexpr) -> Place:
         bands = tl.cast((rows - 1) // tile.rows + 1, tl.uint32)
         batch, band = band // bands, band % bands
     row, column = band.to(tl.int64) * tile.rows, (across // tile.group).to(tl.int64) * tile.columns
-    return Place(batch.to(tl.int64), row, column, tl.cast(rows, tl.int64), tl.cast(columns, tl.int64))
+    return Position(batch.to(tl.int64), row, column, tl.cast(rows, tl.int64), tl.cast(columns, tl.int64))
 
 
 @triton.jit
-def turned_if(at: Place, condition: tl.constexpr) -> Place:
-    """The same place in the transposed matrix."""
-    return Place(at.batch, at.column, at.row, at.columns, at.rows) if condition else at
+def swap_axes_if(at: Position, condition: tl.constexpr) -> Position:
+    """Returns the same position in the transposed matrix if `condition` is true."""
+    return Position(at.batch, at.column, at.row, at.columns, at.rows) if condition else at
 
 
 @triton.jit
-def within(indices: tl.tensor, room: tl.tensor) -> tl.tensor:
-    """`indices < room` for indices within a tile, compared in 32 bits."""
-    return indices < tl.minimum(room, 1 << 30).to(tl.int32)
+def in_bounds(indices: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """Returns `indices < limit` for indices within a tile, compared in 32 bits."""
+    return indices < tl.minimum(limit, 1 << 30).to(tl.int32)
 
 
 @triton.jit
-def load_values(x: tl.tensor, at: Place, tile: tl.constexpr, side: tl.constexpr = 0) -> tl.tensor:
-    """The tile, with zeros beyond the matrix.
+def load_values(x: tl.tensor, at: Position, tile: tl.constexpr, patch_index: tl.constexpr = 0) -> tl.tensor:
+    """Loads the tile, with zeros beyond the edge of the matrix.
 
     Triton would give a thread 16 bytes of one row. Joining several loads gives it the tile's `Patch`
     instead, so that most of a block's maximum, and all packing, need no other thread.
     """
-    patch: tl.constexpr = tile.patches[side]
+    patch: tl.constexpr = tile.patches[patch_index]
     vector: tl.constexpr = min(128 // x.dtype.element_ty.primitive_bitwidth, patch.columns)
     down: tl.constexpr = patch.rows
     along: tl.constexpr = patch.columns // vector
@@ -66,18 +66,18 @@ def load_values(x: tl.tensor, at: Place, tile: tl.constexpr, side: tl.constexpr 
         for j in tl.static_range(along):
             mask = None
             if not tile.whole:
-                mask = within(r + i, at.rows - at.row) & within(c + j * vector, at.columns - at.column)
+                mask = in_bounds(r + i, at.rows - at.row) & in_bounds(c + j * vector, at.columns - at.column)
             parts = parts + (load_or_zero(tl.max_contiguous(first + (i * at.columns + j * vector), [1, vector]), mask),)
-    patches = weave(parts).reshape(patch.panels, height, width // patch.columns, vector, down, along)
+    patches = interleave(parts).reshape(patch.panels, height, width // patch.columns, vector, down, along)
     return patches.permute(1, 4, 0, 2, 5, 3).reshape(tile.rows, tile.columns)
 
 
 @triton.jit
-def store_values(out: tl.tensor, values: tl.tensor, at: Place, tile: tl.constexpr) -> None:
+def store_values(out: tl.tensor, values: tl.tensor, at: Position, tile: tl.constexpr) -> None:
     r, c = tl.arange(0, tile.rows)[:, None], tl.arange(0, tile.columns)[None, :]
     mask = None
     if not tile.whole:
-        mask = within(r, at.rows - at.row) & within(c, at.columns - at.column)
+        mask = in_bounds(r, at.rows - at.row) & in_bounds(c, at.columns - at.column)
     tl.store(out + ((at.batch * at.rows + at.row) * at.columns + at.column) + (r * at.columns + c), values, mask=mask)
 
 
@@ -85,7 +85,7 @@ def store_values(out: tl.tensor, values: tl.tensor, at: Place, tile: tl.constexp
 def address(
     batch: tl.tensor, r: tl.tensor, c: tl.tensor, rows: tl.tensor, columns: tl.tensor, tiling: tl.constexpr
 ) -> tl.tensor:
-    """The offset of entry (r, c) in a stack of matrices, row-major or tiled."""
+    """Returns the offset of entry (r, c) in a stack of matrices, row-major or tiled."""
     if tiling is None:
         offset = (batch * rows + r) * columns + c
     else:
@@ -112,16 +112,16 @@ def _term(index: tl.tensor, tiling: tl.constexpr, i: tl.constexpr) -> tl.tensor:
 def store_words(
     out: tl.tensor,
     words: tl.tuple,
-    at: Place,
+    at: Position,
     row_units: tl.tensor,
     bits: tl.constexpr,
     whole: tl.constexpr,
     tiling: tl.constexpr = None,
     vector: tl.constexpr = 1,
 ) -> None:
-    """Stores the words of runs of 8 codes. `out` and `row_units` come from `launch.as_units`.
+    """Stores the packed words of each run of 8 codes. `out` and `row_units` come from `launch.as_units`.
 
-    A thread stores `vector` neighbouring units at once. More than it holds costs an exchange between threads.
+    A thread stores `vector` neighbouring units at once. If it holds fewer, threads must exchange data.
     """
     unit: tl.constexpr = out.dtype.element_ty.primitive_bitwidth
     per_run: tl.constexpr = 8 * bits // unit
@@ -136,7 +136,7 @@ def store_words(
         c = tl.arange(0, words[0].shape[1])[None, :] * per_run + i
         value, mask = units[i], None
         if not whole:
-            mask = within(r, at.rows - at.row) & within(c, row_units - first)
+            mask = in_bounds(r, at.rows - at.row) & in_bounds(c, row_units - first)
             if unit == 8 and bits < 8:  # a row may end mid-byte
                 value = value & ((1 << tl.minimum(tl.maximum(at.columns * bits - 8 * (first + c), 0), 8)) - 1)
         offset = address(at.batch, at.row + r, first + c, at.rows, row_units, tiling)
@@ -144,18 +144,20 @@ def store_words(
         if per_run == 1 and vector > 1:
             tl.store(tl.max_contiguous(out + offset, [1, vector]), value, mask=mask)
         else:
-            tl.store(out + _in_line(offset), _in_line(value), mask=None if whole else _in_line(mask))
+            tl.store(out + _flatten(offset), _flatten(value), mask=None if whole else _flatten(mask))
 
 
 @triton.jit
-def _in_line(x: tl.tensor) -> tl.tensor:
-    """Flattened, so that neighbouring threads take neighbouring units. Without vectors Triton may go down columns."""
+def _flatten(x: tl.tensor) -> tl.tensor:
+    """Flattens `x` so that neighbouring threads take neighbouring units. Otherwise Triton may go down columns."""
     return x.reshape(x.numel)
 
 
 @triton.jit
-def load_codes(data: tl.tensor, at: Place, row_units: tl.tensor, bits: tl.constexpr, tile: tl.constexpr) -> tl.tensor:
-    """The tile's int32 codes, 8 neighbours to a thread. The bits above each are left for the caller to ignore."""
+def load_codes(
+    data: tl.tensor, at: Position, row_units: tl.tensor, bits: tl.constexpr, tile: tl.constexpr
+) -> tl.tensor:
+    """Loads the tile's codes as int32, 8 neighbours per thread. The caller must ignore the bits above each code."""
     unit: tl.constexpr = data.dtype.element_ty.primitive_bitwidth
     per_run: tl.constexpr = 8 * bits // unit
     r = tl.arange(0, tile.rows)[:, None]
@@ -165,21 +167,21 @@ def load_codes(data: tl.tensor, at: Place, row_units: tl.tensor, bits: tl.conste
         c = tl.arange(0, tile.columns // 8)[None, :] * per_run + i
         mask = None
         if not tile.whole:
-            mask = within(r, at.rows - at.row) & within(c, row_units - first)
+            mask = in_bounds(r, at.rows - at.row) & in_bounds(c, row_units - first)
         offset = address(at.batch, at.row + r, first + c, at.rows, row_units, None)
-        loaded = load_or_zero(data + _in_line(offset), None if tile.whole else _in_line(mask)).reshape(offset.shape)
+        loaded = load_or_zero(data + _flatten(offset), None if tile.whole else _flatten(mask)).reshape(offset.shape)
         if unit == 64:
             units = (loaded.to(tl.int32), (loaded >> 32).to(tl.int32))
         else:
             units = units + ((loaded.to(tl.uint16) if unit == 16 else loaded).to(tl.int32),)
-    return weave(split_codes(join_codes(units, min(unit, 32)), bits, 8))
+    return interleave(split_codes(join_codes(units, min(unit, 32)), bits, 8))
 
 
 @triton.jit
 def tile_noise(
-    seed: tl.tensor, at: Place, tile: tl.constexpr, stream: tl.constexpr, by_eights: tl.constexpr
+    seed: tl.tensor, at: Position, tile: tl.constexpr, stream: tl.constexpr, by_eights: tl.constexpr
 ) -> tl.tensor:
-    """`by_eights` if every row starts at a multiple of 8."""
+    """Returns the tile's random bits. Pass `by_eights` if every row starts at a multiple of 8, which is faster."""
     starts = (at.batch * at.rows + at.row + tl.arange(0, tile.rows)[:, None]) * at.columns + at.column
     if by_eights:
         bits = noise_by_eights(tl.load(seed), (starts >> 3) + tl.arange(0, tile.columns // 8)[None, :], stream)

@@ -1,4 +1,4 @@
-"""Compiles CUDA source with NVRTC and launches it through the driver, both by way of cuda-bindings."""
+"""Compiles CUDA source with NVRTC and launches it through the driver, using cuda-bindings for both."""
 
 import os
 from array import array
@@ -30,7 +30,7 @@ def _checked(results: tuple[Any, ...]) -> Any:
 
 
 def build(source: str, macros: dict[str, object], capability: int, as_ptx: bool = False) -> bytes:
-    """Machine code for one architecture, or PTX, which the driver also runs on later ones."""
+    """Compiles to a cubin for one architecture, or to PTX, which the driver also runs on later ones."""
     from cuda.bindings import nvrtc
 
     source = "".join(f"#define {name} {value}\n" for name, value in macros.items()) + source
@@ -56,7 +56,7 @@ def build(source: str, macros: dict[str, object], capability: int, as_ptx: bool 
 
 
 def load(source: str, macros: dict[str, object], capability: int) -> Any:
-    """A module on the current device."""
+    """Compiles the source, and loads it as a module on the current device."""
     from cuda.bindings import driver
 
     image = build(source, macros, capability, as_ptx="TRITON_OVERRIDE_ARCH" in os.environ)
@@ -65,7 +65,7 @@ def load(source: str, macros: dict[str, object], capability: int) -> Any:
 
 
 def call(function: Any, *arguments: object) -> Any:
-    """The result of a function of the driver that needs a context."""
+    """Calls a driver function that needs a context, and returns its result."""
     results = function(*arguments)
     if results[0]:
         _use_primary_context()
@@ -74,19 +74,19 @@ def call(function: Any, *arguments: object) -> Any:
 
 
 def _use_primary_context() -> None:
-    """A thread that has made no CUDA call yet has no context."""
+    """Makes the device's primary context current. A thread that has made no CUDA call yet has none."""
     from cuda.bindings import driver
 
     _checked(driver.cuCtxSetCurrent(_checked(driver.cuDevicePrimaryCtxRetain(torch.cuda.current_device()))))
 
 
 class Launch:
-    """A function whose one parameter is a structure of 64-bit fields, with its grid."""
+    """A kernel with its launch dimensions. Its one parameter is a struct of 64-bit words."""
 
     def __init__(
         self, module: Any, capability: int, name: str, grid: tuple[int, int, int], threads: int, shared_bytes: int
     ) -> None:
-        """From sm_90, the grid's third dimension is a cluster, and the launch may overlap the previous kernel's end."""
+        """From sm_90, the grid's third dimension is a cluster, and the launch is a programmatic dependent launch."""
         from cuda.bindings import driver
 
         self._driver, self._grid, self._threads, self._shared_bytes = driver, grid, threads, shared_bytes
@@ -102,9 +102,9 @@ class Launch:
         self._attributes = [overlap, cluster][: (capability >= 90) + (grid[2] > 1)]
         self._by_stream: dict[int, Any] = {}
 
-    def __call__(self, stream: int, fields: Sequence[int]) -> None:
+    def __call__(self, stream: int, words: Sequence[int]) -> None:
         configuration = self._by_stream.get(stream) or self._configure(stream)
-        parameters = array("Q", (0, *fields))  # a list of one pointer, followed by what it points to
+        parameters = array("Q", (0, *words))  # a list of one pointer, followed by what it points to
         address = parameters.buffer_info()[0]
         parameters[0] = address + parameters.itemsize
         call(self._driver.cuLaunchKernelEx, configuration, self._function, address, 0)

@@ -1,4 +1,4 @@
-"""Descriptions of arrays for the copy engine of sm_90."""
+"""Builds TMA descriptors (tensor maps) for sm_90."""
 
 import ctypes
 from functools import lru_cache
@@ -6,25 +6,29 @@ from typing import NamedTuple
 
 from narrowfloat.backends.gpu.runtime import nvrtc
 
-LINE = 128
-Map = tuple[int, ...]  # as 64-bit fields
-UNUSED: Map = (0,) * 16
+SWIZZLE_BYTES = 128
+Descriptor = tuple[int, ...]  # a CUtensorMap, as 64-bit words
+ALIGNMENT_WORDS = 8
+UNUSED: Descriptor = (0,) * 16
 
 
 class Box(NamedTuple):
-    """What one copy takes of a matrix of bytes."""
+    """The part of a byte matrix that one TMA copy loads."""
 
     rows: int
     width: int
-    in_panels: bool = False  # or else it arrives row by row
+    swizzled: bool = False  # whether it arrives in swizzled panels of 128 bytes, rather than row by row
 
 
 @lru_cache(maxsize=8192)
-def describe(address: int, rows: int, width: int, box: Box) -> Map:
-    """The matrix as [panels][rows][bytes]. Its address and width are multiples of 16; in panels, the width of 128."""
+def describe(address: int, rows: int, width: int, box: Box) -> Descriptor:
+    """Describes a byte matrix as [panels][rows][bytes].
+
+    Its address and width must be multiples of 16. If the box is swizzled, the width must be a multiple of 128.
+    """
     from cuda.bindings import driver
 
-    line, box_line = (LINE, LINE) if box.in_panels else (width, box.width)
+    line, box_line = (SWIZZLE_BYTES, SWIZZLE_BYTES) if box.swizzled else (width, box.width)
     swizzle = driver.CUtensorMapSwizzle
     encoded = nvrtc.call(
         driver.cuTensorMapEncodeTiled,
@@ -36,7 +40,7 @@ def describe(address: int, rows: int, width: int, box: Box) -> Map:
         [driver.cuuint32_t(size) for size in (box_line, box.rows, box.width // box_line)],
         [driver.cuuint32_t(1)] * 3,
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        swizzle.CU_TENSOR_MAP_SWIZZLE_128B if box.in_panels else swizzle.CU_TENSOR_MAP_SWIZZLE_NONE,
+        swizzle.CU_TENSOR_MAP_SWIZZLE_128B if box.swizzled else swizzle.CU_TENSOR_MAP_SWIZZLE_NONE,
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

@@ -1,17 +1,20 @@
-"""What a thread block of each CUDA kernel takes, and the macros and launches that follow. The sources explain both."""
+"""The configs of the CUDA GEMMs, and the macros, grids and shared memory sizes that follow from them."""
 
 from dataclasses import asdict, dataclass
 from typing import ClassVar, NamedTuple
 
-from narrowfloat.backends.gpu.gemm.cuda.weights import CHUNK, WHOLE_AXIS, Weight
+from narrowfloat.backends.gpu.gemm.cuda.parameters import TensorMaps
+from narrowfloat.backends.gpu.gemm.cuda.weights import CHUNK, WHOLE_AXIS, WeightDesc
 from narrowfloat.backends.gpu.runtime import tma
-from narrowfloat.backends.gpu.runtime.tma import LINE, Box, Map
 
-_SHARED_BYTES = 228 << 10  # of a multiprocessor of sm_90
-_STATIC_BYTES = 3 << 10  # of each thread block, at most, with what the driver reserves
+_SHARED_BYTES = 228 << 10  # the shared memory of one SM on sm_90
+_STATIC_BYTES = 3 << 10  # a bound on a thread block's static shared memory plus what the driver reserves
+_WGMMA_WARPS = 8  # WARPS in sm90_wgmma_gemm.cu
 
 
 class Grid(NamedTuple):
+    """A kernel's name and its launch dimensions."""
+
     function: str
     blocks: tuple[int, int, int]
     threads: int
@@ -19,123 +22,134 @@ class Grid(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shape:
+class Config:
+    """The tuning parameters of a kernel. Every field but `split_k` becomes a macro with its name in capitals."""
+
     files: ClassVar[tuple[str, ...]]
     label: ClassVar[str]
-    parts: int = 1  # of K; alone of the fields, it is chosen at launch
+    split_k: int = 1  # set by the grid, so changing it compiles nothing
 
-    def macros(self, w: Weight) -> dict[str, object]:
-        fields = {field.upper(): int(value) for field, value in asdict(self).items() if field != "parts"}
-        return {**fields, "SCALES_VARY": int(w.scales_vary)}
+    def macros(self, w: WeightDesc) -> dict[str, object]:
+        fields = {field.upper(): int(value) for field, value in asdict(self).items() if field != "split_k"}
+        return {**fields, "SCALE_PER_CHUNK": int(w.float_scales_vary)}
 
-    def grids(self, m: int, w: Weight) -> list[Grid]:
+    def grids(self, m: int, w: WeightDesc) -> list[Grid]:
+        """Returns the kernels to launch, in order."""
         raise NotImplementedError
 
-    def scratch_bytes(self, m: int, w: Weight) -> int:
+    def scratch_bytes(self, m: int, w: WeightDesc) -> int:
         return 0
 
 
-@dataclass(frozen=True)
-class FewRows(Shape):
+@dataclass(frozen=True, kw_only=True)
+class Sm75MmaConfig(Config):
     files, label = ("mma.cuh", "sm75_mma_gemm.cu"), "mma for a few rows"
-    tiles: int
-    token_tiles: int
+    row_tiles: int  # tiles of 16 weight rows per warp
+    token_tiles: int  # tiles of 8 rows of x per thread block
     warps: int
-    depth: int = 1
+    prefetch_depth: int = 1  # chunks of weights that a warp keeps in flight
     grouped: bool = False
 
-    def macros(self, w: Weight) -> dict[str, object]:
-        return super().macros(w) | {"SCALES_VARY": int(w.bits == 8)}  # it has no other way to apply a float scale
+    def macros(self, w: WeightDesc) -> dict[str, object]:
+        # This kernel's epilogue applies no row scale, so every float scale is applied per chunk.
+        return super().macros(w) | {"SCALE_PER_CHUNK": int(w.bits == 8)}
 
-    def grids(self, m: int, w: Weight) -> list[Grid]:
+    def grids(self, m: int, w: WeightDesc) -> list[Grid]:
         token_tiles = m if self.grouped else -(-m // (8 * self.token_tiles))
-        return [Grid("few_rows", (-(-w.n // (16 * self.tiles)), token_tiles, 1), 32 * self.warps)]
+        return [Grid("sm75_mma_gemm", (-(-w.n // (16 * self.row_tiles)), token_tiles, 1), 32 * self.warps)]
 
 
-@dataclass(frozen=True)
-class Staged(Shape):
+@dataclass(frozen=True, kw_only=True)
+class Sm90TmaConfig(Config):
     files, label = ("mma.cuh", "sm90_common.cuh", "sm90_tma_gemm.cu"), "mma on staged copies"
-    tiles: int
-    token_tiles: int
-    row_warps: int
-    k_warps: int
-    steps: int
-    resident: int
+    row_tiles: int  # tiles of 16 weight rows per warp
+    token_tiles: int  # tiles of 8 rows of x per thread block
+    row_warps: int  # consumer warps along N
+    k_warps: int  # consumer warps along K
+    steps: int = 1  # chunks per warp in each stage
+    blocks_per_sm: int
 
     @staticmethod
-    def takes(w: Weight) -> bool:
-        """Whether the copy engine can address the weight's rows."""
-        has_scales = w.bits == 4 or w.scales_vary
-        scales_fit = not has_scales or (w.chunk_scale_bytes > 0 and w.scales_shape[1] % 16 == 0)
-        return w.k * w.bits // 8 % LINE == 0 and scales_fit
+    def accepts(w: WeightDesc) -> bool:
+        """Returns whether the rows of the weight's codes and scales are aligned as TMA requires."""
+        copies_scales = w.bits == 4 or w.float_scales_vary
+        scales_fit = not copies_scales or (w.chunk_scale_bytes > 0 and w.scales_shape[1] % 16 == 0)
+        return w.k * w.bits // 8 % tma.SWIZZLE_BYTES == 0 and scales_fit
 
-    def macros(self, w: Weight) -> dict[str, object]:
+    def macros(self, w: WeightDesc) -> dict[str, object]:
         row_shift = w.scale_row_shift if w.chunk_scale_bytes else WHOLE_AXIS
         return super().macros(w) | {"STAGES": self._stages(w), "SCALE_ROW_SHIFT": row_shift}
 
-    def grids(self, m: int, w: Weight) -> list[Grid]:
-        blocks = -(-w.n // self._rows), -(-m // (8 * self.token_tiles)), min(self.parts, -(-w.k // self._span))
+    def grids(self, m: int, w: WeightDesc) -> list[Grid]:
+        blocks = -(-w.n // self._rows), -(-m // (8 * self.token_tiles)), min(self.split_k, -(-w.k // self._stage_k))
         threads = 32 * (self.row_warps * self.k_warps + 1)
-        return [Grid("staged", blocks, threads, self._stages(w) * self._stage_bytes(w))]
+        return [Grid("sm90_tma_gemm", blocks, threads, self._stages(w) * self._stage_bytes(w))]
 
-    def weight_maps(self, codes: int, scales: int, w: Weight) -> Map:
-        of_codes, of_scales, _ = self._boxes(w)
-        first = tma.describe(codes, w.n, w.k * w.bits // 8, of_codes)
-        return first + (tma.describe(scales, *w.scales_shape, of_scales) if w.chunk_scale_bytes else tma.UNUSED)
+    def weight_maps(self, codes: int, scales: int, w: WeightDesc) -> TensorMaps:
+        """Returns the TMA descriptors for a weight at these addresses. Each call fills in the one for x."""
+        codes_box, scales_box, _ = self._boxes(w)
+        return TensorMaps(
+            codes=tma.describe(codes, w.n, w.k * w.bits // 8, codes_box),
+            scales=tma.describe(scales, *w.scales_shape, scales_box) if w.chunk_scale_bytes else tma.UNUSED,
+            x=tma.UNUSED,
+        )
 
-    def x_box(self, m: int) -> Box:
-        return Box(min(m, 8 * self.token_tiles), 2 * self._span, in_panels=True)
+    def x_box(self, m: int) -> tma.Box:
+        return tma.Box(min(m, 8 * self.token_tiles), 2 * self._stage_k, swizzled=True)
 
     @property
     def _rows(self) -> int:
-        return 16 * self.tiles * self.row_warps
+        return 16 * self.row_tiles * self.row_warps
 
     @property
-    def _span(self) -> int:
+    def _stage_k(self) -> int:
         return CHUNK * self.k_warps * self.steps
 
-    def _boxes(self, w: Weight) -> tuple[Box, Box, Box]:
+    def _boxes(self, w: WeightDesc) -> tuple[tma.Box, tma.Box, tma.Box]:
+        """Returns the boxes of codes, scales and x that make up one stage."""
+        codes = tma.Box(self._rows, self._stage_k * w.bits // 8, swizzled=True)
         scale_rows = (self._rows - 1 >> w.scale_row_shift) + 1 if w.chunk_scale_bytes else 1
-        scales = Box(scale_rows, max(self._span // CHUNK * w.chunk_scale_bytes, 16))
-        return Box(self._rows, self._span * w.bits // 8, in_panels=True), scales, self.x_box(8 * self.token_tiles)
+        scales = tma.Box(scale_rows, max(self._stage_k // CHUNK * w.chunk_scale_bytes, 16))
+        return codes, scales, self.x_box(8 * self.token_tiles)
 
-    def _stage_bytes(self, w: Weight) -> int:
+    def _stage_bytes(self, w: WeightDesc) -> int:
         size = sum(box.rows * box.width for box in self._boxes(w))
         return size + -size % 1024
 
-    def _stages(self, w: Weight) -> int:
-        return min((_SHARED_BYTES // self.resident - _STATIC_BYTES) // self._stage_bytes(w), 8)
+    def _stages(self, w: WeightDesc) -> int:
+        return min((_SHARED_BYTES // self.blocks_per_sm - _STATIC_BYTES) // self._stage_bytes(w), 8)
 
 
-@dataclass(frozen=True)
-class Hopper(Shape):
+@dataclass(frozen=True, kw_only=True)
+class Sm90WgmmaConfig(Config):
     files, label = ("sm90_common.cuh", "sm90_wgmma_gemm.cu"), "wgmma"
-    tokens: int
-    stages: int
-    depth: int
-    resident: int
-    warps: int = 8
+    tokens: int  # rows of x per thread block
+    stages: int  # chunks of x in shared memory
+    prefetch_depth: int  # chunks of weights in flight
+    blocks_per_sm: int
 
-    def macros(self, w: Weight) -> dict[str, object]:
+    def macros(self, w: WeightDesc) -> dict[str, object]:
+        """Adds the parts of the wgmma instruction that depend on the number of accumulators."""
         sums = range(self.tokens // 2)
         names = [f"%{i}" for i in range(len(sums) + 6)]
         return super().macros(w) | {
-            "SHAPE_NAME": f'"m64n{self.tokens}k16"',
+            "WGMMA_SHAPE": f'"m64n{self.tokens}k16"',
             "SUM_OPERANDS": ", ".join(f'"+f"(d[{i}])' for i in sums),
             "SUM_NAMES": f'"{{{", ".join(names[:-6])}}}"',
             "INPUT_NAMES": f'"{{{", ".join(names[-6:-2])}}}, {names[-2]}"',
-            "ADDS_NAME": f'"{names[-1]}"',
+            "ACCUMULATE_NAME": f'"{names[-1]}"',
         }
 
-    def scratch_bytes(self, m: int, w: Weight) -> int:
+    def scratch_bytes(self, m: int, w: WeightDesc) -> int:
         return 2 * (m + -m % self.tokens) * (w.k + -w.k % CHUNK)
 
-    def grids(self, m: int, w: Weight) -> list[Grid]:
-        rows, token_tiles, chunks = 16 * self.warps, -(-m // self.tokens), -(-w.k // CHUNK)
-        rings = (self.stages * self.tokens * 16 + self.depth * rows * w.bits) * CHUNK // 8
-        # Asking for too much for one more thread block to fit spreads them evenly over the multiprocessors.
-        shared_bytes = max(rings, self.tokens * (rows + 4) * 4, _SHARED_BYTES // (self.resident + 1))
+    def grids(self, m: int, w: WeightDesc) -> list[Grid]:
+        rows, token_tiles, chunks = 16 * _WGMMA_WARPS, -(-m // self.tokens), -(-w.k // CHUNK)
+        ring_bytes = (self.stages * self.tokens * 16 + self.prefetch_depth * rows * w.bits) * CHUNK // 8
+        # Reserving so much that one more thread block cannot fit spreads the blocks evenly over the SMs.
+        shared_bytes = max(ring_bytes, self.tokens * (rows + 4) * 4, _SHARED_BYTES // (self.blocks_per_sm + 1))
+        blocks = -(-w.n // rows), token_tiles, min(self.split_k, chunks)
         return [
-            Grid("arrange", (chunks, token_tiles, 1), 4 * self.tokens),
-            Grid("hopper", (-(-w.n // rows), token_tiles, min(self.parts, chunks)), 32 * self.warps, shared_bytes),
+            Grid("pack_x", (chunks, token_tiles, 1), 4 * self.tokens),
+            Grid("sm90_wgmma_gemm", blocks, 32 * _WGMMA_WARPS, shared_bytes),
         ]

@@ -1,4 +1,4 @@
-"""The CUDA kernels: 16-bit activations times an MXFP4, NVFP4 or FP8 weight."""
+"""Compiles and launches the CUDA GEMMs."""
 
 from collections.abc import Callable
 from functools import cache, lru_cache
@@ -7,30 +7,42 @@ from typing import Any
 
 import torch
 
-from narrowfloat.backends.gpu.gemm.cuda.configs import Shape, Staged
-from narrowfloat.backends.gpu.gemm.cuda.heuristics import choose_shape
-from narrowfloat.backends.gpu.gemm.cuda.weights import CHUNK, Weight, weight_of
+from narrowfloat.backends.gpu.gemm.cuda.configs import Config, Sm90TmaConfig
+from narrowfloat.backends.gpu.gemm.cuda.heuristics import choose_config
+from narrowfloat.backends.gpu.gemm.cuda.parameters import Arguments, TensorMaps
+from narrowfloat.backends.gpu.gemm.cuda.weights import CHUNK, WeightDesc, describe_weight
 from narrowfloat.backends.gpu.runtime import nvrtc, tma
-from narrowfloat.backends.gpu.runtime.launch import Target
+from narrowfloat.backends.gpu.runtime.arguments import declare, descriptor_slice, pack, scalar_index
+from narrowfloat.backends.gpu.runtime.device import Target, current_stream
 from narrowfloat.backends.interface import Buffer, Gemm
 
-_TYPES = ("float32", "float16", "bfloat16", "float8_e8m0fnu", "float8_e4m3fn", "int32", "int64")  # as in weights.cuh
+_TYPES = ("float32", "float16", "bfloat16", "float8_e8m0fnu", "float8_e4m3fn", "int32", "int64")  # as in common.cuh
 _TORCH_TYPES = {getattr(torch, name): number for number, name in enumerate(_TYPES)}
-_MAP_ALIGNMENT = 8  # in fields
+
+# These parameters change from one call to the next.
+_X, _PACKED_X, _BIAS, _OUT = (scalar_index(Arguments, name) for name in ("x", "packed_x", "bias", "out"))
+_X_MAP = descriptor_slice(Arguments, TensorMaps, "x")
 
 
-def macros(shape: Shape, w: Weight, x_dtype: torch.dtype) -> dict[str, object]:
-    types = {"X_TYPE": _TORCH_TYPES[x_dtype], "SCALE_TYPE": _TYPES.index(w.scale.name)}
-    return {"BITS": w.bits, "RAGGED": int(w.k % CHUNK > 0), **types, **shape.macros(w)}
+def macros(config: Config, w: WeightDesc, x_dtype: torch.dtype) -> dict[str, object]:
+    return {
+        "ARGUMENT_FIELDS": declare(Arguments),
+        "TENSOR_MAP_FIELDS": declare(TensorMaps),
+        "BITS": w.bits,
+        "RAGGED_K": int(w.k % CHUNK > 0),
+        "X_TYPE": _TORCH_TYPES[x_dtype],
+        "SCALE_TYPE": _TYPES.index(w.scale.name),
+        **config.macros(w),
+    }
 
 
 def source(files: tuple[str, ...]) -> str:
-    return "".join((Path(__file__).parent / name).read_text() for name in ("weights.cuh", *files))
+    return "".join((Path(__file__).parent / name).read_text() for name in ("common.cuh", *files))
 
 
-def name(gemm: Gemm, target: Target) -> str | None:
-    shape = _shape(gemm, target)
-    return f"CUDA, {shape.label}" if shape else None
+def kernel_name(gemm: Gemm, target: Target) -> str | None:
+    config = _config(gemm, target)
+    return f"CUDA, {config.label}" if config else None
 
 
 def matmul(gemm: Gemm, target: Target) -> Buffer:
@@ -39,56 +51,73 @@ def matmul(gemm: Gemm, target: Target) -> Buffer:
 
 
 def bind_matmul(gemm: Gemm, target: Target, out_shape: tuple[int, ...]) -> Callable[[Buffer, Buffer], Buffer]:
-    """The product as a function of the memory of x and of the bias, with all else worked out."""
+    """Returns the GEMM as a function of x and the bias, with every other parameter already packed."""
     x, (codes, scales, t), desc = gemm.x.parts.elements, gemm.w.parts, gemm.w.desc
-    shape, bias, offsets = _shape(gemm, target), gemm.bias, gemm.offsets
-    w = desc and weight_of(desc)
-    assert w and shape
+    config, bias, offsets = _config(gemm, target), gemm.bias, gemm.offsets
+    w = desc and describe_weight(desc)
+    assert w and config
     m, device, dtype = x.shape[1], x.device, getattr(torch, gemm.out.name)
-    launches, scratch_bytes = _launches(shape, w, m, x.dtype, target), shape.scratch_bytes(m, w)
-    held = codes, scales, t, offsets
-    fixed = (
-        *(0 if buffer is None else buffer.data_ptr() for buffer in held),
-        m,
-        *((0, 0) if bias is None else (_TORCH_TYPES[bias.dtype], w.n * (bias.shape[0] > 1))),
-        0 if offsets is None else _TORCH_TYPES[offsets.dtype],
-        _TORCH_TYPES[dtype],
-        t is not None and t.shape[0] > 1,
-        *w.arguments,
+    launches, scratch_bytes = _launches(config, w, m, x.dtype, target), config.scratch_bytes(m, w)
+    arguments = Arguments(
+        x=0,
+        packed_x=0,
+        bias=0,
+        out=0,
+        codes=codes.data_ptr(),
+        scales=scales.data_ptr(),
+        tensor_scale=0 if t is None else t.data_ptr(),
+        offsets=0 if offsets is None else offsets.data_ptr(),
+        M=m,
+        bias_type=0 if bias is None else _TORCH_TYPES[bias.dtype],
+        bias_stride=w.n if bias is not None and bias.shape[0] > 1 else 0,
+        offsets_type=0 if offsets is None else _TORCH_TYPES[offsets.dtype],
+        out_type=_TORCH_TYPES[dtype],
+        tensor_scale_stride=int(t is not None and t.shape[0] > 1),
+        N=w.n,
+        K=w.k,
+        groups=w.groups,
+        scale_group_stride=w.scale_group_stride,
+        scale_row_stride=w.scale_row_stride,
+        scale_row_shift=w.scale_row_shift,
+        scale_k_shift=w.scale_k_shift,
     )
-    x_box = None
-    if isinstance(shape, Staged):
-        fixed += (0,) * (-(4 + len(fixed)) % _MAP_ALIGNMENT) + shape.weight_maps(codes.data_ptr(), scales.data_ptr(), w)
-        x_box = shape.x_box(m)
+    if isinstance(config, Sm90TmaConfig):
+        template, x_box = pack(arguments, config.weight_maps(arguments.codes, arguments.scales, w)), config.x_box(m)
+    else:
+        template, x_box = pack(arguments), None
 
-    def run(x: Buffer, bias: Buffer, keeps_alive: object = held) -> Buffer:
+    def run(x: Buffer, bias: Buffer, keep_alive: object = (codes, scales, t, offsets)) -> Buffer:
         out = torch.empty(out_shape, dtype=dtype, device=device)
         scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=device) if scratch_bytes else out
-        fields = x.data_ptr(), scratch.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr(), *fixed
+        words = template.copy()
+        words[_X], words[_PACKED_X], words[_OUT] = x.data_ptr(), scratch.data_ptr(), out.data_ptr()
+        if bias is not None:
+            words[_BIAS] = bias.data_ptr()
         if x_box:
-            fields += tma.describe(x.data_ptr(), m, 2 * w.k, x_box)
-        stream = torch._C._cuda_getCurrentRawStream(target.index)
+            words[_X_MAP] = tma.describe(words[_X], m, 2 * w.k, x_box)
+        stream = current_stream(target.index)
         for launch in launches:
-            launch(stream, fields)
+            launch(stream, words)
         return out
 
     return run
 
 
-def _shape(gemm: Gemm, target: Target) -> Shape | None:
+def _config(gemm: Gemm, target: Target) -> Config | None:
+    """Returns None if no CUDA kernel accepts the operands, or if another implementation is faster."""
     desc, (codes, scales, _) = gemm.w.desc, gemm.w.parts
-    if gemm.x.desc or not desc or gemm.w.transposed or target.capability < 75 or not (w := weight_of(desc)):
+    if gemm.x.desc or not desc or gemm.w.transposed or target.capability < 75 or not (w := describe_weight(desc)):
         return None
     x = gemm.x.parts.elements
-    half = x.dtype == torch.float16
+    x_is_fp16 = x.dtype == torch.float16
     if (
-        not (half or (x.dtype == torch.bfloat16 and target.capability >= 80))
+        not (x_is_fp16 or (x.dtype == torch.bfloat16 and target.capability >= 80))
         or (x.data_ptr() | codes.data_ptr()) % 16
         or (desc.scheme.tensor_scaled and scales.data_ptr() % 2)
         or not nvrtc.is_available()
     ):
         return None
-    return choose_shape(w, x.shape[1], half, gemm.offsets is not None, scales.data_ptr() % 16 == 0, target)
+    return choose_config(w, x.shape[1], x_is_fp16, gemm.offsets is not None, scales.data_ptr() % 16 == 0, target)
 
 
 @cache
@@ -97,6 +126,6 @@ def _module(files: tuple[str, ...], defined: tuple[tuple[str, object], ...], tar
 
 
 @lru_cache(maxsize=4096)
-def _launches(shape: Shape, w: Weight, m: int, x_dtype: torch.dtype, target: Target) -> list[nvrtc.Launch]:
-    module = _module(shape.files, tuple(macros(shape, w, x_dtype).items()), target)
-    return [nvrtc.Launch(module, target.capability, *grid) for grid in shape.grids(m, w)]
+def _launches(config: Config, w: WeightDesc, m: int, x_dtype: torch.dtype, target: Target) -> list[nvrtc.Launch]:
+    module = _module(config.files, tuple(macros(config, w, x_dtype).items()), target)
+    return [nvrtc.Launch(module, target.capability, *grid) for grid in config.grids(m, w)]

@@ -1,37 +1,38 @@
-// out[M, N] = x[M, K] * w[N, K]^T on sm_90, for many rows of x. It follows weights.cuh and clusters.cuh.
+// out[M, N] = x[M, K] * w[N, K]^T on sm_90, for many rows of x. The host prepends common.cuh and sm90_common.cuh.
 //
-// wgmma takes the weights from registers, where they are decoded, and the tokens from shared memory. `arrange` first
-// writes x as that image, so that one bulk copy brings a chunk.
+// wgmma takes the weights from registers, where they are decoded, and the tokens from shared memory. `pack_x` first
+// rewrites x in its shared memory layout, so that one bulk copy loads a chunk.
 //
-// The host defines WARPS, TOKENS (of a thread block), STAGES (chunks of x in shared memory), DEPTH (chunks of weights
-// in flight), RESIDENT (thread blocks on a multiprocessor), and the parts of the wgmma instruction that depend on
-// TOKENS.
+// The host defines TOKENS, STAGES, PREFETCH_DEPTH and BLOCKS_PER_SM from Sm90WgmmaConfig, and the parts of the wgmma
+// instruction that depend on TOKENS.
 
+constexpr int WARPS = 8;          // _WGMMA_WARPS in configs.py
 constexpr int ROWS = 16 * WARPS;  // a warpgroup takes 64 weight rows
-constexpr int SLOTS = 4 * RUNS;   // a chunk of x is [SLOTS][TOKENS] of 16 bytes: one pair from each member
+constexpr int SLOTS = 4 * RUNS;   // a chunk of x is [SLOTS][TOKENS] of 16 bytes: one pair for each lane of a quad
 constexpr int SUMS = TOKENS / 2;
 using Stage = uint4[SLOTS * TOKENS];
-static_assert(!SCALES_RUNS);
+static_assert(!SCALE_PER_RUN);
 
 // The grid is (chunks, token tiles). Tokens beyond M and values beyond K are zero.
-extern "C" __global__ void arrange(const Arguments a) {
+extern "C" __global__ void pack_x(const Arguments a) {
   let_next_kernel_start();
   wait_for_previous_kernel();
-  uint4* image = a.arranged + (i64(blockIdx.y) * gridDim.x + blockIdx.x) * SLOTS * TOKENS;
-  const int j = threadIdx.x % RUNS, own = threadIdx.x / RUNS, token = blockIdx.y * TOKENS + own;
+  uint4* image = a.packed_x + (i64(blockIdx.y) * gridDim.x + blockIdx.x) * SLOTS * TOKENS;
+  const int j = threadIdx.x % RUNS, tile_token = threadIdx.x / RUNS, token = blockIdx.y * TOKENS + tile_token;
   u32 pairs[4][4];
 #pragma unroll
-  for (int member = 0; member < 4; member++) {
-    const int start = blockIdx.x * CHUNK + run_start(member, j);
-    permute(token < a.M && start < a.K ? a.x[(token * a.K + start) / 8] : uint4{}, pairs[member]);
+  for (int quad_lane = 0; quad_lane < 4; quad_lane++) {
+    const int start = blockIdx.x * CHUNK + run_start(quad_lane, j);
+    permute_x(token < a.M && start < a.K ? a.x[(token * a.K + start) / 8] : uint4{}, pairs[quad_lane]);
   }
 #pragma unroll
-  for (int i = 0; i < 4; i++) image[(4 * j + i) * TOKENS + own] = {pairs[0][i], pairs[1][i], pairs[2][i], pairs[3][i]};
+  for (int i = 0; i < 4; i++)
+    image[(4 * j + i) * TOKENS + tile_token] = {pairs[0][i], pairs[1][i], pairs[2][i], pairs[3][i]};
 }
 
 // Keeps the compiler from moving work on registers past the asynchronous instructions that use them.
 template <int N, typename T>
-__device__ __forceinline__ void pin(T* values) {
+__device__ __forceinline__ void fence_registers(T* values) {
 #pragma unroll
   for (int i = 0; i < N; i++) {
     if constexpr (T(0.5) == 0) asm volatile("" : "+r"(values[i]));
@@ -39,54 +40,56 @@ __device__ __forceinline__ void pin(T* values) {
   }
 }
 
-// 16 of K: pairs i and i + 1 of the two rows' runs, times two slots of x. It only starts the product.
-__device__ __forceinline__ void wgmma(float* d, const u32 (*w)[4], int i, unsigned long long descriptor, bool adds) {
-#define WGMMA(TYPE)                                                                                              \
-  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " ADDS_NAME ", 0; wgmma.mma_async.sync.aligned." SHAPE_NAME \
-               ".f32." TYPE "." TYPE " " SUM_NAMES ", " INPUT_NAMES ", adds, 1, 1, 0; }"                         \
-               : SUM_OPERANDS                                                                                    \
-               : "r"(w[0][i]), "r"(w[1][i]), "r"(w[0][i + 1]), "r"(w[1][i + 1]), "l"(descriptor), "r"(int(adds)))
-  if constexpr (HALF) WGMMA("f16");
+// Issues an asynchronous wgmma over 16 values of K: pairs i and i + 1 of both rows' runs, times two slots of x.
+__device__ __forceinline__ void wgmma(float* d, const u32 (*w)[4], int i, unsigned long long descriptor,
+                                      bool accumulate) {
+#define WGMMA(TYPE)                                                                                            \
+  asm volatile(                                                                                                \
+      "{ .reg .pred adds; setp.ne.b32 adds, " ACCUMULATE_NAME ", 0; wgmma.mma_async.sync.aligned." WGMMA_SHAPE \
+      ".f32." TYPE "." TYPE " " SUM_NAMES ", " INPUT_NAMES ", adds, 1, 1, 0; }"                                \
+      : SUM_OPERANDS                                                                                           \
+      : "r"(w[0][i]), "r"(w[1][i]), "r"(w[0][i + 1]), "r"(w[1][i + 1]), "l"(descriptor), "r"(int(accumulate)))
+  if constexpr (X_IS_FP16) WGMMA("f16");
   else WGMMA("bf16");
 }
 
-// Adds a chunk's products to the sums; or if SCALES_VARY, replaces them.
+// Adds a chunk's dot products to the sums. If SCALE_PER_CHUNK, it overwrites the sums instead.
 __device__ __forceinline__ void multiply_chunk(float* sums, u32 (*w)[2][4], u32 image) {
   // Matrices of 8 tokens by 16 bytes lie TOKENS * 16 bytes apart along K and 128 along the tokens, in units of 16.
   const u32 low = (image & 0x3FFFF) >> 4 | TOKENS << 16;
-  pin<SUMS>(sums), pin<8 * RUNS>(&w[0][0][0]);
+  fence_registers<SUMS>(sums), fence_registers<8 * RUNS>(&w[0][0][0]);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
   for (int slot = 0; slot < SLOTS; slot += 2)
-    wgmma(sums, w[slot / 4], slot % 4, 8ull << 32 | (low + slot * TOKENS), !SCALES_VARY || slot > 0);
+    wgmma(sums, w[slot / 4], slot % 4, 8ull << 32 | (low + slot * TOKENS), !SCALE_PER_CHUNK || slot > 0);
   asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
-  pin<SUMS>(sums);
+  fence_registers<SUMS>(sums);
 }
 
-// The ring of x's chunks. There is no warp for copying, which would cost the others a third of their registers.
+// The ring buffer of chunks of x. There is no producer warp, which would cost the others a third of their registers.
 struct Pipeline {
   const uint4* source;
   int n_chunks;
   Stage* stages;
   Barrier* full;
-  u32* users;  // for each stage, how many warps have finished with it so far
+  u32* n_finished;  // for each stage, how many warps have finished with it so far
 
   __device__ void copy(int chunk, u32 stage) const {
     if (chunk >= n_chunks) return;
-    full[stage].arrive_expecting(sizeof(Stage));
-    copy_in_bulk(stages[stage], source + i64(chunk) * SLOTS * TOKENS, sizeof(Stage), full[stage]);
+    full[stage].arrive_expect_tx(sizeof(Stage));
+    bulk_copy(stages[stage], source + i64(chunk) * SLOTS * TOKENS, sizeof(Stage), full[stage]);
   }
 
   // The last warp to finish with a chunk starts the copy of the one that takes its place.
   __device__ void release(int chunk, u32 stage) const {
-    if (threadIdx.x % 32 == 0 && atomicInc(users + stage, WARPS - 1) == WARPS - 1) copy(chunk + STAGES, stage);
+    if (threadIdx.x % 32 == 0 && atomicInc(n_finished + stage, WARPS - 1) == WARPS - 1) copy(chunk + STAGES, stage);
     __syncwarp();
   }
 };
 
-// The ring of weights in flight. Each thread has slots of its own, so it needs no barrier. Plain loads would not do:
-// waiting for the oldest also waits for the newest.
-struct Weights {
+// The ring buffer of weights in flight. Each thread has its own slots, so no barrier is needed. It uses cp.async
+// because with plain loads, waiting for the oldest also waits for the newest.
+struct WeightRing {
   static constexpr int VECTORS = BITS / 4;
   using Slot = uint4[2][VECTORS][32 * WARPS];
   Slot* slots;
@@ -98,7 +101,7 @@ struct Weights {
     for (int h = 0; h < 2 && exists; h++) {
 #pragma unroll
       for (int v = 0; v < VECTORS; v++) {
-        const u8* from = rows[h].codes + within_row(k + run_start(threadIdx.x % 4, 2 * v), K) / (8 / BITS);
+        const u8* from = rows[h].codes + clamp_to_row(k + run_start(threadIdx.x % 4, 2 * v), K) / (8 / BITS);
         const u32 to = shared_address(&slots[slot][h][v][threadIdx.x]);
         asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
       }
@@ -106,89 +109,90 @@ struct Weights {
     asm volatile("cp.async.commit_group;" ::: "memory");
   }
 
-  __device__ void take(int slot, Piece* pieces) const {
-    asm volatile("cp.async.wait_group %0;" ::"n"(DEPTH - 1) : "memory");
+  __device__ void take(int slot, Fragment* fragments) const {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PREFETCH_DEPTH - 1) : "memory");
 #pragma unroll
-    for (int i = 0; i < 2 * VECTORS; i++) set_words(pieces[i % 2], i / 2, slots[slot][i % 2][i / 2][threadIdx.x]);
+    for (int i = 0; i < 2 * VECTORS; i++) set_words(fragments[i % 2], i / 2, slots[slot][i % 2][i / 2][threadIdx.x]);
   }
 
   // Scales are loaded a chunk ahead, so they must be in the cache by then.
   __device__ void load(u32 k, u32* scales) const {
 #pragma unroll
     for (int h = 0; h < 2; h++) scales[h] = load_scales(rows[h], k, K, scale_shift);
-    if (SCALES_CHUNKS || k % (32 * BLOCK)) return;
+    if (FLOAT_SCALES || k % (32 * BLOCK)) return;
 #pragma unroll
-    for (int h = 0; h < 2; h++) prefetch(scale_of(rows[h], min(k + 32 * BLOCK * (1 + threadIdx.x % 2), K - 32), 0));
+    for (int h = 0; h < 2; h++) prefetch_l2(scale_of(rows[h], min(k + 32 * BLOCK * (1 + threadIdx.x % 2), K - 32), 0));
   }
 };
 
 template <bool LARGE>
-__device__ __forceinline__ void decode_rows(const Piece* pieces, u32 (*w)[2][4]) {
+__device__ __forceinline__ void decode_rows(const Fragment* fragments, u32 (*w)[2][4]) {
 #pragma unroll
-  for (int i = 0; i < 2 * RUNS; i++) decode<LARGE>(pieces[i % 2], i / 2, w[i / 2][i % 2]);
+  for (int i = 0; i < 2 * RUNS; i++) decode<LARGE>(fragments[i % 2], i / 2, w[i / 2][i % 2]);
 }
 
-// Sums chunks from `first` on of this thread's two weight rows. Sum i is of row i / 2 % 2.
-__device__ __forceinline__ void multiply(const Pipeline& pipeline, const Weights& weights, int first, float* sums) {
-  float chunk_sums[SCALES_VARY ? SUMS : 1] = {}, scales[2] = {};
+// Accumulates this thread's two weight rows, starting at chunk `first`. Sum i belongs to row i / 2 % 2.
+__device__ __forceinline__ void mainloop(const Pipeline& pipeline, const WeightRing& weights, int first, float* sums) {
+  float chunk_sums[SCALE_PER_CHUNK ? SUMS : 1] = {}, scales[2] = {};
   u32 nans[2] = {}, next_scales[2], stage = 0, parity = 0, slot = 0;
   weights.load(first * CHUNK, next_scales);
 #pragma unroll 1
   for (int c = 0; c < pipeline.n_chunks; c++) {
     // One warpgroup decodes while another multiplies. Overlapping the two within one makes ptxas serialise them all.
-    Piece pieces[2];
+    Fragment fragments[2];
     u32 w[RUNS][2][4];
-    weights.take(slot, pieces);
-    pieces[0].scales = next_scales[0], pieces[1].scales = next_scales[1];
+    weights.take(slot, fragments);
+    fragments[0].scales = next_scales[0], fragments[1].scales = next_scales[1];
     weights.load((first + min(c + 1, pipeline.n_chunks - 1)) * CHUNK, next_scales);
-    if (has_large_scale<2>(pieces)) decode_rows<true>(pieces, w);
-    else decode_rows<false>(pieces, w);
+    if (has_large_scale<2>(fragments)) decode_rows<true>(fragments, w);
+    else decode_rows<false>(fragments, w);
 #pragma unroll
-    for (int h = 0; h < 2; h++) note_nans(pieces[h], nans[h]), scales[h] = __uint_as_float(pieces[h].scales);
-    weights.request(slot, (first + c + DEPTH) * CHUNK, c + DEPTH < pipeline.n_chunks);
+    for (int h = 0; h < 2; h++) detect_nans(fragments[h], nans[h]), scales[h] = __uint_as_float(fragments[h].scales);
+    weights.request(slot, (first + c + PREFETCH_DEPTH) * CHUNK, c + PREFETCH_DEPTH < pipeline.n_chunks);
 
     pipeline.full[stage].wait(parity);
-    multiply_chunk(SCALES_VARY ? chunk_sums : sums, w, shared_address(pipeline.stages[stage]));
+    multiply_chunk(SCALE_PER_CHUNK ? chunk_sums : sums, w, shared_address(pipeline.stages[stage]));
     pipeline.release(c, stage);
 #pragma unroll
-    for (int i = 0; i < (SCALES_VARY ? SUMS : 0); i++) sums[i] += chunk_sums[i] * scales[i / 2 % 2];
+    for (int i = 0; i < (SCALE_PER_CHUNK ? SUMS : 0); i++) sums[i] += chunk_sums[i] * scales[i / 2 % 2];
     if (++stage == STAGES) stage = 0, parity ^= 1;
-    if (++slot == DEPTH) slot = 0;
+    if (++slot == PREFETCH_DEPTH) slot = 0;
   }
 #pragma unroll
-  for (int i = 0; i < SUMS; i++) sums[i] = unless_nans(nans[i / 2 % 2], sums[i]);
+  for (int i = 0; i < SUMS; i++) sums[i] = propagate_nans(nans[i / 2 % 2], sums[i]);
 }
 
-// The grid is (weight tiles, token tiles, parts of K). Each part has at least one chunk.
-extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) hopper(const Arguments a) {
-  extern __shared__ __align__(128) Stage stages[];  // then the weights' slots; and later the sums
+// The grid is (weight tiles, token tiles, split-K). Each split has at least one chunk.
+extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) sm90_wgmma_gemm(const Arguments a) {
+  extern __shared__ __align__(128) Stage stages[];  // followed by the weight ring; reused for the sums
   __shared__ Barrier full[STAGES];
-  __shared__ u32 users[STAGES];
-  __shared__ Finish<ROWS> finish;
+  __shared__ u32 n_finished[STAGES];
+  __shared__ Epilogue<ROWS> epilogue;
   const u32 K = a.K, chunks = (K + CHUNK - 1) / CHUNK, first = chunks * blockIdx.z / gridDim.z;
-  const Pipeline pipeline = {a.arranged + (i64(blockIdx.y) * chunks + first) * SLOTS * TOKENS,
-                             int(chunks * (blockIdx.z + 1) / gridDim.z - first), stages, full, users};
+  const Pipeline pipeline = {a.packed_x + (i64(blockIdx.y) * chunks + first) * SLOTS * TOKENS,
+                             int(chunks * (blockIdx.z + 1) / gridDim.z - first), stages, full, n_finished};
   const int row = 16 * (threadIdx.x / 32) + threadIdx.x % 32 / 4;
-  const Weights weights = {reinterpret_cast<Weights::Slot*>(stages + STAGES),
-                           {find_row(a, 0, blockIdx.x * ROWS + row), find_row(a, 0, blockIdx.x * ROWS + row + 8)},
-                           K,
-                           u32(a.scale_k_shift)};
+  const WeightRing weights = {reinterpret_cast<WeightRing::Slot*>(stages + STAGES),
+                              {find_row(a, 0, blockIdx.x * ROWS + row), find_row(a, 0, blockIdx.x * ROWS + row + 8)},
+                              K,
+                              u32(a.scale_k_shift)};
 
   wait_for_previous_kernel();
   if (threadIdx.x == 0) {
-    for (int stage = 0; stage < STAGES; stage++) users[stage] = 0, full[stage].set_up(1), pipeline.copy(stage, stage);
+    for (int stage = 0; stage < STAGES; stage++)
+      n_finished[stage] = 0, full[stage].init(1), pipeline.copy(stage, stage);
   }
 #pragma unroll
-  for (int d = 0; d < DEPTH; d++) weights.request(d, (first + d) * CHUNK, d < pipeline.n_chunks);
-  if (threadIdx.x < ROWS) finish.fetch(a, threadIdx.x);
+  for (int d = 0; d < PREFETCH_DEPTH; d++) weights.request(d, (first + d) * CHUNK, d < pipeline.n_chunks);
+  if (threadIdx.x < ROWS) epilogue.fetch(a, threadIdx.x);
   __syncthreads();
 
   float sums[SUMS] = {};
-  multiply(pipeline, weights, first, sums);
+  mainloop(pipeline, weights, first, sums);
   let_next_kernel_start();
   __syncthreads();
-  auto partial = reinterpret_cast<float(*)[finish.PITCH]>(stages);
+  auto partial = reinterpret_cast<float (*)[epilogue.PITCH]>(stages);
 #pragma unroll
   for (int i = 0; i < SUMS; i++) partial[i / 4 * 8 + 2 * (threadIdx.x % 4) + i % 2][row + 8 * (i / 2 % 2)] = sums[i];
-  finish.store<1, TOKENS>(a, partial[0]);
+  epilogue.store<1, TOKENS>(a, partial[0]);
 }

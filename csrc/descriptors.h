@@ -1,4 +1,5 @@
-// What Python tells the kernels. Every format, rule and layout is described there, and arrives here as numbers.
+// The descriptors that Python passes to the kernels. Every format, rule and layout is described there, and arrives here
+// as numbers.
 //
 // Each target includes this file, so it holds only plain data. The linker keeps one copy of an inline function, even
 // an implicit constructor, and that might be the one compiled for AVX-512.
@@ -11,7 +12,7 @@ namespace narrowfloat {
 // The ordinary floats.
 enum class ValueType { float64, float32, float16, bfloat16 };
 
-// formats.dtypes.DType, for elements and scales.
+// Mirrors formats.dtypes.DType, for elements and scales.
 struct Format {
   int bits, mantissa_bits, bias;
   int max_code;
@@ -29,7 +30,7 @@ struct Rounding {
 
 constexpr int kMaxCandidates = 16;
 
-// formats.rules.ScaleRule. Kernels convert the doubles themselves, where no caller's flush-to-zero applies.
+// Mirrors formats.rules.ScaleRule. Kernels convert the doubles themselves, where no caller's flush-to-zero applies.
 struct ScaleRule {
   int carry;  // negative where scales are quotients rather than powers of two
   int n_candidates;
@@ -59,8 +60,8 @@ struct Shape {
   int64_t batch, rows, columns;
 };
 
-// backends.interface.Plan.
-struct Plan {
+// Mirrors backends.interface.QuantDesc. The extension exports it as `Plan`.
+struct QuantDesc {
   Format element, scale;
   Shape shape;
   Shape block;      // no larger than `shape`
@@ -95,26 +96,27 @@ struct CodeMatrix {
   bool packed;
 };
 
-constexpr int kMaxJobs = 2;
+constexpr int kMaxQuantTasks = 2;
 
-struct Job {
-  const Plan* plan;
+// Mirrors backends.interface.QuantTask, and adds the outputs.
+struct QuantTask {
+  const QuantDesc* desc;
   Rounding rounding;
   Input given_scales;   // row-major; absent if the rule chooses them
   Input tensor_scales;  // one float32, or one for each matrix; absent if the scheme has none
   Output elements, scales;
 };
 
-// backends.interface.Operand.
+// Mirrors backends.interface.Operand.
 struct Operand {
-  const Plan* plan;  // null for ordinary values, which are `elements`
+  const QuantDesc* desc;  // null for ordinary values, which are `elements`
   Input elements, scales, tensor_scales;
   ValueType type;  // of ordinary values
-  bool sums_rows;
+  bool transposed;
 };
 
-// backends.interface.Product.
-struct Product {
+// Mirrors backends.interface.Gemm.
+struct Gemm {
   Operand x, w;
   int64_t m, n, k;
   Values bias;    // one row, or one for each matrix of `w`; may be absent

@@ -1,27 +1,27 @@
-// One task of a product: a block of the result, which one thread sums from end to end of K in its own scratch.
+// One task of a GEMM: a block of the output, which one thread accumulates over all of K in its own scratch memory.
 #pragma once
 
 #include "gemm/operand.h"
 
 namespace narrowfloat::NF_TARGET {
 
-constexpr int kBlockRows = 128, kBlockColumns = 768;  // the sums and a stretch of x fit a second-level cache together
+constexpr int kBlockRows = 128, kBlockColumns = 768;  // the sums and a K slice of x fit the L2 cache together
 constexpr int kColumnUnit = 96;                       // whole steps, and whole register tiles of every kernel
 constexpr int kSumsPitch = kBlockColumns + 16;        // the 16 keep rows out of each other's cache sets
 
-struct ProductScratch {
+struct GemmScratch {
   static constexpr int kX = 68 * 1024, kPanel = 64 * kSumsPitch;
 
   alignas(64) float sums[kBlockRows * kSumsPitch];
   float x[kX], panel[kPanel], spare[2 * kLanes * kSumsPitch];
 
-  // It follows the workspace, which decoding uses.
-  static ProductScratch& of_this_thread() {
-    return *reinterpret_cast<ProductScratch*>(static_cast<uint8_t*>(thread_scratch()) + kOffset);
+  // The scratch memory starts after the workspace, which decoding uses.
+  static GemmScratch& of_this_thread() {
+    return *reinterpret_cast<GemmScratch*>(static_cast<uint8_t*>(thread_scratch()) + kOffset);
   }
   static constexpr size_t kOffset = sizeof(Workspace) / 64 * 64 + 64;
 };
-static_assert(ProductScratch::kOffset + sizeof(ProductScratch) <= kScratchBytes);
+static_assert(GemmScratch::kOffset + sizeof(GemmScratch) <= kScratchBytes);
 
 // Lane i of vector j becomes what was item i * kN + j of all of them.
 template <int kN>
@@ -39,7 +39,7 @@ NF_INLINE void deinterleave(F32 (&v)[kN]) {
   }
 }
 
-// Both sides are rounded up to whole vectors.
+// Transposes a matrix. Both dimensions are rounded up to whole vectors.
 inline void transpose(const float* from, int64_t from_pitch, int rows, int columns, float* to, int64_t to_pitch) {
   for (int row = 0; row < rows; row += kLanes) {
     for (int column = 0; column < columns; column += kLanes) {
@@ -51,19 +51,19 @@ inline void transpose(const float* from, int64_t from_pitch, int rows, int colum
   }
 }
 
-struct Block {
-  const Product& product;
+struct OutputBlock {
+  const Gemm& gemm;
   const OperandView &x, &w;
-  int64_t group, m, n;  // where it starts
+  int64_t group, m, n;  // the block's first element
   int rows, columns;
   uint8_t* out;  // the whole result
-  ProductScratch& scratch;
+  GemmScratch& scratch;
 
-  int depth_from(int64_t k, int limit) const { return static_cast<int>(min<int64_t>(limit, product.k - k)); }
+  int depth_from(int64_t k, int limit) const { return static_cast<int>(min<int64_t>(limit, gemm.k - k)); }
 
-  // Decodes x[m + row:][:n_rows, k:][:depth], however it is stored. Rows are filled up with zeros to whole steps.
+  // Decodes x[m + row:][:n_rows, k:][:depth], however it is stored. Rows are padded with zeros to whole steps.
   void read_x(int row, int n_rows, int64_t k, int depth, float* to, int64_t pitch) const {
-    if (!x.sums_rows()) return x.read({0, m + row, k, n_rows, depth}, to, pitch);
+    if (!x.transposed()) return x.read({0, m + row, k, n_rows, depth}, to, pitch);
 
     constexpr int kPitch = kBlockRows + kStep;
     const int skew = (m + row) % kRun;  // a group may start anywhere
@@ -84,17 +84,17 @@ struct Block {
   // Adds the bias to rows of sums that are kSumsPitch apart, and stores them from `row` of the block on.
   void finish(int row, int n_rows, const float* sums) const {
     float bias[kBlockColumns];
-    const bool has_bias = product.bias.bytes.data;
+    const bool has_bias = gemm.bias.bytes.data;
     if (has_bias) {
-      with_type(product.bias.type, [&](auto tag) {
-        const bool shared = product.bias.bytes.n_bytes == product.n * tag.kBytes;
-        read_row<decltype(tag)>(product.bias.bytes.data + ((shared ? 0 : group * product.n) + n) * tag.kBytes, columns,
+      with_type(gemm.bias.type, [&](auto tag) {
+        const bool shared = gemm.bias.bytes.n_bytes == gemm.n * tag.kBytes;
+        read_row<decltype(tag)>(gemm.bias.bytes.data + ((shared ? 0 : group * gemm.n) + n) * tag.kBytes, columns,
                                 [&](int64_t at, F32 v) NF_INLINE_LAMBDA { store(bias + at, v); });
       });
     }
     for (int i = 0; i < n_rows; ++i, sums += kSumsPitch) {
-      uint8_t* to = out + ((m + row + i) * product.n + n) * item_bytes(product.type);
-      write_row(product.type, to, columns, [&](int64_t at) NF_INLINE_LAMBDA {
+      uint8_t* to = out + ((m + row + i) * gemm.n + n) * item_bytes(gemm.type);
+      write_row(gemm.type, to, columns, [&](int64_t at) NF_INLINE_LAMBDA {
         return has_bias ? load<F32>(sums + at) + load<F32>(bias + at) : load<F32>(sums + at);
       });
     }

@@ -1,13 +1,13 @@
-// Chooses a path for each group of a product, and shares the blocks of all groups among the threads.
+// Chooses a kernel for each group of a GEMM, and shares the blocks of all groups among the threads.
 //
-// The order of an element's sum depends on its path and on the height of its block. Only a block's width depends on
+// The order of an element's sum depends on its kernel and on the height of its block. Only a block's width depends on
 // the number of threads, so the bits do not.
 #pragma once
 
 #include "gemm/float_step.h"
 #include "gemm/int8_step.h"
 #include "gemm/panels.h"
-#include "gemm/scaled_steps.h"
+#include "gemm/scaled_dots.h"
 
 namespace narrowfloat::NF_TARGET {
 
@@ -16,18 +16,18 @@ constexpr int kMaxInt8Rows = 32;
 constexpr double kThreadWork = 4e6;  // multiply-adds; less is not worth waking a thread for
 constexpr double kTeamWork = 2e5;    // the same for a thread that is awake
 constexpr int kDecodeWork = 3;       // what decoding a weight costs, in multiply-adds
-constexpr int kMaxProductThreads = 96;
-static_assert(kMaxProductThreads * (sizeof(ProductScratch) + (340 << 10)) < 128e6,
-              "with the workspace that it touches");
+constexpr int kMaxGemmThreads = 96;
+static_assert(kMaxGemmThreads * (sizeof(GemmScratch) + (340 << 10)) < 128e6,
+              "the scratch memory and workspaces of all threads must stay under 128 MB");
 
-struct Path {
+struct GemmKernel {
   const char* name;
-  void (*multiply)(const Block&);
+  void (*matmul)(const OutputBlock&);
 };
 
-// `rows` is the height of the group.
-inline Path choose_path(const Plan& w, bool sums_rows, int64_t rows, [[maybe_unused]] bool int8) {
-  if (sums_rows) return {"float32 panels, summing rows", multiply_by_row_panels};
+// Chooses the kernel for a group with this many rows of x.
+inline GemmKernel choose_kernel(const QuantDesc& w, bool transposed, int64_t rows, [[maybe_unused]] bool int8) {
+  if (transposed) return {"float32 panels, summing rows", multiply_by_transposed_panels};
   const ReaderKind reader = reader_for(w);
 #if NF_HAS_BYTE_DOTS
   if (reader == ReaderKind::nibbles && int8 && rows <= kMaxInt8Rows) {
@@ -49,17 +49,17 @@ inline Path choose_path(const Plan& w, bool sums_rows, int64_t rows, [[maybe_unu
           multiply_by_dots<add_exact_dots>};
 }
 
-inline const char* name_path(const Plan& w, bool sums_rows, int64_t rows, bool int8) {
-  return choose_path(w, sums_rows, rows, int8).name;
+inline const char* kernel_name(const QuantDesc& w, bool transposed, int64_t rows, bool int8) {
+  return choose_kernel(w, transposed, rows, int8).name;
 }
 
 // Each kBlockRows rows of a group have a slot. Leaving a few slots empty lets them be numbered without a table.
 class Groups {
  public:
-  explicit Groups(const Product& product) : count(product.w.plan->shape.batch), product_(product) {}
+  explicit Groups(const Gemm& gemm) : count(gemm.w.desc->shape.batch), gemm_(gemm) {}
 
   int64_t start(int64_t g) const {
-    return product_.offsets.data ? load<int64_t>(product_.offsets.data + 8 * g) : g * product_.m;
+    return gemm_.offsets.data ? load<int64_t>(gemm_.offsets.data + 8 * g) : g * gemm_.m;
   }
   int64_t rows(int64_t g) const { return start(g + 1) - start(g); }
   int64_t first_slot(int64_t g) const { return (start(g) - start(0)) / kBlockRows + g; }
@@ -76,35 +76,35 @@ class Groups {
   const int64_t count;
 
  private:
-  const Product& product_;
+  const Gemm& gemm_;
 };
 
-inline void multiply(const Product& product, uint8_t* out, int n_threads) {
-  const Groups groups(product);
+inline void matmul(const Gemm& gemm, uint8_t* out, int n_threads) {
+  const Groups groups(gemm);
   const int64_t first = groups.start(0), end = groups.start(groups.count);
-  const int64_t row_bytes = product.n * item_bytes(product.type);
+  const int64_t row_bytes = gemm.n * item_bytes(gemm.type);
   memset(out, 0, first * row_bytes);
-  memset(out + end * row_bytes, 0, (product.m - end) * row_bytes);
+  memset(out + end * row_bytes, 0, (gemm.m - end) * row_bytes);
   if (first == end) return;
 
   int64_t n_down = 0;
   for (int64_t g = 0; g < groups.count; ++g) n_down += ceil_div(groups.rows(g), kBlockRows);
-  const double work = static_cast<double>(end - first + kDecodeWork * n_down) * product.n * product.k;
-  const int worthwhile = clamp<double>(work / (has_borrowed_team() ? kTeamWork : kThreadWork), 1, kMaxProductThreads);
+  const double work = static_cast<double>(end - first + kDecodeWork * n_down) * gemm.n * gemm.k;
+  const int worthwhile = clamp<double>(work / (has_borrowed_team() ? kTeamWork : kThreadWork), 1, kMaxGemmThreads);
   n_threads = worthwhile == 1 ? 1 : min(worthwhile, n_threads ? n_threads : available_threads());
 
   // Wide blocks decode x less often, and a few for each thread let them all finish together.
-  const int64_t wanted = max(ceil_div(product.n, kBlockColumns), n_threads == 1 ? 1 : ceil_div(4 * n_threads, n_down));
-  const int64_t width = round_up(ceil_div(product.n, wanted), kColumnUnit), n_across = ceil_div(product.n, width);
+  const int64_t wanted = max(ceil_div(gemm.n, kBlockColumns), n_threads == 1 ? 1 : ceil_div(4 * n_threads, n_down));
+  const int64_t width = round_up(ceil_div(gemm.n, wanted), kColumnUnit), n_across = ceil_div(gemm.n, width);
 
-  const OperandView x(product.x, product.k), w(product.w, product.k);
+  const OperandView x(gemm.x, gemm.k), w(gemm.w, gemm.k);
   parallel_for(groups.first_slot(groups.count) * n_across, n_threads, [&](int64_t task) {
     const int64_t slot = task / n_across, n = task % n_across * width, g = groups.of_slot(slot);
     const int64_t m = groups.start(g) + (slot - groups.first_slot(g)) * kBlockRows;
-    const int rows = min<int64_t>(kBlockRows, groups.start(g + 1) - m), columns = min(width, product.n - n);
+    const int rows = min<int64_t>(kBlockRows, groups.start(g + 1) - m), columns = min(width, gemm.n - n);
     if (rows <= 0) return;
-    choose_path(*product.w.plan, w.sums_rows(), groups.rows(g), product.int8)
-        .multiply({product, x, w, g, m, n, rows, columns, out, ProductScratch::of_this_thread()});
+    choose_kernel(*gemm.w.desc, w.transposed(), groups.rows(g), gemm.int8)
+        .matmul({gemm, x, w, g, m, n, rows, columns, out, GemmScratch::of_this_thread()});
   });
 }
 

@@ -1,9 +1,8 @@
 // Dot products with FP4 weights in which each lane sums one run, so that the scales of kLanes runs are a plain vector
 // and no weight is scaled by itself. A Step holds the matching items of a row of x, in the order and form that it
 // needs:
-//   bool take(const F32 (&v)[kRun])   lane r of v[i] is item i of run r; false if it cannot hold these values
-//   static void dot(words, x, out)    words[h] has nibbles 8h to 8h + 7 of each run, and out[i] gets the sums with
-//   *x[i]
+//   bool pack(const F32 (&v)[kRun])   lane r of v[i] is item i of run r; returns false if it cannot hold them
+//   static void dot(words, x, out)    words[h] has nibbles 8h to 8h + 7 of each run; out[i] gets the sums for x[i]
 #pragma once
 
 #include "gemm/dots.h"
@@ -12,9 +11,9 @@
 namespace narrowfloat::NF_TARGET {
 
 constexpr int kRunStep = kLanes * kRun;
-constexpr int kRunColumns = 4;  // x may be too long for the first cache, and with fewer the second could not keep up
+constexpr int kRunColumns = 4;  // x may not fit in L1, and with fewer columns L2 could not keep up
 
-// For look_up_bytes. Twice an FP4 value is an integer from -12 to 12.
+// Returns a table for look_up_bytes. Twice an FP4 value is an integer from -12 to 12.
 NF_INLINE U8 doubled_nibbles(int offset) {
   U8 table;
   NF_UNROLL for (int i = 0; i < kVectorBytes; ++i) table[i] =
@@ -22,7 +21,7 @@ NF_INLINE U8 doubled_nibbles(int offset) {
   return table;
 }
 
-// As add_dots.
+// Does what add_dots does, with x packed as Steps.
 template <class Step, int kRows = kDotRows>
 void add_steps(const DotColumns<kRunColumns>& w, const float* x, int64_t pitch, int rows, int64_t n_steps, float* out) {
   for (; rows >= kRows; rows -= kRows, x += kRows * pitch, out += kRows * kSumsPitch) {
@@ -50,31 +49,32 @@ void add_steps(const DotColumns<kRunColumns>& w, const float* x, int64_t pitch, 
 
 // Rewrites a row of x as steps, in place.
 template <class Step>
-bool take_steps(float* row, int depth) {
+bool pack_steps(float* row, int depth) {
   static_assert(sizeof(Step) <= kRunStep * sizeof(float));
   memset(row + depth, 0, (-depth & (kRunStep - 1)) * sizeof(float));
   for (int at = 0; at < depth; at += kRunStep) {
     F32 v[kRun];
     for (int i = 0; i < kRun; ++i) v[i] = load<F32>(row + at + i * kLanes);
     deinterleave(v);
-    if (!reinterpret_cast<Step*>(row)[at / kRunStep].take(v)) return false;
+    if (!reinterpret_cast<Step*>(row)[at / kRunStep].pack(v)) return false;
   }
   return true;
 }
 
-// As add_exact_dots, which takes over a stretch of x that the steps cannot hold.
+// Does what add_exact_dots does, and falls back to it for a slice of x that the steps cannot hold.
 template <class Step>
-void add_run_dots(const Block& block, int64_t k, int depth, int64_t pitch) {
+void add_run_dots(const OutputBlock& block, int64_t k, int depth, int64_t pitch) {
   float* x = block.scratch.x;
   for (int i = 0; i < block.rows; ++i) {
-    if (take_steps<Step>(x + i * pitch, depth)) continue;
+    if (pack_steps<Step>(x + i * pitch, depth)) continue;
     block.read_x(0, block.rows, k, depth, x, pitch);
     return add_exact_dots(block, k, depth, pitch);
   }
 
   const int n_steps = ceil_div(depth, kRunStep);
   for_each_tile<kRunColumns>(block, k, depth, [&](auto& tile, float* sums) {
-    // A last step runs on into the next row, where any nibble is finite and meets a zero. It must not leave the weight.
+    // The last step may read into the next row, whose nibbles are finite and multiplied by zero. It must not read past
+    // the end of the weight.
     for (int j = 0; j < kRunColumns; ++j) {
       if (const int64_t left = block.w.end() - tile.data[j]; left < n_steps * kRunStep / 2) {
         uint8_t* copy = Workspace::of_this_thread().stream + j * (kMaxDotDepth / 2);

@@ -1,4 +1,4 @@
-// One row of x times an FP8 or FP6 weight whose steps each have one scale, which multiplies their sums.
+// Multiplies one row of x by an FP8 or FP6 weight whose steps each have one scale, which multiplies their sums.
 #pragma once
 
 #include "gemm/dots.h"
@@ -6,9 +6,11 @@
 #if NF_HAS_FLOAT16
 namespace narrowfloat::NF_TARGET {
 
-inline bool has_scaled_steps(const Plan& w) { return w.shape.columns % kStep == 0 && w.block.columns % kStep == 0; }
+inline bool has_scaled_steps(const QuantDesc& w) {
+  return w.shape.columns % kStep == 0 && w.block.columns % kStep == 0;
+}
 
-// As add_dots, with x times the reader's unit.
+// Does what add_dots does, with x already multiplied by the reader's unit.
 template <class Reader>
 void add_scaled_steps(const Reader reader, const DotColumns<kDotColumns>& w, const float* x, int depth, float* out) {
   F32 sums[kDotColumns] = {};
@@ -27,9 +29,9 @@ void add_scaled_steps(const Reader reader, const DotColumns<kDotColumns>& w, con
   add_lane_sums(sums, out);
 }
 
-// As add_exact_dots, which takes over a stretch of x that is not moderate.
+// Does what add_exact_dots does, and falls back to it for a slice of x that fails is_zero_or_moderate.
 template <class Reader>
-void add_step_dots(const Block& block, int64_t k, int depth, int64_t pitch) {
+void add_step_dots(const OutputBlock& block, int64_t k, int depth, int64_t pitch) {
   float* x = block.scratch.x;
   for (int at = 0; at < depth; at += kLanes) {
     if (!is_zero_or_moderate(magnitude_bits(load<F32>(x + at)))) return add_exact_dots(block, k, depth, pitch);
