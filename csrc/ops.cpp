@@ -125,7 +125,7 @@ void check_operand(const Operand& operand, int64_t batch, int64_t rows, int64_t 
   check_parts(desc, operand.elements, operand.scales, operand.tensor_scales);
   check_alignment(desc, operand.scales.data);
   check_same_stack(desc.shape, operand.transposed ? Shape{batch, k, rows} : Shape{batch, rows, k});
-  require(!desc.elements.transposed && descriptors.hadamard_signs < 0,
+  require(!desc.elements.transposed && desc.hadamard_signs < 0,
           "an operand cannot be transposed or transformed");
 }
 

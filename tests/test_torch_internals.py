@@ -60,6 +60,7 @@ def test_views_and_writes_are_noticed():
 @pytest.mark.gpu
 def test_the_current_device_is_torch_s():
     assert torch.cuda.current_device() == internals.current_cuda_device()
+    assert torch.cuda.current_stream(0).cuda_stream == internals.current_cuda_stream(0)
 
 
 def test_shared_memory_is_noticed():

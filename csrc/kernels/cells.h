@@ -35,7 +35,7 @@ inline Grid grid_for(const QuantDesc& first, const QuantDesc& second, bool for_e
       unit_rows = max(unit_rows, 32);  // tall cells, so that there are few
     }
     if (!spans_columns(desc)) unit_width = max(unit_width, dividing_power(desc.block.columns, kMaxCellWidth));
-    if (descriptors.hadamard_signs >= 0 && !desc.along_rows) unit_rows = max(unit_rows, Hadamard::kSize);
+    if (desc.hadamard_signs >= 0 && !desc.along_rows) unit_rows = max(unit_rows, Hadamard::kSize);
     transposed |= for_elements && desc.elements.transposed;
     whole_rows |= spans_columns(desc) && desc.block.rows <= kMaxCellHeight;
   }

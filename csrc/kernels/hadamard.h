@@ -10,9 +10,9 @@ class Hadamard {
   static constexpr int kSize = 16;
 
   Hadamard(const QuantDesc& desc, bool inverse)
-      : present_(descriptors.hadamard_signs >= 0), along_rows_(desc.along_rows) {
+      : present_(desc.hadamard_signs >= 0), along_rows_(desc.along_rows) {
     for (int i = 0; i < kSize; ++i) {
-      const float sign = descriptors.hadamard_signs >> i & 1 ? -1.0f : 1.0f;
+      const float sign = desc.hadamard_signs >> i & 1 ? -1.0f : 1.0f;
       before_[i] = inverse ? 0.25f : sign / 4;
       after_[i] = inverse ? sign : 1.0f;
     }

@@ -222,6 +222,21 @@ def current_cuda_device() -> Any:
     return sys.modules["torch"]._C._cuda_getDevice()
 
 
+def current_cuda_stream(index: int) -> Any:
+    """Returns `torch.cuda.current_stream(index).cuda_stream`, without building a `Stream`."""
+    return sys.modules["torch"]._C._cuda_getCurrentRawStream(index)
+
+
+def scaled_mm(*operands: Any, **options: Any) -> Any:
+    """Runs cuBLAS's FP8 GEMM on two matrices and their scales."""
+    return sys.modules["torch"]._scaled_mm(*operands, **options)
+
+
+def extension_path() -> Any:
+    """Returns the path of torch's compiled extension, through which the libraries that it links can be found."""
+    return sys.modules["torch"]._C.__file__
+
+
 def tensor_at(address: int, device: Any, dtype: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
     """Returns a tensor that views the memory at `address` and does not own it."""
     torch = sys.modules["torch"]

@@ -9,6 +9,7 @@ from functools import cache, lru_cache
 
 from narrowfloat.backends.cpu import _native
 from narrowfloat.errors import InvalidValueError
+from narrowfloat.torch_internals import extension_path
 
 _TARGET_VARIABLE = "NARROWFLOAT_CPU_TARGET"
 _THREADS_VARIABLE = "NARROWFLOAT_THREADS"
@@ -47,7 +48,7 @@ def current() -> _native.Machine:
 def torch_team() -> int:
     """Returns the address of `GOMP_parallel` in the OpenMP library that torch runs on, or 0 if it has none."""
     torch = sys.modules["torch"]
-    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    function = getattr(ctypes.CDLL(extension_path()), "GOMP_parallel", None)
     has_team = function is not None and torch.backends.openmp.is_available()
     return (has_team and ctypes.cast(function, ctypes.c_void_p).value) or 0  # type: ignore[arg-type]
 

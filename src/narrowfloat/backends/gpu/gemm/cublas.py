@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
+from narrowfloat import torch_internals
 from narrowfloat.backends.gpu.quantize.dequantize import dequantize
 from narrowfloat.backends.gpu.runtime.device import Target
 from narrowfloat.backends.gpu.runtime.launch import Tile, as_units, empty, launch_tiles
@@ -108,12 +109,14 @@ def _scaled_mm(x: Operand, w: Buffer, w_scales: Buffer, bias: Buffer | None, dty
     x_scales, w_scales = (each.clone() if each.data_ptr() % 16 else each for each in (x_scales, w_scales))
     operands = a.view(torch.float8_e4m3fn), w.view(torch.float8_e4m3fn).T, x_scales, w_scales
     if out is None or out.is_contiguous():
-        return torch._scaled_mm(*operands, bias=bias, out_dtype=dtype, out=out)
+        return torch_internals.scaled_mm(*operands, bias=bias, out_dtype=dtype, out=out)
     step = max(_SLAB_BYTES // 4 // (2 * len(w)), 1)
-    for start in range(0, len(a), step):  # _scaled_mm cannot write to a strided output
+    for start in range(0, len(a), step):  # scaled_mm cannot write to a strided output
         rows = slice(start, start + step)
         row_scales = x_scales[rows].clone()
-        out[rows] = torch._scaled_mm(operands[0][rows], operands[1], row_scales, w_scales, bias=bias, out_dtype=dtype)
+        out[rows] = torch_internals.scaled_mm(
+            operands[0][rows], operands[1], row_scales, w_scales, bias=bias, out_dtype=dtype
+        )
     return out
 
 

@@ -12,16 +12,17 @@ import torch
 from narrowfloat.backends.gpu.gemm import cublas
 from narrowfloat.backends.gpu.gemm.cuda import launch as cuda_gemm
 from narrowfloat.backends.gpu.gemm.triton import launch as triton_gemm
-from narrowfloat.backends.gpu.runtime.device import Target, current_device, target_of
+from narrowfloat.backends.gpu.runtime.device import Target, target_of
 from narrowfloat.backends.interface import Buffer, Gemm
 from narrowfloat.errors import check_choice
+from narrowfloat.torch_internals import current_cuda_device
 
 _CUBLAS_FIRST_M = 3072  # from this M on, cuBLAS beats wgmma even though the weight must be dequantized for it
 
 
 def matmul(gemm: Gemm) -> Buffer:
     implementation, _, target = _choose(gemm)
-    if target.index < 0 or target.index == current_device():
+    if target.index < 0 or target.index == current_cuda_device():
         return implementation.matmul(gemm, target)
     with torch.cuda.device(target.index):
         return implementation.matmul(gemm, target)
@@ -30,7 +31,7 @@ def matmul(gemm: Gemm) -> Buffer:
 def bind_matmul(gemm: Gemm, out_shape: tuple[int, ...]) -> Callable[[Buffer, Buffer], Buffer] | None:
     """Returns a cached launch that repeats `gemm` on another contiguous x and bias. Only the CUDA kernels have one."""
     implementation, _, target = _choose(gemm)
-    can_bind = implementation is cuda_gemm and target.index == current_device()
+    can_bind = implementation is cuda_gemm and target.index == current_cuda_device()
     return cuda_gemm.bind_matmul(gemm, target, out_shape) if can_bind else None
 
 

@@ -46,13 +46,3 @@ def _target(index: int) -> Target:
     name = hardware(os.environ.get("TRITON_OVERRIDE_ARCH") or index).name
     n_sms = torch.cuda.get_device_properties(index).multi_processor_count
     return Target(name, index, n_sms, int(name[3:]) if name.startswith("sm_") else 0)
-
-
-def current_device() -> int:
-    """Returns `torch.cuda.current_device()` without its overhead, which small calls would notice."""
-    return torch._C._cuda_getDevice()  # type: ignore[no-any-return]
-
-
-def current_stream(index: int) -> int:
-    """Returns the handle of torch's current stream, without building a `torch.cuda.Stream`."""
-    return torch._C._cuda_getCurrentRawStream(index)  # type: ignore[no-any-return]

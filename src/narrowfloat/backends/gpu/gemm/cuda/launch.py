@@ -13,8 +13,9 @@ from narrowfloat.backends.gpu.gemm.cuda.parameters import Arguments, TensorMaps
 from narrowfloat.backends.gpu.gemm.cuda.weights import CHUNK, WeightDesc, describe_weight
 from narrowfloat.backends.gpu.runtime import nvrtc, tma
 from narrowfloat.backends.gpu.runtime.arguments import declare, descriptor_slice, pack, scalar_index
-from narrowfloat.backends.gpu.runtime.device import Target, current_stream
+from narrowfloat.backends.gpu.runtime.device import Target
 from narrowfloat.backends.interface import Buffer, Gemm
+from narrowfloat.torch_internals import current_cuda_stream
 
 _TYPES = ("float32", "float16", "bfloat16", "float8_e8m0fnu", "float8_e4m3fn", "int32", "int64")  # as in common.cuh
 _TORCH_TYPES = {getattr(torch, name): number for number, name in enumerate(_TYPES)}
@@ -95,7 +96,7 @@ def bind_matmul(gemm: Gemm, target: Target, out_shape: tuple[int, ...]) -> Calla
             words[_BIAS] = bias.data_ptr()
         if x_box:
             words[_X_MAP] = tma.describe(words[_X], m, 2 * w.k, x_box)
-        stream = current_stream(target.index)
+        stream = current_cuda_stream(target.index)
         for launch in launches:
             launch(stream, words)
         return out
