@@ -80,7 +80,7 @@ def test_the_wheel_holds_the_package_and_nothing_else(dist):
         "narrowfloat/backends/cpu/_native.so",
     }
     cuda_sources = {path.name for path in (ROOT / "src").rglob("*.cu*") if path.suffix in (".cu", ".cuh")}
-    needed = {*cuda_sources, "hopper.cu", "tiled_kernel.py", "py.typed", "_native.pyi", "_dlpack.pyi"}
+    needed = {*cuda_sources, "sm90_wgmma_gemm.cu", "kernels.py", "py.typed", "_native.pyi", "_dlpack.pyi"}
     assert needed <= {PurePosixPath(name).name for name in names}
 
 
