@@ -1,7 +1,7 @@
 // Decodes stored rows of narrow elements to vectors of float32.
 #pragma once
 
-#include "kernels/packing.h"
+#include "elements/packing.h"
 #include "kernels/tiles.h"
 
 namespace narrowfloat::NF_TARGET {

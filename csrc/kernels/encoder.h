@@ -1,8 +1,8 @@
 // Rounds bands of float32 to narrow elements, one code in each byte.
 #pragma once
 
-#include "kernels/codec.h"
-#include "kernels/noise.h"
+#include "elements/codec.h"
+#include "elements/noise.h"
 #include "kernels/tiles.h"
 
 namespace narrowfloat::NF_TARGET {

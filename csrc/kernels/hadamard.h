@@ -9,8 +9,7 @@ class Hadamard {
  public:
   static constexpr int kSize = 16;
 
-  Hadamard(const QuantDesc& desc, bool inverse)
-      : present_(desc.hadamard_signs >= 0), along_rows_(desc.along_rows) {
+  Hadamard(const QuantDesc& desc, bool inverse) : present_(desc.hadamard_signs >= 0), along_rows_(desc.along_rows) {
     for (int i = 0; i < kSize; ++i) {
       const float sign = desc.hadamard_signs >> i & 1 ? -1.0f : 1.0f;
       before_[i] = inverse ? 0.25f : sign / 4;

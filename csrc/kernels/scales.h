@@ -1,7 +1,7 @@
 // Computes scales from the blocks' largest magnitudes, a vector of blocks at a time. See formats.rules.ScaleRule.
 #pragma once
 
-#include "kernels/codec.h"
+#include "elements/codec.h"
 
 namespace narrowfloat::NF_TARGET {
 

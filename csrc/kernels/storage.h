@@ -1,8 +1,8 @@
 // Stores elements and scales. Transposition, packing and tilings are all applied as a band or tile is stored.
 #pragma once
 
+#include "elements/packing.h"
 #include "kernels/cells.h"
-#include "kernels/packing.h"
 
 namespace narrowfloat::NF_TARGET {
 

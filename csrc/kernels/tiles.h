@@ -5,8 +5,8 @@
 // are stored transposed, where it takes more rows to fill a cache line of the output.
 #pragma once
 
-#include "kernels/noise.h"
-#include "kernels/values.h"
+#include "elements/noise.h"
+#include "elements/values.h"
 #include "pool.h"
 
 namespace narrowfloat::NF_TARGET {

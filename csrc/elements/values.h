@@ -1,7 +1,7 @@
 // Rows of ordinary floats, read and written as vectors of float32.
 #pragma once
 
-#include "kernels/codec.h"
+#include "elements/codec.h"
 
 namespace narrowfloat::NF_TARGET {
 
