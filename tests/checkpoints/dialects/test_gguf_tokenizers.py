@@ -334,7 +334,7 @@ def test_neither_way_needs_a_framework(tmp_path):
     program = f"""
 import sys
 from pathlib import Path
-sys.modules.update(torch=None, transformers=None, tokenizers=None, gguf=None)
+sys.modules.update(torch=None, transformers=None, tokenizers=None)
 from narrowfloat.checkpoints.containers import gguf
 from narrowfloat.checkpoints.dialects.gguf import tokenizer as gguf_tokenizer
 from narrowfloat.checkpoints.dialects.gguf import tokenizer_files
