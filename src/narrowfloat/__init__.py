@@ -60,6 +60,7 @@ from narrowfloat.ops.dequantize import dequantize
 from narrowfloat.ops.fnuz import to_fnuz, to_ocp
 from narrowfloat.ops.gemm import grouped_linear, linear, matmul, which_kernel
 from narrowfloat.ops.quantize import quantize, quantize_both, tensor_scale
+from narrowfloat.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from narrowfloat.checkpoints import load, save
@@ -76,8 +77,6 @@ else:
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
 
-
-__version__ = "0.1.0"
 
 __all__ = [
     "DTYPES",

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from narrowfloat.checkpoints.dialects.interface import OutputWeight, ParsedCheckpoint
+from narrowfloat.checkpoints.dialects.interface import OutputWeight, Reading
 from narrowfloat.checkpoints.dialects.parts import read_multiplier
 from narrowfloat.checkpoints.entries import Entry
 from narrowfloat.checkpoints.global_scales import GlobalScale
@@ -37,7 +37,7 @@ def document(
     }
 
 
-def restore(source: Source, parsed: ParsedCheckpoint) -> ParsedCheckpoint:
+def restore(source: Source, parsed: Reading) -> Reading:
     """Returns `parsed` with the schemes and scales from the source's calibration file, if it has one."""
     if (found := source.documents.get(CALIBRATION)) is None:
         return parsed

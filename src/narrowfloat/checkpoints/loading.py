@@ -16,7 +16,7 @@ from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.backends.devices import check_device
 from narrowfloat.checkpoints import recognition
 from narrowfloat.checkpoints.dialects import DIALECTS
-from narrowfloat.checkpoints.dialects.interface import ParsedCheckpoint
+from narrowfloat.checkpoints.dialects.interface import Reading
 from narrowfloat.checkpoints.dialects.narrowfloat.spec import KEY as NARROWFLOAT_KEY
 from narrowfloat.checkpoints.entries import Entry
 from narrowfloat.checkpoints.sources.opening import Source, open_source
@@ -46,7 +46,7 @@ class Checkpoint(Mapping[str, Any]):
     caveats: Callable[[], Iterable[str]] = tuple
     framework: str = "numpy"
     device: str | None = None
-    _parsed: ParsedCheckpoint = field(default_factory=lambda: ParsedCheckpoint({}))
+    _parsed: Reading = field(default_factory=lambda: Reading({}))
 
     @property
     def path(self) -> Path:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from narrowfloat.checkpoints import calibration_file
 from narrowfloat.checkpoints.containers.interface import FLOATS
 from narrowfloat.checkpoints.dialects import DIALECTS
-from narrowfloat.checkpoints.dialects.interface import ParsedCheckpoint
+from narrowfloat.checkpoints.dialects.interface import Reading
 from narrowfloat.checkpoints.dialects.parts import quantization_config
 from narrowfloat.checkpoints.entries import plain_entry
 from narrowfloat.checkpoints.sources.opening import (
@@ -56,11 +56,11 @@ def recognize(source: Source) -> str:
     return "plain"
 
 
-def read(source: Source, dialect: str) -> ParsedCheckpoint:
+def read(source: Source, dialect: str) -> Reading:
     """Runs the dialect's reader and adds entries for the other tensors. No stored tensor may be in two entries."""
     dialect = check_choice("load", "dialect", dialect, [*DIALECTS, "plain"])
     if dialect == "plain":
-        return ParsedCheckpoint({name: plain_entry(name, tensor) for name, tensor in source.tensors.items()})
+        return Reading({name: plain_entry(name, tensor) for name, tensor in source.tensors.items()})
     try:
         parsed = DIALECTS[dialect].reader.read(source)
     except CheckpointError:

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-import narrowfloat
 from narrowfloat.cli import compare, convert, exits, generate, info, inspect, options, quantize
+from narrowfloat.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for _command in (quantize.quantize, convert.convert, inspect.inspect, compare.compare, generate.generate, info.info):
@@ -15,7 +15,7 @@ for _command in (quantize.quantize, convert.convert, inspect.inspect, compare.co
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"narrowfloat {narrowfloat.__version__}")
+        print(f"narrowfloat {__version__}")
         raise typer.Exit
 
 

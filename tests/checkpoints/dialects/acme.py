@@ -1,7 +1,7 @@
 """Acme's MXFP4: `<module>.codes` has two elements in a byte, and `<module>.exponents` an E8M0 byte for each block."""
 
 from narrowfloat.checkpoints.dialects import encoder, parts
-from narrowfloat.checkpoints.dialects.interface import ParsedCheckpoint
+from narrowfloat.checkpoints.dialects.interface import Reading
 from narrowfloat.formats.schemes import mxfp4
 
 
@@ -16,7 +16,7 @@ def lacks(source):
 def read(source):
     modules = dict.fromkeys([*parts.modules_with(source, ".codes"), *parts.modules_with(source, ".exponents")])
     entries = {f"{m}.weight": parts.weight_entry(source, mxfp4, f"{m}.codes", f"{m}.exponents") for m in modules}
-    return ParsedCheckpoint(entries)
+    return Reading(entries)
 
 
 class Encoder(encoder.Encoder):

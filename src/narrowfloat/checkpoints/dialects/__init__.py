@@ -9,7 +9,7 @@ from narrowfloat.checkpoints.dialects.compressed_tensors import read as compress
 from narrowfloat.checkpoints.dialects.compressed_tensors import write as compressed_tensors_write
 from narrowfloat.checkpoints.dialects.gguf import read as gguf_read
 from narrowfloat.checkpoints.dialects.gguf import write as gguf_write
-from narrowfloat.checkpoints.dialects.interface import ParsedCheckpoint
+from narrowfloat.checkpoints.dialects.interface import Reading
 from narrowfloat.checkpoints.dialects.modelopt import read as modelopt_read
 from narrowfloat.checkpoints.dialects.modelopt import write as modelopt_write
 from narrowfloat.checkpoints.dialects.narrowfloat import read as narrowfloat_read
@@ -28,7 +28,7 @@ class Reader(Protocol):
     def lacks(self, source: Source) -> str | None:
         """Names the missing config or metadata, if the tensor names suit this dialect but do not prove it."""
 
-    def read(self, source: Source) -> ParsedCheckpoint:
+    def read(self, source: Source) -> Reading:
         """Parses the headers, and raises `CheckpointError` for anything that is unknown or ambiguous.
 
         When the user names the dialect, this is called without `recognizes`. Each `Entry.read` must be picklable.

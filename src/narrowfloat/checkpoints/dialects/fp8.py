@@ -17,7 +17,7 @@ from narrowfloat.checkpoints.dialects import encoder, parts
 from narrowfloat.checkpoints.dialects.interface import (
     OutputModel,
     OutputWeight,
-    ParsedCheckpoint,
+    Reading,
     StaticScale,
     StoredScale,
 )
@@ -48,7 +48,7 @@ def lacks(source: Source) -> str | None:
     return "a config.json with its weight_block_size" if has_scales else None
 
 
-def read(source: Source) -> ParsedCheckpoint:
+def read(source: Source) -> Reading:
     config = parts.quantization_config(source)
     for key, known in (
         ("quant_method", _METHODS),
@@ -75,7 +75,7 @@ def read(source: Source) -> ParsedCheckpoint:
             entries[f"{module}.input_scale"], activations = parts.scale_entry(source, name), schemes.fp8_tensor
         entries[f"{module}.weight"] = _entry(source, elements, scales, block, activations)
     parts.refuse_surplus(source, entries, (*_INPUT_SCALES, "qscale_weight", "output_scale", "kv_scale", "q_scale"))
-    return ParsedCheckpoint(entries, kv_cache=kv_cache)
+    return Reading(entries, kv_cache=kv_cache)
 
 
 def _is_quantized(source: Source, name: str) -> bool:

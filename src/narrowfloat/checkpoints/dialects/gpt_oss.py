@@ -14,7 +14,7 @@ from narrowfloat.architectures import Role
 from narrowfloat.architectures.roles import is_experts_parameter
 from narrowfloat.checkpoints.containers.interface import TensorSpec
 from narrowfloat.checkpoints.dialects import encoder, parts
-from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight, ParsedCheckpoint
+from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight, Reading
 from narrowfloat.checkpoints.entries import Entry, plain_entry
 from narrowfloat.checkpoints.sources import manifest
 from narrowfloat.checkpoints.sources.opening import AS_STORED, Source
@@ -59,7 +59,7 @@ def lacks(source: Source) -> str | None:
     return None
 
 
-def read(source: Source) -> ParsedCheckpoint:
+def read(source: Source) -> Reading:
     entries: dict[str, Entry] = {}
     is_original = False
     for hub, original in dict.fromkeys(match.groups() for match in _parts(source)):
@@ -71,7 +71,7 @@ def read(source: Source) -> ParsedCheckpoint:
     if not entries:
         raise CheckpointError(f"{source.path} has no experts in blocks, so it is not in the gpt-oss dialect")
     if not is_original:
-        return ParsedCheckpoint(entries)
+        return Reading(entries)
     joined = []
     for name, tensor in source.tensors.items():
         if _BLOCK.fullmatch(name) and name.endswith((".attn.qkv.weight", ".attn.qkv.bias")):
@@ -80,9 +80,7 @@ def read(source: Source) -> ParsedCheckpoint:
         elif (renamed := _hub_name(name)) != name:
             entries[renamed] = plain_entry(name, tensor)
     config = source.config
-    return ParsedCheckpoint(
-        entries, joined, config=_hub_config(config) if config and "model_type" not in config else None
-    )
+    return Reading(entries, joined, config=_hub_config(config) if config and "model_type" not in config else None)
 
 
 def _parts(source: Source) -> Iterator[re.Match[str]]:

@@ -24,7 +24,7 @@ SCALE_NAME = re.compile(r"\.(input|k|v)_scale$")
 
 
 @dataclass(frozen=True)
-class ParsedCheckpoint:
+class Reading:
     """What a dialect's reader finds in the headers. Stored tensors that it does not mention are loaded as they are.
 
     Attributes:

@@ -22,7 +22,7 @@ from narrowfloat.checkpoints.containers import safetensors
 from narrowfloat.checkpoints.containers.interface import Data, Tensor, TensorSpec, Writer
 from narrowfloat.checkpoints.dialects import encoder, parts
 from narrowfloat.checkpoints.dialects.file_layout import FileLayout
-from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight, ParsedCheckpoint
+from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight, Reading
 from narrowfloat.checkpoints.entries import Entry, plain_entry
 from narrowfloat.checkpoints.global_scales import GlobalScale, ScaleConvention
 from narrowfloat.checkpoints.sources import manifest
@@ -53,7 +53,7 @@ def lacks(source: Source) -> str | None:
     return "'quantization' in config.json" if any(each and each.spec.dtype == "U32" for each in weights) else None
 
 
-def read(source: Source) -> ParsedCheckpoint:
+def read(source: Source) -> Reading:
     config = source.config or {}
     settings, architecture = config.get("quantization") or {}, architectures.find(config)
     if settings.get("mode", "affine") not in ("affine", *_SCHEMES):
@@ -78,12 +78,12 @@ def read(source: Source) -> ParsedCheckpoint:
                 entries[layer.name] = replace(entries[layer.name], activations=_SCHEMES[modes[layer.module]])
     markers = source.tensors.keys() - tensors.keys()
     if "mlx" in architecture.dialect_names:
-        return ParsedCheckpoint(entries, markers)
+        return Reading(entries, markers)
     caveat = (
         f"Tensors keep the names and values that they have in MLX. mlx-lm was not tried with "
         f"{architecture.model_type}, so check that the new loader finds them all."
     )
-    return ParsedCheckpoint(entries, markers, caveats=partial(tuple, [caveat]), foreign_layout=_foreign_layout(tensors))
+    return Reading(entries, markers, caveats=partial(tuple, [caveat]), foreign_layout=_foreign_layout(tensors))
 
 
 def _mode(source: Source, module: str, override: Any) -> str:

@@ -12,7 +12,6 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-import narrowfloat
 from narrowfloat.architectures import Role
 from narrowfloat.architectures.names import natural_order
 from narrowfloat.checkpoints.containers.interface import TensorSpec
@@ -25,6 +24,7 @@ from narrowfloat.checkpoints.pipeline.tasks import Progress
 from narrowfloat.checkpoints.sources.opening import Source
 from narrowfloat.checkpoints.storage import jsonfile, locks, staging
 from narrowfloat.errors import CheckpointError, InvalidValueError
+from narrowfloat.version import __version__
 
 SHARD_BYTES = 5_000_000_000
 _AS_ROW = attrgetter(*(each.name for each in fields(TensorReport)))
@@ -93,7 +93,7 @@ class CheckpointWriter:
         layout = [(shard.name, shard.specs) for shard in shards]
         stamps = [(each.path.name, each.stamp) for each in source.origins]
         origin = str(source.path.resolve()), stamps, source.documents
-        identity = narrowfloat.__version__, origin, options, layout, documents
+        identity = __version__, origin, options, layout, documents
         reports: list[TensorReport] = []
         done, total = 0, sum(entry.nbytes for shard in shards for step in shard.steps for entry in step.entries)
 

@@ -12,7 +12,7 @@ from narrowfloat.checkpoints.dialects.comfyui import layout
 from narrowfloat.checkpoints.dialects.comfyui.layout import padded, tiled_shape
 from narrowfloat.checkpoints.dialects.comfyui.spec import METADATA_KEY, SCHEMES, WEIGHT_ONLY, Settings
 from narrowfloat.checkpoints.dialects.interface import (
-    ParsedCheckpoint,
+    Reading,
 )
 from narrowfloat.checkpoints.entries import Entry, plain_entry
 from narrowfloat.checkpoints.sources.opening import Source
@@ -40,7 +40,7 @@ def lacks(source: Source) -> str | None:
     return None
 
 
-def read(source: Source) -> ParsedCheckpoint:
+def read(source: Source) -> Reading:
     markers = [name for name in source.tensors if name.endswith((".comfy_quant", "scaled_fp8"))]
     is_marked = bool(markers) or METADATA_KEY in source.metadata
     described = _marked_settings(source) if is_marked else _infer_settings(source)
@@ -70,7 +70,7 @@ def read(source: Source) -> ParsedCheckpoint:
         if name.endswith(".weight") and name not in entries and tensor.spec.dtype in _FP8:
             entries[name] = plain_entry(name, tensor)
     caveats = partial(_caveats, maybe_padded)
-    return ParsedCheckpoint(entries, markers, caveats=caveats, warnings=caveats)
+    return Reading(entries, markers, caveats=caveats, warnings=caveats)
 
 
 def _marked_settings(source: Source) -> dict[str, Settings]:

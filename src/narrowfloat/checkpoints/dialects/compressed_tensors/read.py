@@ -17,7 +17,7 @@ from narrowfloat.checkpoints.dialects.compressed_tensors.spec import (
     Targets,
     from_arguments,
 )
-from narrowfloat.checkpoints.dialects.interface import ParsedCheckpoint
+from narrowfloat.checkpoints.dialects.interface import Reading
 from narrowfloat.checkpoints.entries import Entry
 from narrowfloat.checkpoints.global_scales import GlobalScale, ScaleConvention
 from narrowfloat.checkpoints.sources.opening import AS_STORED, RESTORE, Source
@@ -48,7 +48,7 @@ def lacks(source: Source) -> str | None:
     return "a config.json with its quantization_config" if has_parts and not is_other else None
 
 
-def read(source: Source) -> ParsedCheckpoint:
+def read(source: Source) -> Reading:
     config = parts.quantization_config(source)
     if (method := config.get("quant_method", METHOD)) not in (METHOD, "sparseml"):
         raise CheckpointError(
@@ -67,7 +67,7 @@ def read(source: Source) -> ParsedCheckpoint:
             entries[f"{module}.input_scale"] = parts.scale_entry(source, name, "divisor" if is_global else "multiplier")
     entries |= _with_exact_tensor_scales(source, entries) | parts.cache_scales(source)
     parts.refuse_surplus(source, entries, _SCALES)
-    return ParsedCheckpoint(entries, _zero_points(source), _kv_cache(source, config.get("kv_cache_scheme")))
+    return Reading(entries, _zero_points(source), _kv_cache(source, config.get("kv_cache_scheme")))
 
 
 def _with_exact_tensor_scales(source: Source, entries: Mapping[str, Entry]) -> dict[str, Entry]:

@@ -21,7 +21,7 @@ from narrowfloat.checkpoints.dialects import parts
 from narrowfloat.checkpoints.dialects.gguf import blocks, llama
 from narrowfloat.checkpoints.dialects.gguf.llama import EMBEDDING, ROPE_FACTORS, Heads, Llama, Unsupported
 from narrowfloat.checkpoints.dialects.gguf.spec import CONFIG, LARGEST_SCALE, TYPE_NAMES
-from narrowfloat.checkpoints.dialects.interface import ParsedCheckpoint
+from narrowfloat.checkpoints.dialects.interface import Reading
 from narrowfloat.checkpoints.entries import Entry, plain_entry
 from narrowfloat.checkpoints.sources.opening import AS_STORED, Source
 from narrowfloat.checkpoints.storage import jsonfile
@@ -47,7 +47,7 @@ def lacks(source: Source) -> str | None:
     return None
 
 
-def read(source: Source) -> ParsedCheckpoint:
+def read(source: Source) -> Reading:
     first = next(iter(source.files.values()))
     if not isinstance(first, container.File):
         raise CheckpointError(f"{source.path} is not a GGUF file", "name another dialect, or none")
@@ -87,9 +87,7 @@ def read(source: Source) -> ParsedCheckpoint:
         caveats = [f"The tensors keep the names and the arrangement of llama.cpp's {architecture!r}, without a config."]
     markers = [ROPE_FACTORS] if heads and config and entries.pop(ROPE_FACTORS, None) else []
     embedded_files = partial(_tokenizer_files, source.path, first.fields)
-    return ParsedCheckpoint(
-        entries, markers, config=config, caveats=partial(tuple, caveats), embedded_files=embedded_files
-    )
+    return Reading(entries, markers, config=config, caveats=partial(tuple, caveats), embedded_files=embedded_files)
 
 
 def _tokenizer_files(path: Path, fields: Mapping[str, Value]) -> dict[str, bytes]:

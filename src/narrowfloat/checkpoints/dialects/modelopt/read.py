@@ -11,7 +11,7 @@ from narrowfloat.arrays.array import Array, swap_last
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints.containers.interface import Tensor, TensorSpec
 from narrowfloat.checkpoints.dialects import parts
-from narrowfloat.checkpoints.dialects.interface import ParsedCheckpoint
+from narrowfloat.checkpoints.dialects.interface import Reading
 from narrowfloat.checkpoints.dialects.modelopt.spec import (
     ALGORITHMS,
     CACHE_SCALES,
@@ -41,7 +41,7 @@ def lacks(source: Source) -> str | None:
     return f"an {DOCUMENT}, or a config with the quant_method 'modelopt'" if has_names else None
 
 
-def read(source: Source) -> ParsedCheckpoint:
+def read(source: Source) -> Reading:
     settings = _settings(source)
     entries: dict[str, Entry] = {}
     if settings.get("quant_algo") not in (None, MIXED):
@@ -65,7 +65,7 @@ def read(source: Source) -> ParsedCheckpoint:
             parts.stored(source, f"{name}_weight_scale", name)
         if name not in taken and name.endswith(_UNSUPPORTED_SUFFIXES):
             raise CheckpointError(f"{source.path}: {name!r} has no meaning that we know in modelopt", AS_STORED)
-    return ParsedCheckpoint(entries, kv_cache=_kv_cache(source, settings))
+    return Reading(entries, kv_cache=_kv_cache(source, settings))
 
 
 def _flat_settings(source: Source) -> Mapping[str, Any]:

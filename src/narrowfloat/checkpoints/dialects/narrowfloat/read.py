@@ -12,7 +12,7 @@ from narrowfloat.arrays.description import Description, part_names
 from narrowfloat.arrays.quantized import Quantized, rebuild
 from narrowfloat.checkpoints.containers.interface import File, Tensor, TensorSpec
 from narrowfloat.checkpoints.dialects.interface import (
-    ParsedCheckpoint,
+    Reading,
 )
 from narrowfloat.checkpoints.dialects.narrowfloat.spec import KEY, OTHER_CONVENTIONS, VERSION, VERSION_TEXT
 from narrowfloat.checkpoints.dialects.parts import read_global_scale
@@ -34,7 +34,7 @@ def lacks(source: Source) -> str | None:
     return f"the key {KEY!r} in its header's metadata" if has_parts else None
 
 
-def read(source: Source) -> ParsedCheckpoint:
+def read(source: Source) -> Reading:
     if not recognizes(source):
         raise CheckpointError(f"{source.path} has no key {KEY!r} in its header's metadata, so it is not in our dialect")
     entries: dict[str, Entry] = {}
@@ -46,7 +46,7 @@ def read(source: Source) -> ParsedCheckpoint:
                 if name in entries:
                     raise CheckpointError(f"tensor {name!r} is described in {path} and also in another shard")
                 entries[name] = _entry(f"{path}: tensor {name!r}", version, description, file, checked)
-    return ParsedCheckpoint(entries)
+    return Reading(entries)
 
 
 def _parse(path: Path, file: File) -> tuple[tuple[int, int], dict[str, Any]]:

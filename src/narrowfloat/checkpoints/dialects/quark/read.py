@@ -14,7 +14,7 @@ from narrowfloat.arrays.array import Array
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints.containers.interface import FLOATS
 from narrowfloat.checkpoints.dialects import parts
-from narrowfloat.checkpoints.dialects.interface import ParsedCheckpoint
+from narrowfloat.checkpoints.dialects.interface import Reading
 from narrowfloat.checkpoints.dialects.quark.spec import ELEMENTS, LayerSettings, TensorSettings, renamed, with_scale
 from narrowfloat.checkpoints.entries import Entry, plain_entry
 from narrowfloat.checkpoints.sources import manifest
@@ -46,7 +46,7 @@ def lacks(source: Source) -> str | None:
     return "a config with the quant_method 'quark'" if has_names else None
 
 
-def read(source: Source) -> ParsedCheckpoint:
+def read(source: Source) -> Reading:
     config = parts.quantization_config(source) if recognizes(source) else {}
     _check_config(source, config)
     settings_of = _settings(source, config) if config else partial(_infer_settings, source)
@@ -70,8 +70,8 @@ def read(source: Source) -> ParsedCheckpoint:
         entries = {renamed(name, usual): entry for name, entry in entries.items()}
     elif not architecture.is_decoder and any(".experts.0." in name for name in entries):
         layout = f"Quark gives each expert a module, and the usual names for {architecture.model_type} are not known"
-        return ParsedCheckpoint(entries, kv_cache=kv_cache, foreign_layout=layout)
-    return ParsedCheckpoint(entries, kv_cache=kv_cache)
+        return Reading(entries, kv_cache=kv_cache, foreign_layout=layout)
+    return Reading(entries, kv_cache=kv_cache)
 
 
 def _check_config(source: Source, config: Mapping[str, Any]) -> None:
