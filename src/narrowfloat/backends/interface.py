@@ -147,6 +147,21 @@ class Gemm(NamedTuple):
     float32_sums: bool = False  # the caller forbids FP8 tensor cores
 
 
+class GptqPanel(NamedTuple):
+    """Consecutive columns of a weight, to be rounded one by one. All is float32, and matrices are transposed.
+
+    Column j is rounded from `adjusted[j] + sum over i < j of feedback[i, j] * (weights[i] - rounded[i])`. That costs
+    the square of `feedback[j, j]` times its rounding error. Each block of each row takes the candidate scale that
+    costs least, the first on a tie.
+    """
+
+    weights: Buffer  # [columns, rows]
+    adjusted: Buffer  # [columns, rows]: the weights, plus the feedback from the columns before the panel
+    feedback: Buffer  # [columns, columns]: only its upper triangle and diagonal are read
+    candidates: Buffer  # [blocks, at most 16, rows]: normal, positive scales. A block has 1, 2, 4, ... or 32 columns
+    element: DType
+
+
 class Backend(Protocol):
     def describe(self) -> str:
         """Returns one line that says what the back end runs on."""
@@ -171,6 +186,9 @@ class Backend(Protocol):
 
     def dequantize(self, parts: Parts, desc: QuantDesc, out: DType) -> Buffer:
         """Returns values of `desc.shape` with the transform undone. The layout is plain and not transposed."""
+
+    def gptq_panel(self, panel: GptqPanel) -> tuple[Buffer, Buffer]:
+        """Returns the rounded values [columns, rows], and each block's choice among the candidates as int32."""
 
     def matmul(self, gemm: Gemm) -> Buffer:
         """Returns values [M, N], with the same bits on every run. Scratch memory stays under 128 MB."""

@@ -3,6 +3,7 @@
 from narrowfloat.backends.gpu.gemm.dispatch import bind_matmul, kernel_name, matmul
 from narrowfloat.backends.gpu.quantize.casts import decode, encode, pack, unpack
 from narrowfloat.backends.gpu.quantize.dequantize import dequantize
+from narrowfloat.backends.gpu.quantize.gptq import gptq_panel
 from narrowfloat.backends.gpu.quantize.passes import quantize, tensor_scale
 from narrowfloat.backends.gpu.runtime.device import describe
 
@@ -12,6 +13,7 @@ __all__ = [
     "dequantize",
     "describe",
     "encode",
+    "gptq_panel",
     "kernel_name",
     "matmul",
     "pack",

@@ -5,6 +5,7 @@ import numpy as np
 from narrowfloat.backends.reference.blocks import dequantize, quantize, tensor_scale
 from narrowfloat.backends.reference.elements import decode, encode, pack, unpack
 from narrowfloat.backends.reference.gemm import bind_matmul, kernel_name, matmul
+from narrowfloat.backends.reference.gptq import gptq_panel
 
 __all__ = [
     "bind_matmul",
@@ -12,6 +13,7 @@ __all__ = [
     "dequantize",
     "describe",
     "encode",
+    "gptq_panel",
     "kernel_name",
     "matmul",
     "pack",
