@@ -125,4 +125,16 @@ struct Gemm {
   ValueType type;  // of the result
 };
 
+constexpr int kMaxGptqColumns = 256, kMaxGptqBlock = 32;
+
+// Mirrors backends.interface.GptqPanel, with its two results.
+struct GptqPanel {
+  Input weights, adjusted, feedback, scales;  // `scales` are the candidates
+  Output rounded, choices;
+  int64_t rows;
+  int columns, blocks, candidates;
+  int mantissa_bits;  // this and the next two describe the element format
+  float largest, smallest_normal;
+};
+
 }  // namespace narrowfloat

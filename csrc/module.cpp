@@ -214,6 +214,20 @@ void bind_operations(nb::module_& module) {
       "machine"_a, "plan"_a, "elements"_a, "scales"_a, "tensor_scales"_a.none(), "type"_a, "out"_a);
 }
 
+void bind_gptq(nb::module_& module) {
+  module.def("gptq_panel", [](Machine machine, nb::handle weights, nb::handle adjusted, nb::handle feedback,
+                              nb::handle scales, nb::handle rounded, nb::handle choices, int64_t rows, int columns,
+                              int blocks, int candidates, int mantissa_bits, float largest, float smallest_normal,
+                              uintptr_t parallel, int team_size) {
+    Buffers buffers;
+    const GptqPanel panel{buffers.input(weights), buffers.input(adjusted), buffers.input(feedback),
+                          buffers.input(scales),  buffers.output(rounded), buffers.output(choices),
+                          rows, columns, blocks, candidates, mantissa_bits, largest, smallest_normal};
+    const BorrowedTeam team(reinterpret_cast<BorrowedTeam::Parallel>(machine.n_threads ? 0 : parallel), team_size);
+    without_gil([&] { gptq_panel(machine, panel); });
+  });
+}
+
 Operand take_operand(Buffers& buffers, const nb::tuple& fields) {
   return {nb::cast<const QuantDesc*>(fields[0]),
           buffers.input(fields[1]),
@@ -295,6 +309,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // a daemon thread that is in a call at exit keeps its arguments alive
   bind_descriptions(module);
   bind_operations(module);
+  bind_gptq(module);
   bind_gemm(module);
 
   nb::list names;

@@ -206,6 +206,21 @@ void dequantize(Machine machine, const QuantDesc& desc, Input elements, Input sc
   machine.target->dequantize(desc, elements.data, scales.data, tensor_scales, type, out.data, machine.n_threads);
 }
 
+void gptq_panel(Machine machine, const GptqPanel& panel) {
+  check_size("weights", panel.weights, {panel.columns, panel.rows, 4});
+  check_size("adjusted weights", panel.adjusted, {panel.columns, panel.rows, 4});
+  check_size("feedback", panel.feedback, {panel.columns, panel.columns, 4});
+  check_size("candidates", panel.scales, {panel.blocks, panel.candidates, panel.rows, 4});
+  check_size("rounded weights", panel.rounded, {panel.columns, panel.rows, 4});
+  check_size("choices", panel.choices, {panel.blocks, panel.rows, 4});
+  require(panel.columns <= kMaxGptqColumns && panel.columns % panel.blocks == 0 &&
+              panel.columns / panel.blocks <= kMaxGptqBlock,
+          "a panel must be whole blocks of at most 32 columns, and at most 256 columns in all");
+  require(panel.mantissa_bits >= 0 && panel.mantissa_bits <= 5, "elements must have at most 5 mantissa bits");
+  const DefaultFloatEnvironment environment;
+  machine.target->gptq_panel(panel, machine.n_threads);
+}
+
 void matmul(Machine machine, const Gemm& gemm, Output out) {
   require(gemm.w.desc, "the weight must be narrow");
   const int64_t n_groups = gemm.w.desc->shape.batch;

@@ -29,6 +29,8 @@ void quantize(Machine machine, Values x, const QuantTask* tasks, int n_tasks);
 void dequantize(Machine machine, const QuantDesc& desc, Input elements, Input scales, Input tensor_scales,
                 ValueType type, Output out);
 
+void gptq_panel(Machine machine, const GptqPanel& panel);
+
 void matmul(Machine machine, const Gemm& gemm, Output out);
 
 }  // namespace narrowfloat

@@ -17,6 +17,7 @@ struct Target {
   void (*quantize)(Values x, const QuantTask* tasks, int n_tasks, int n_threads);
   void (*dequantize)(const QuantDesc& desc, const uint8_t* elements, const uint8_t* scales, Input tensor_scales,
                      ValueType type, uint8_t* out, int n_threads);
+  void (*gptq_panel)(const GptqPanel& panel, int n_threads);
   void (*matmul)(const Gemm& gemm, uint8_t* out, int n_threads);
   const char* (*kernel_name)(const QuantDesc& w, bool transposed, int64_t rows,
                              bool int8);  // for a group of that many rows

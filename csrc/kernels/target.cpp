@@ -2,13 +2,14 @@
 #include "gemm/dispatch.h"
 #include "kernels/cast.h"
 #include "kernels/dequantize.h"
+#include "kernels/gptq.h"
 #include "kernels/quantize.h"
 #include "kernels/tensor_scale.h"
 #include "targets.h"
 
 namespace narrowfloat::NF_TARGET {
 
-extern const Target target = {NF_QUOTE(NF_TARGET), encode, decode,     repack, tensor_scales, quantize,
-                              dequantize,          matmul, kernel_name};
+extern const Target target = {NF_QUOTE(NF_TARGET), encode,     decode, repack,     tensor_scales, quantize,
+                              dequantize,          gptq_panel, matmul, kernel_name};
 
 }  // namespace narrowfloat::NF_TARGET

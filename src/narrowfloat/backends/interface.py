@@ -155,7 +155,7 @@ class GptqPanel(NamedTuple):
     costs least, the first on a tie.
     """
 
-    weights: Buffer  # [columns, rows]
+    weights: Buffer  # [at most 256 columns, rows]
     adjusted: Buffer  # [columns, rows]: the weights, plus the feedback from the columns before the panel
     feedback: Buffer  # [columns, columns]: only its upper triangle and diagonal are read
     candidates: Buffer  # [blocks, at most 16, rows]: normal, positive scales. A block has 1, 2, 4, ... or 32 columns

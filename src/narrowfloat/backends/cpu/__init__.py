@@ -11,7 +11,17 @@ import numpy as np
 from narrowfloat.backends.cpu import _native, descriptions, machine
 from narrowfloat.backends.cpu._native import settings
 from narrowfloat.backends.cpu.machine import describe, targets, use_target
-from narrowfloat.backends.interface import Buffer, Gemm, Operand, Parts, QuantDesc, QuantTask, Rounding, Shape3
+from narrowfloat.backends.interface import (
+    Buffer,
+    Gemm,
+    GptqPanel,
+    Operand,
+    Parts,
+    QuantDesc,
+    QuantTask,
+    Rounding,
+    Shape3,
+)
 from narrowfloat.formats.dtypes import DType
 
 __all__ = [
@@ -22,6 +32,7 @@ __all__ = [
     "dequantize",
     "describe",
     "encode",
+    "gptq_panel",
     "kernel_name",
     "matmul",
     "pack",
@@ -123,6 +134,18 @@ def dequantize(parts: Parts, desc: QuantDesc, out: DType) -> Buffer:
     values = _empty(desc.shape, out.numpy)
     _native.dequantize(machine.current(), _prepare(desc).native, *parts, descriptions.value_type(values.dtype), values)
     return values
+
+
+def gptq_panel(panel: GptqPanel) -> tuple[Buffer, Buffer]:
+    (n_blocks, n_candidates, n_rows), element = panel.candidates.shape, panel.element
+    results = np.empty_like(panel.weights), np.empty((n_blocks, n_rows), np.int32)
+    inputs = panel.weights, panel.adjusted, panel.feedback, panel.candidates
+    sizes = n_rows, len(panel.weights), n_blocks, n_candidates
+    grid = element.mantissa_bits, element.max, element.smallest_normal
+    torch = sys.modules.get("torch")  # its threads are still spinning after the GEMM that precedes each panel
+    team = (machine.torch_team(), torch.get_num_threads()) if torch else (0, 0)
+    _native.gptq_panel(machine.current(), *inputs, *results, *sizes, *grid, *team)
+    return results
 
 
 def matmul(gemm: Gemm) -> Buffer:

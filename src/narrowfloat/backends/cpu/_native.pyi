@@ -136,6 +136,27 @@ def dequantize(
 
 _Operand: TypeAlias = tuple[Plan | None, Buffer, Buffer | None, Buffer | None, ValueType, bool]
 
+def gptq_panel(
+    machine: Machine,
+    weights: Buffer,
+    adjusted: Buffer,
+    feedback: Buffer,
+    scales: Buffer,
+    rounded: Buffer,
+    choices: Buffer,
+    rows: int,
+    columns: int,
+    blocks: int,
+    candidates: int,
+    mantissa_bits: int,
+    largest: float,
+    smallest_normal: float,
+    parallel: int,
+    team_size: int,
+    /,
+) -> None:
+    """`parallel` and `team_size` are as in `BoundProduct.run`."""
+
 def multiply(
     machine: Machine,
     x: _Operand,

@@ -1,0 +1,1 @@
+"""Quantizing with calibration. What runs the model is in `narrowfloat.torch.calibration`."""

@@ -1,0 +1,1 @@
+"""Calibration: fits quantized weights to what a model computes on sample inputs."""
