@@ -38,6 +38,18 @@ def parse_size(text: str) -> int:
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
 
 
+def parse_layers(rules: list[str]) -> dict[str, str]:
+    """Returns the scheme of each PATTERN=SCHEME, in the order in which each pattern was last given."""
+    found: dict[str, str] = {}
+    for rule in rules:
+        pattern, _, scheme = map(str.strip, rule.rpartition("="))
+        if not (pattern and scheme):
+            raise typer.BadParameter(f"{rule!r} is not PATTERN=SCHEME; pass one such as down_proj=fp8_row")
+        found.pop(pattern, None)
+        found[pattern] = scheme
+    return found
+
+
 class Command(TyperCommand):
     """A command that makes the library's messages name command-line flags instead of Python keywords."""
 
@@ -54,5 +66,7 @@ class Command(TyperCommand):
             return f"{name}={value!r}"
         if isinstance(value, bool):
             return (parameter.opts if value else parameter.secondary_opts)[0]
+        if isinstance(value, dict):
+            value = [f"{key}={each}" for key, each in value.items()]
         values = value if isinstance(value, list) else [value]
         return " ".join(f"{parameter.opts[0]} {shlex.quote(str(each))}" for each in values)

@@ -1,13 +1,14 @@
 """Turns a recipe into a plan: which layers are quantized, in which scheme, and which share a tensor scale."""
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
 
 from narrowfloat.architectures import Architecture, Role, names
 from narrowfloat.architectures.roles import HEADS, QUANTIZED_BY_DEFAULT
 from narrowfloat.errors import CheckpointError, option
 from narrowfloat.formats.schemes import Scheme
-from narrowfloat.recipes.recipe import Recipe
+from narrowfloat.recipes.recipe import NONE, Recipe
 
 EXCLUDED = "excluded"
 
@@ -59,10 +60,17 @@ class LayerPlan:
 
 @dataclass(frozen=True)
 class Plan:
-    """The `layers` to quantize, and the reason why each other candidate is `kept`. Both are by name."""
+    """The `layers` to quantize, and the reason why each other candidate is `kept`. All is by name.
+
+    Attributes:
+        requested: each layer's scheme as the user named it. The target may store a variant of it.
+        pinned: the layers whose schemes the recipe's `layers` chose.
+    """
 
     layers: Mapping[str, LayerPlan]
     kept: Mapping[str, str]
+    requested: Mapping[str, Scheme] = field(default_factory=dict)
+    pinned: Collection[str] = ()
 
     def groups(self) -> list[list[LayerPlan]]:
         """Returns the layers grouped by shared tensor scale. Other layers are alone, and a tied weight appears once."""
@@ -78,33 +86,66 @@ def make_plan(
     candidates: Sequence[Candidate],
     roles: Collection[Role] = QUANTIZED_BY_DEFAULT,
     stored_as: Callable[[Scheme], Scheme] = lambda scheme: scheme,
+    overrides: Mapping[str, Scheme | None] | None = None,
 ) -> Plan:
     """Plans the candidates of the given `roles` and those that the recipe includes, except those that it excludes.
 
     Args:
         stored_as: returns the variant of a scheme that the target stores, such as one with bfloat16 scales.
+        overrides: schemes that win over the recipe's, by exact name. None keeps a layer.
     """
-    chosen, kept = select(candidates, recipe.include, recipe.exclude, roles)
-    layers, scheme = {}, stored_as(recipe.scheme)
+    overrides = overrides or {}
+    assigned, named = _assign(recipe.layers, candidates, roles)
+    wanted = {**assigned, **overrides}
+    dropped = {name for name, scheme in wanted.items() if scheme is None}
+    chosen, kept = select(candidates, recipe.include, recipe.exclude, roles, named, dropped)
+    layers, requested = {}, {}
+    variant = cache(lambda scheme: (stored_as(scheme), recipe.scale_rule_for(scheme), recipe.activations_for(scheme)))
     for tied in chosen:
         tied_names = tuple(candidate.name for candidate in tied)
+        own = next((wanted[name] for name in tied_names if name in wanted), None) or recipe.scheme
+        scheme, rule, activations = variant(own)
         for candidate in tied:
             group: Hashable = candidate.name
             if scheme.tensor_scaled and candidate.role is not Role.STACKED_EXPERTS:
                 group = candidate.architecture.tensor_scale_group(candidate.module, candidate.in_features), scheme
-            layers[candidate.name] = LayerPlan(
-                candidate.name, candidate.role, scheme, recipe.scale_rule, recipe.activations, group, tied_names
-            )
-    return Plan(layers, kept)
+            inputs = None if candidate.role is Role.EMBEDDING else activations
+            layers[candidate.name] = LayerPlan(candidate.name, candidate.role, scheme, rule, inputs, group, tied_names)
+            requested[candidate.name] = own
+    return Plan(layers, kept, requested, assigned.keys() & layers.keys())
+
+
+def _assign(
+    rules: Sequence[tuple[str, Scheme | None]], candidates: Sequence[Candidate], roles: Collection[Role]
+) -> tuple[dict[str, Scheme | None], set[str]]:
+    """Returns the scheme of the last rule that matches each candidate, and the candidates that the rules include.
+
+    A rule includes its layers only if all of them are kept by default. So "lm_head" includes the head, while "layers.0"
+    does not include that block's router.
+    """
+    by_name = {each.name: each for each in candidates if each.role.is_matrix or not each.obstacle}
+    assigned: dict[str, Scheme | None] = {}
+    included: set[str] = set()
+    for pattern, scheme in rules:
+        found = _matches(pattern, option("layers", {pattern: str(scheme or NONE)}), "weight matrix", list(by_name))
+        assigned |= dict.fromkeys(found, scheme)
+        if all(_why_kept(by_name[name], False, False, roles) for name in found):
+            included |= found
+    return assigned, included
 
 
 def select(
-    candidates: Sequence[Candidate], include: Sequence[str], exclude: Sequence[str], roles: Collection[Role]
+    candidates: Sequence[Candidate],
+    include: Sequence[str],
+    exclude: Sequence[str],
+    roles: Collection[Role],
+    also_included: Collection[str] = (),
+    also_excluded: Collection[str] = (),
 ) -> tuple[list[list[Candidate]], dict[str, str]]:
     """Returns the chosen candidates, with those that are tied in one list, and the reason why each other is kept."""
     includable = [each.name for each in candidates if each.role.is_matrix or not each.obstacle]
-    included = _matching("include", include, "weight matrix", includable)
-    excluded = _matching("exclude", exclude, "tensor", [each.name for each in candidates])
+    included = _matching("include", include, "weight matrix", includable).union(also_included)
+    excluded = _matching("exclude", exclude, "tensor", [each.name for each in candidates]).union(also_excluded)
     ties: dict[Hashable, list[Candidate]] = {}
     for candidate in candidates:
         ties.setdefault(candidate.name if candidate.tie is None else candidate.tie, []).append(candidate)
@@ -134,14 +175,16 @@ def _why_kept(candidate: Candidate, is_excluded: bool, is_included: bool, roles:
 
 def _matching(keyword: str, patterns: Sequence[str], what: str, available: list[str]) -> set[str]:
     """Returns the names that any of the globs match. A glob that matches nothing is an error."""
-    found: set[str] = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        if not (matches := {name for name in available if names.matches(name, pattern)}):
-            examples = list(dict.fromkeys(map(names.with_wildcards, available)))[:4]
-            raise CheckpointError(
-                f"{option(keyword, [pattern])} matches no {what}",
-                f"patterns are globs over whole parts of names such as {', '.join(map(repr, examples))}"
-                + (" (a head that is tied to the embedding is not stored)" if pattern.strip("*.") in HEADS else ""),
-            )
-        found |= matches
-    return found
+    globs = [patterns] if isinstance(patterns, str) else patterns
+    return {name for glob in globs for name in _matches(glob, option(keyword, [glob]), what, available)}
+
+
+def _matches(pattern: str, spelled: str, what: str, available: list[str]) -> set[str]:
+    if not (matches := {name for name in available if names.matches(name, pattern)}):
+        examples = list(dict.fromkeys(map(names.with_wildcards, available)))[:4]
+        raise CheckpointError(
+            f"{spelled} matches no {what}",
+            f"patterns are globs over whole parts of names such as {', '.join(map(repr, examples))}"
+            + (" (a head that is tied to the embedding is not stored)" if pattern.strip("*.") in HEADS else ""),
+        )
+    return matches

@@ -106,6 +106,17 @@ def check(output: Output, named: Sequence[str] = ()) -> Verdict:
     return Verdict(output, accepting, faults, tuple(notes))
 
 
+def check_mix(verdict: Verdict, named: Sequence[str]) -> None:
+    """Raises `LoaderError` if any target loader fails on a combination of schemes that the user chose.
+
+    `check` only notes that a loader other than the first would raise an error.
+    """
+    output = verdict.output
+    for name in targets(output.dialect, named) if output.architecture.model_type else ():
+        if name in verdict.faults and (fault := next(LOADERS[name].mix_faults(output), None)):
+            raise LoaderError(fault, [each for each in LOADERS if each not in verdict.faults])
+
+
 def refusal(operation: str, error: LoaderError, named: Sequence[str], alternatives: Sequence[str]) -> CheckpointError:
     """Returns the error for the user. Its remedy lists other loaders first, and then the `alternatives`."""
     others = [option("loaders", [name]) + " instead" * bool(named) for name in (*error.other_loaders, OURS)]

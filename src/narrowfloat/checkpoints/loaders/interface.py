@@ -59,6 +59,10 @@ class Loader:
         """Yields what goes wrong when it loads an output in one of its `DIALECTS`."""
         return iter(())
 
+    def mix_faults(self, output: Output) -> Iterator[Fault]:
+        """Yields those of its `faults` that come from combining schemes, across layers or with activations."""
+        return iter(())
+
     def other_dialect(self, output: Output) -> Fault:
         """Returns what goes wrong when it is given an output in any other dialect."""
         return Fault(f"{self.NAME} does not read the {output.dialect} dialect")

@@ -18,6 +18,16 @@ from narrowfloat.formats.schemes import Scheme
 _EXPERTS = (Role.EXPERT, Role.STACKED_EXPERTS)
 _MODELOPT_EXPERTS = ("FP8", "NVFP4", "W4A16_NVFP4", "MXFP8")
 _MODELOPT_TOWER = re.compile("vision_tower|vision_model|vit_large_projector")
+_ACTIVATIONS = {
+    schemes.nvfp4: (schemes.nvfp4,),
+    schemes.mxfp4: (schemes.mxfp4, schemes.mxfp8, schemes.fp8_row, schemes.fp8_group),
+    schemes.mxfp6: (schemes.mxfp8,),
+    schemes.mxfp8: (schemes.mxfp8,),
+    schemes.fp8_tensor: (schemes.fp8_tensor, schemes.fp8_row),
+    schemes.fp8_row: (schemes.fp8_tensor, schemes.fp8_row),
+    schemes.fp8_block: (schemes.fp8_group,),
+}
+"""The activation schemes that its kernels take with each weight scheme."""
 
 
 class Vllm(Loader):
@@ -32,7 +42,7 @@ class Vllm(Loader):
             yield Fault(f"vLLM assumes that all gpt-oss experts are quantized, but {min(kept)!r} would be kept")
         if output.dialect in (PLAIN, "gpt-oss"):
             return
-        yield from _fusion_faults(output)
+        yield from self.mix_faults(output)
         if found := [weight for weight in weights if weight.role in (Role.EMBEDDING, Role.ROUTER, Role.HEAD)]:
             is_supported = output.dialect == "modelopt" and all(weight.role is Role.HEAD for weight in found)
             if not is_supported:
@@ -43,6 +53,14 @@ class Vllm(Loader):
             "modelopt": _modelopt_faults,
             "quark": _quark_faults,
         }[output.dialect](output)
+
+    def mix_faults(self, output: Output) -> Iterator[Fault]:
+        if output.dialect in (PLAIN, "gpt-oss"):
+            return
+        yield from _fusion_faults(output)
+        yield from _expert_block_faults(output.model)
+        if output.dialect in ("compressed-tensors", "quark"):
+            yield from _activation_faults(output)
 
     def adapt(self, output: Output) -> OutputModel:
         """Adds dynamic activation quantization, which needs no calibration: vLLM has no weight-only FP8 for Quark."""
@@ -95,6 +113,37 @@ def _fusion_faults(output: Output) -> Iterator[Fault]:
     if mixed := [weight for weight in model.weights if len(kinds[output.architecture.fused_group(weight.module)]) > 1]:
         reason = f"vLLM fuses {listed(mixed)} with projections that are kept, or are in another scheme"
         yield Fault(reason, layers=mixed)
+
+
+def _expert_block_faults(model: OutputModel) -> Iterator[Fault]:
+    experts = [weight for weight in model.weights if weight.role is Role.EXPERT]
+    kinds: dict[str, set[Scheme | None]] = defaultdict(set)
+    for weight in experts:
+        kinds[parts.experts_of(weight.module)].add(_with_float32_scales(weight.scheme))
+    for layer in model.kept:
+        if layer.role is Role.EXPERT:
+            kinds[parts.experts_of(layer.module)].add(None)
+    if mixed := [weight for weight in experts if len(kinds[parts.experts_of(weight.module)]) > 1]:
+        yield Fault(f"vLLM needs one scheme for all the experts of a block, unlike {listed(mixed)}", layers=mixed)
+
+
+def _activation_faults(output: Output) -> Iterator[Fault]:
+    """Yields a fault for each pair of weight and activation schemes that vLLM has no kernel for."""
+    unpaired = defaultdict(list)
+    for weight in output.model.weights:
+        scheme = _with_float32_scales(weight.scheme)
+        inputs = weight.activations and _with_float32_scales(weight.activations)
+        known = _ACTIVATIONS.get(scheme)
+        if scheme in (schemes.fp8_tensor, schemes.fp8_row) and weight.role is Role.EXPERT:
+            known = (scheme,)
+        is_quark_mx = output.dialect == "quark" and scheme.scale == dtypes.float8_e8m0fnu  # it emulates any MX pair
+        if inputs and known and inputs not in known and not is_quark_mx:
+            unpaired[scheme, inputs].append(weight)
+    for (scheme, inputs), found in unpaired.items():
+        # It chooses these kernels by the weights alone, and then quantizes the activations in their way.
+        is_silent = scheme in (schemes.mxfp4, schemes.mxfp8)
+        reason = f"vLLM has no kernel for {scheme} weights with {inputs} activations: {listed(found)}"
+        yield Fault(reason, is_silent, found)
 
 
 def _compressed_tensors_faults(output: Output) -> Iterator[Fault]:

@@ -94,6 +94,14 @@ class Quantizer:
         return np.max([quantize(piece, scheme, scale_rule=self.rule).to_numpy().scales for piece in pieces], axis=0)
 
 
+def measure_errors(weight: OutputWeight, source: Any, value: Quantized) -> ErrorSums:
+    """Measures a `value` of shape [..., out, in] that was quantized elsewhere against its source."""
+    pairs = zip(np.ndindex(weight.shape[:-2]), _matrices(weight, source), strict=True)
+    errors = [measure(matrix, value[index] if index else value) for index, matrix in pairs]
+    signals, noises, sampled = zip(*errors, strict=True)
+    return ErrorSums(sum(signals), sum(noises), any(sampled))
+
+
 def _matrices(weight: OutputWeight, source: Any) -> Iterator[Any]:
     """Yields each matrix as (out, in), so that blocks run along the matmul's reduction axis."""
     for index in np.ndindex(weight.shape[:-2]):

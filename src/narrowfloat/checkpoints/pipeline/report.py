@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from narrowfloat.architectures import Role
+from narrowfloat.checkpoints.pipeline.calibration.interface import CalibrationReport
 from narrowfloat.checkpoints.pipeline.sqnr import decibels
 from narrowfloat.formats.schemes import Scheme
 
@@ -42,6 +43,10 @@ class Report:
     `resumed_shards` is the number of files that an earlier, stopped run had finished. `loaders` are those
     that the output was written for and that load it. `left_out` gives the reason for each file of the source that was
     neither replaced nor copied.
+
+    `schemes` has each quantized weight's scheme, and `bits` is their average size for each value, scales included.
+    `activations` is the scheme of the inputs to the layers in `scheme`. `calibration` is None unless the weights were
+    calibrated. `can_calibrate` says whether the source is a causal language model in schemes that can be calibrated.
     """
 
     output: Path
@@ -53,6 +58,12 @@ class Report:
     resumed_shards: int = 0
     loaders: tuple[str, ...] = ()
     left_out: Mapping[str, str] = field(default_factory=dict)
+    schemes: Mapping[str, Scheme] = field(default_factory=dict)
+    bits: float = 0.0
+    activations: Scheme | None = None
+    kv_cache: Scheme | None = None
+    calibration: CalibrationReport | None = None
+    can_calibrate: bool = False
 
     @property
     def source_bytes(self) -> int:

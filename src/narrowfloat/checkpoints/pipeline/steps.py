@@ -1,6 +1,6 @@
 """The steps that write tensors. Each is built from headers, can be pickled, and loads one tensor at a time."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from narrowfloat.architectures import Role
 from narrowfloat.arrays.array import Array
+from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints.containers.interface import FLOATS, Data, TensorSpec, Writer
 from narrowfloat.checkpoints.dialects.encoder import Encoder
 from narrowfloat.checkpoints.dialects.interface import OutputWeight, StoredScale
@@ -17,7 +18,7 @@ from narrowfloat.checkpoints.global_scales import GlobalScale, ScaleConvention
 from narrowfloat.checkpoints.layers import Layer
 from narrowfloat.checkpoints.pipeline import recoding
 from narrowfloat.checkpoints.pipeline.chunks import row_chunks, values_of
-from narrowfloat.checkpoints.pipeline.quantizer import Quantizer
+from narrowfloat.checkpoints.pipeline.quantizer import ErrorSums, Quantizer
 from narrowfloat.checkpoints.pipeline.report import TensorReport
 from narrowfloat.errors import CheckpointError, option
 from narrowfloat.formats.dtypes import float16, float64
@@ -139,17 +140,28 @@ class Quantize(_Quantized):
     transposed: bool = False  # whether to swap the source's last two axes first
 
     def run(self, encoder: Encoder, file: Writer) -> Iterator[TensorReport]:
-        first = self.weights[0]
-        global_scale = self.quantizer.tensor_scale(
-            first, map(self._read, self.entries), encoder.scale_convention(first)
-        )
-        for weight, name, entry in zip(self.weights, self.names, self.entries, strict=True):
-            value, errors = self.quantizer.quantize(name, weight, self._read(entry), global_scale)
+        global_scale = self.global_scale(encoder)
+        for index, (weight, name, entry) in enumerate(zip(self.weights, self.names, self.entries, strict=True)):
+            value, errors = self.quantized(index, global_scale)
             _write(file, encoder.encode(weight, value, global_scale))
             report = _report(name, weight.role, entry, encoder.specs(weight), weight)
             yield replace(report, **errors._asdict(), inexact="requantized" if entry.scheme else "")
 
-    def _read(self, entry: Entry) -> Any:
+    def global_scale(self, encoder: Encoder) -> GlobalScale | None:
+        first = self.weights[0]
+        return self.quantizer.tensor_scale(first, map(self.read, self.entries), encoder.scale_convention(first))
+
+    def quantized(self, index: int, global_scale: GlobalScale | None) -> tuple[Quantized, ErrorSums]:
+        """Returns one weight as it is stored, and its errors."""
+        source = self.read(self.entries[index])
+        return self.quantizer.quantize(self.names[index], self.weights[index], source, global_scale)
+
+    def nearest(self, index: int, global_scale: Callable[[], GlobalScale | None]) -> Quantized:
+        """Returns one weight as [..., out, in], however it is stored."""
+        value, _ = self.quantized(index, global_scale())
+        return value.T if self.weights[index].axis == -2 else value
+
+    def read(self, entry: Entry) -> Any:
         values = entry.read()
         return values.swapaxes(-1, -2) if self.transposed else values
 

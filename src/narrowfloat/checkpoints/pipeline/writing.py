@@ -76,24 +76,29 @@ class CheckpointWriter:
             raise InvalidValueError(f"{operation}: max_shard_bytes is {self.max_shard_bytes}", "pass a positive number")
         staging.check_unused(self.output)
 
+    def check_contents(self, source: Source, contents: OutputContents) -> int:
+        """Raises the errors that `write` would raise before it starts. Returns the size of the output in bytes."""
+        return _n_copied_bytes(source) + sum(shard.nbytes for shard in self._checked_shards(source, contents))
+
+    def _checked_shards(self, source: Source, contents: OutputContents) -> list[_Shard]:
+        staging.check_outside(self.output, source.path)
+        shards = _split(contents, self.max_shard_bytes)
+        index = f"{contents.encoder.stem}.safetensors.index.json"
+        if taken := {*contents.documents, *(shard.name for shard in shards), index}.intersection(source.extra_files):
+            raise CheckpointError(
+                f"{source.extra_files[min(taken)]} is not part of the model, but the output needs its name", "rename it"
+            )
+        return shards
+
     def write(self, source: Source, contents: OutputContents, options: object) -> tuple[tuple[TensorReport, ...], int]:
         """Returns the tensors' reports, sorted by name, and the number of shards reused from an interrupted run.
 
         Shards are reused only if that run had the same source, shard layout, documents and `options`.
         """
-        staging.check_outside(self.output, source.path)
         encoder, documents = contents.encoder, contents.documents
-        shards = _split(contents, self.max_shard_bytes)
+        shards = self._checked_shards(source, contents)
         listed = [shard for shard in shards if shard.name not in contents.extra_weights]
-        written = {*documents, *(shard.name for shard in shards), f"{encoder.stem}.safetensors.index.json"}
-        if taken := written.intersection(source.extra_files):
-            raise CheckpointError(
-                f"{source.extra_files[min(taken)]} is not part of the model, but the output needs its name", "rename it"
-            )
         layout = [(shard.name, shard.specs) for shard in shards]
-        stamps = [(each.path.name, each.stamp) for each in source.origins]
-        origin = str(source.path.resolve()), stamps, source.documents
-        identity = __version__, origin, options, layout, documents
         reports: list[TensorReport] = []
         done, total = 0, sum(entry.nbytes for shard in shards for step in shard.steps for entry in step.entries)
 
@@ -105,7 +110,7 @@ class CheckpointWriter:
                 self.progress(done, total)
 
         record()
-        digest = hashlib.sha256(ascii(identity).encode()).hexdigest()
+        digest = identity(source, options, layout, documents)
         with staging.staged(self.output, digest) as (result, scratch), source.unchanged():
             pending = []
             for shard in shards:
@@ -113,8 +118,7 @@ class CheckpointWriter:
                     record(*_read_saved_reports(scratch, shard))
                 else:
                     pending.append(shard)
-            n_copied = sum(path.stat().st_size for path in source.extra_files.values() if path.exists())
-            staging.check_room(self.output, result, n_copied + sum(shard.nbytes for shard in pending))
+            staging.check_room(self.output, result, _n_copied_bytes(source) + sum(shard.nbytes for shard in pending))
             if self.executor is None:
                 for shard in pending:
                     _write(encoder, shard, result, scratch, record)
@@ -138,6 +142,17 @@ class CheckpointWriter:
             if contents.verify:
                 contents.verify(result)
         return tuple(sorted(reports, key=lambda report: natural_order(report.name))), len(shards) - len(pending)
+
+
+def identity(source: Source, *options: object) -> str:
+    """Returns a digest that changes with the source's files, the `options` and our version."""
+    stamps = [(each.path.name, each.stamp) for each in source.origins]
+    origin = str(source.path.resolve()), stamps, source.documents
+    return hashlib.sha256(ascii((__version__, origin, *options)).encode()).hexdigest()
+
+
+def _n_copied_bytes(source: Source) -> int:
+    return sum(path.stat().st_size for path in source.extra_files.values() if path.exists())
 
 
 def _split(contents: OutputContents, max_bytes: int) -> list[_Shard]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 MODEL_STEMS = ("model", "diffusion_pytorch_model", "pytorch_model", "consolidated")
 """The standard stems of a model's weight files, in order of preference."""
+RECIPE = "narrowfloat_recipe.toml"
 PICKLES = ("bin", "pt", "pth", "ckpt", "pkl")
 EXPORTS = ("gguf", "ggml", "llamafile", "onnx", "onnx_data", "tflite", "mlmodel")
 """The suffixes of models that were converted for another runtime."""

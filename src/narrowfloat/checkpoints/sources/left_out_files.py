@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from narrowfloat.checkpoints.sources.filenames import EXPORTS, PICKLES, WeightFile, weight_file
+from narrowfloat.checkpoints.sources.filenames import EXPORTS, PICKLES, RECIPE, WeightFile, weight_file
 from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.errors import CheckpointError
 
@@ -15,6 +15,7 @@ QUANTIZED_KEYS = ("quantization_config", "compression_config", "quantization")
 COPY = "another copy of the weights"
 _EXPORT, _TRAINING, _ADAPTER = "an export for another runtime", "the state of a training run", "a PEFT adapter"
 _BY_NAME = {
+    re.compile(re.escape(RECIPE)): "the recipe that made the source",
     re.compile(r"(original|metal)/.*"): COPY,
     re.compile(r"(.*/)?(onnx|openvino|coreml|tflite|gguf|[^/]*\.mlpackage|[^/]*\.mlmodelc)/.*"): _EXPORT,
     re.compile(r"((tmp-)?checkpoint-\d+|last-checkpoint|global_step\d+)/.*"): _TRAINING,

@@ -53,7 +53,7 @@ def replaced_files(folder: Path, is_gguf: bool) -> list[str]:
     if weights[0].lower().startswith(manifest.DIFFUSERS_STEM):  # transformers would not read these
         return []
     names = manifest.list_files(folder)
-    documents = [manifest.CALIBRATION] if is_gguf else manifest.DOCUMENTS
+    documents = [*([manifest.CALIBRATION] if is_gguf else manifest.DOCUMENTS), filenames.RECIPE]
     return [*weights, *(name for name in documents if name in names), *manifest.tokenizer_and_generation_files(names)]
 
 

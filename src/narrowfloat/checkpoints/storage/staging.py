@@ -40,6 +40,11 @@ def check_room(output: Path, folder: Path, n_bytes: int) -> None:
         raise OSError(errno.ENOSPC, f"it needs {n_bytes:,} more bytes and its disk has {free:,} free", str(output))
 
 
+def hidden_folder(output: Path, identity: str) -> Path:
+    """Returns the folder for a job's unfinished work. If it is abandoned, it is deleted once `output` exists."""
+    return locks.hidden_beside(output.resolve(), identity[:_IDENTITY_DIGITS])
+
+
 @contextmanager
 def staged(output: Path, identity: str) -> Iterator[tuple[Path, Path]]:
     """Yields a hidden folder that is renamed to `output` on success, and a second folder for scratch files.
@@ -49,7 +54,7 @@ def staged(output: Path, identity: str) -> Iterator[tuple[Path, Path]]:
     which a second run would raise again.
     """
     target = output.resolve()
-    staging = locks.hidden_beside(target, identity[:_IDENTITY_DIGITS])
+    staging = hidden_folder(output, identity)
     result, scratch = staging / "result", staging / "scratch"
     try:
         with made(target.parent), locks.try_lock(staging) as is_locked:

@@ -1,0 +1,216 @@
+"""Plans a quantized checkpoint from the source's headers, and checks it against the dialect and the loaders."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from narrowfloat.architectures import Architecture, Role
+from narrowfloat.architectures.names import with_wildcards
+from narrowfloat.checkpoints.containers.interface import TensorSpec
+from narrowfloat.checkpoints.dialects import DIALECTS
+from narrowfloat.checkpoints.dialects.encoder import Encoder
+from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight, StaticScale
+from narrowfloat.checkpoints.layers import Layer
+from narrowfloat.checkpoints.loaders import OURS, LoaderError, Verdict, check, check_mix, targets
+from narrowfloat.checkpoints.loaders.interface import Fault, Output, listed
+from narrowfloat.checkpoints.loading import Checkpoint
+from narrowfloat.checkpoints.pipeline import preparation
+from narrowfloat.checkpoints.pipeline.calibration.interface import has_static_scale
+from narrowfloat.checkpoints.pipeline.quantize.request import Request
+from narrowfloat.checkpoints.pipeline.quantizer import Quantizer
+from narrowfloat.checkpoints.pipeline.steps import Quantize
+from narrowfloat.errors import CheckpointError, option
+from narrowfloat.formats.schemes import SCHEMES, Scheme
+from narrowfloat.recipes import Candidate, LayerPlan, Plan, make_plan
+from narrowfloat.recipes.plan import EXCLUDED
+
+_SCALAR = TensorSpec("F32", ())
+
+
+@dataclass(frozen=True)
+class Job:
+    """A request for one source, with what has been decided since. Its properties read only the headers.
+
+    Attributes:
+        overrides: the scheme of some weights, by name, whatever the recipe says. None keeps a weight unquantized.
+        weight_only: the weights whose inputs are not quantized, whatever the recipe says.
+        cache_scales: the names of the KV cache's scales. Until they are measured, they are guessed from the weights.
+    """
+
+    checkpoint: Checkpoint
+    layers: Sequence[Layer]
+    request: Request
+    overrides: Mapping[str, Scheme | None] = field(default_factory=dict)
+    weight_only: Collection[str] = ()
+    cache_scales: Sequence[str] | None = None
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return preparation.make_encoder(DIALECTS[self.request.dialect].Encoder, self.checkpoint)
+
+    @cached_property
+    def plan(self) -> Plan:
+        encoder = self.encoder
+        candidates = [_candidate(layer, encoder.architecture, self.checkpoint) for layer in self.layers]
+        plan = make_plan(self.request.recipe, candidates, encoder.ROLES, encoder.for_quantizing, self.overrides)
+        if not plan.layers:
+            raise _nothing_to_quantize(plan, encoder)
+        changed = {name: replace(plan.layers[name], activations=None) for name in self.weight_only}
+        return replace(plan, layers={**plan.layers, **changed})
+
+    @cached_property
+    def weights(self) -> dict[str, OutputWeight]:
+        """The weights to write, by their names in the source."""
+        entries = self.checkpoint.entries
+        return {name: _weight(self.encoder, layer, entries[name].shape) for name, layer in self.plan.layers.items()}
+
+    @cached_property
+    def static_scales(self) -> dict[str, StaticScale]:
+        """The input scales by their weights' names in the source, and the KV cache's scales by their own names."""
+        found = {
+            name: StaticScale(f"{weight.module}.input_scale", _SCALAR, "multiplier", weight)
+            for name, weight in self.weights.items()
+            if weight.has_input_scale
+        }
+        if kv_cache := self.request.kv_cache:
+            for name in self.cache_scales or _likely_cache_scales(self.layers):
+                has_projection = f"{name.removesuffix('_scale')}_proj.weight" in self.checkpoint
+                found[name] = StaticScale(name, _SCALAR, "multiplier", None, kv_cache, has_projection)
+        return found
+
+    @cached_property
+    def model(self) -> OutputModel:
+        placed = [scale for scale in self.static_scales.values() if self.encoder.stored_scale(scale)]
+        kept = [layer for layer in self.layers if layer.name in self.plan.kept]
+        return OutputModel(list(self.weights.values()), kept, placed, self.request.kv_cache)
+
+    @property
+    def needs_calibration_file(self) -> bool:
+        """Whether the dialect has no place for some of the activations' or the KV cache's schemes and scales."""
+        return len(self.model.scales) < len(self.static_scales) or not self.encoder.records_calibration(self.model)
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        """The loaders' verdict. It raises `CheckpointError` if the dialect or the loaders refuse the output."""
+        request, model = self.request, self.model
+        for scheme in dict.fromkeys(self.plan.requested.values()):
+            weights = [weight for name, weight in self.weights.items() if self.plan.requested[name] == scheme]
+            _check_storable(request.dialect, self.encoder, scheme, weights, len(weights) == len(self.weights))
+        if targets(request.dialect, request.loaders) != (OURS,) and self.needs_calibration_file:
+            raise LoaderError(Fault(f"the {request.dialect} dialect cannot record {self._unrecorded()}"), ())
+        verdict = check(Output(request.dialect, self.encoder, model), request.loaders)
+        if request.recipe.layers or request.recipe.activations or self.overrides:
+            check_mix(verdict, request.loaders)
+        return verdict
+
+    def accepting_loaders(self) -> tuple[str, ...] | None:
+        """Returns the target loaders that load the output, or None if it would be refused."""
+        try:
+            self.encoder.documents(self.verdict.output.model)
+        except CheckpointError:
+            return None
+        return self.verdict.loaders
+
+    def is_loaded_like(self, other: "Job") -> bool:
+        """Returns whether the output is accepted, by every target loader that accepts `other`."""
+        found = self.accepting_loaders()
+        return found is not None and set(found) >= set(other.verdict.loaders)
+
+    def n_bytes(self, name: str) -> int:
+        """Returns the stored size of a weight with its scales."""
+        return sum(spec.nbytes for spec in self.encoder.specs(self.weights[name]).values())
+
+    @property
+    def n_values(self) -> int:
+        return sum(self.checkpoint.entries[name].size for name in self.weights)
+
+    @property
+    def bits(self) -> float:
+        """The average bits for each quantized value, scales included."""
+        return 8 * sum(map(self.n_bytes, self.weights)) / self.n_values
+
+    def quantize_steps(self, device: str, weights: Mapping[str, OutputWeight] | None = None) -> Iterator[Quantize]:
+        """Yields a step that rounds to nearest for each group of weights that share a tensor scale."""
+        for group in self.plan.groups():
+            names, quantizer = [layer.name for layer in group], Quantizer(group[0].scale_rule, device)
+            entries = [self.checkpoint.entries[name] for name in names]
+            transposed = group[0].role is Role.STACKED_EXPERTS
+            yield Quantize([(weights or self.weights)[name] for name in names], entries, names, quantizer, transposed)
+
+    def _unrecorded(self) -> str:
+        without_cache = replace(self, request=replace(self.request, kv_cache=None))
+        if not without_cache.needs_calibration_file:
+            return "the scales of an FP8 KV cache"
+        inputs = {name: weight.activations for name, weight in self.weights.items() if weight.activations}
+        pairs = (f"{scheme} activations with {self.plan.requested[name]} weights" for name, scheme in inputs.items())
+        return " and ".join(dict.fromkeys(pairs))
+
+
+def patterns_for(layers: Sequence[OutputWeight | Layer]) -> list[str]:
+    """Returns globs for these layers in every block."""
+    return list(dict.fromkeys(with_wildcards(each.module) for each in layers))
+
+
+def _likely_cache_scales(layers: Sequence[Layer]) -> list[str]:
+    modules = [layer.module.removesuffix(".k_proj") for layer in layers if layer.module.endswith(".k_proj")]
+    return [f"{module}.{kind}_scale" for module in modules or ["attention"] for kind in "kv"]
+
+
+def _candidate(layer: Layer, architecture: Architecture, checkpoint: Checkpoint) -> Candidate:
+    if layer.is_matrix:
+        in_features = layer.spec.shape[0 if layer.role is Role.CONV1D else 1]
+        return Candidate(layer.name, layer.role, architecture, in_features)
+    is_known_stack = layer.role is Role.STACKED_EXPERTS and architecture.is_transposed_stack(layer.name, checkpoint)
+    return Candidate(layer.name, layer.role, architecture, obstacle=None if is_known_stack else "not a weight matrix")
+
+
+def _weight(encoder: Encoder, layer: LayerPlan, shape: tuple[int, ...]) -> OutputWeight:
+    name = layer.name
+    if layer.role is Role.STACKED_EXPERTS:  # the source has these as (experts, in, out)
+        name, shape = f"{name}.weight", (shape[0], shape[2], shape[1])
+    axis = -2 if layer.role is Role.CONV1D else -1
+    inputs = layer.activations if isinstance(layer.activations, Scheme) else None
+    is_static = inputs is not None and has_static_scale(inputs)
+    weight = OutputWeight(name, shape, layer.scheme, layer.role, axis, activations=inputs, has_input_scale=is_static)
+    return preparation.to_be_quantized(encoder, weight)
+
+
+def _nothing_to_quantize(plan: Plan, encoder: Encoder) -> CheckpointError:
+    if EXCLUDED in plan.kept.values():
+        return CheckpointError("nothing to quantize: every layer is excluded", "exclude fewer")
+    if Role.LINEAR not in encoder.ROLES:
+        return CheckpointError(
+            "nothing to quantize: this dialect is for experts that are stacked as gpt-oss's are", "choose another"
+        )
+    return CheckpointError(
+        f"nothing to quantize: none of the {len(plan.kept)} tensors is a linear layer's weight, a float matrix named "
+        "'<module>.weight'",
+        f"add an embedding, router or head with {option('include', ['PATTERN'])}",
+    )
+
+
+def _check_storable(dialect: str, encoder: Encoder, scheme: Scheme, weights: list[OutputWeight], are_all: bool) -> None:
+    """Refuses weights that the dialect cannot store in `scheme`. If `are_all`, the model has no others."""
+
+    def refused(candidate: Scheme) -> Iterator[OutputWeight]:
+        stored = encoder.for_quantizing(candidate)
+        return (
+            each for each in weights if stored not in preparation.schemes_for(encoder, replace(each, scheme=stored))
+        )
+
+    if not (unfit := list(refused(scheme))):
+        return
+    our_dialect = f"pass {option('dialect', 'narrowfloat')}"
+    if unfit[0].role is Role.CONV1D:
+        raise CheckpointError(
+            f"loaders of {dialect} would not scale {listed(unfit)}, stored (in, out) like GPT-2's Conv1D", our_dialect
+        )
+    fitting = [name for name, other in SCHEMES.items() if next(refused(other), None) is None]
+    remedies = [f"choose from {', '.join(fitting)}"] if fitting else []
+    if len(patterns := patterns_for(unfit)) <= 3 and not (are_all and unfit == weights):
+        remedies.append(f"pass {option('exclude', patterns)}")
+    raise CheckpointError(
+        f"{dialect} has no {scheme} for {unfit[0].name!r}, of shape {unfit[0].shape}"
+        + f", and {len(unfit) - 1} more" * (len(unfit) > 1),
+        ", or ".join([*remedies, our_dialect]),
+    )
