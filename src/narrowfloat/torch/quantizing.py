@@ -1,14 +1,17 @@
 """`quantize_model`: packs the weights of a model that is in memory."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from narrowfloat.errors import InvalidValueError
+from narrowfloat.arrays.quantized import Quantized
+from narrowfloat.errors import InvalidValueError, require
 from narrowfloat.formats.schemes import Scheme
-from narrowfloat.recipes import Plan, Recipe
+from narrowfloat.recipes import LayerPlan, Plan, Recipe
 from narrowfloat.torch import packing
+from narrowfloat.torch.calibration.layers import Weight
 from narrowfloat.torch.integrations.transformers.save import patch_model
 from narrowfloat.torch.nn.modules import is_conv1d
 from narrowfloat.torch.nn.packed_weight import PackedWeight
@@ -24,6 +27,7 @@ def quantize_model(
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
     activations: str | Scheme | None = None,
+    calibration: Iterable[Any] | None = None,
 ) -> ModelReport:
     """Replaces linear layers, Conv1D layers and transformers' experts with packed ones, in place and on their device.
 
@@ -37,6 +41,8 @@ def quantize_model(
         include: globs over module names, for modules to quantize besides the default ones.
         exclude: globs for modules to keep as they are. They win over `include`.
         activations: the scheme, or "int8", to which each `Linear` may round its input.
+        calibration: batches of the model's inputs, to which the weights are fitted rather than rounded to nearest. Each
+            is a tensor, a tuple of arguments or a dict of keyword arguments. All their activations are held at once.
 
     Returns:
         The modules that were packed, and why the others were not.
@@ -55,13 +61,48 @@ def quantize_model(
                     "load or repair it, or exclude it",
                 )
 
-    for group in plan.groups():
-        weights = (model.get_submodule(layer.module).weight for layer in group)
-        shared_scale = packing.shared_tensor_scale(weights, group[0]) if len(group) > 1 else None
-        for layer in group:
-            _replace(model, plan, layer.tied, shared_scale)
+    nearest = list(_nearest_weights(model, plan))
+    calibrated: Mapping[str, Quantized] = {}
+    if calibration is not None:
+        calibrated = _calibrate(model, recipe.scheme, [each for _, weights in nearest for each in weights], calibration)
+    for layer, weights in nearest:
+        packed = {
+            each.attribute: calibrated[each.name] if each.name in calibrated else each.nearest() for each in weights
+        }
+        _replace(model, plan, layer.tied, packed)
     patch_model(model)
     return ModelReport(tuple(layer.module for layer in plan.layers.values()), skipped)
+
+
+def _nearest_weights(model: nn.Module, plan: Plan) -> Iterator[tuple[LayerPlan, list[Weight]]]:
+    """Yields each layer with its weights. They refer to the model by name, so a replaced module can be freed."""
+
+    def round_to_nearest(layer: LayerPlan, attribute: str, shared_scale: Any) -> Quantized:
+        return packing.quantize_weight(_weights(model.get_submodule(layer.module))[attribute], layer, shared_scale)
+
+    for group in plan.groups():
+        matrices = (model.get_submodule(layer.module).weight for layer in group)
+        shared_scale = packing.shared_tensor_scale(matrices, group[0]) if len(group) > 1 else None
+        for layer in group:
+            names = {key: f"{layer.module}.{key}" for key in _weights(model.get_submodule(layer.module))}
+            yield (
+                layer,
+                [
+                    Weight(name, name, partial(round_to_nearest, layer, key, shared_scale))
+                    for key, name in names.items()
+                ],
+            )
+
+
+def _calibrate(model: nn.Module, scheme: Scheme, weights: Sequence[Weight], batches: Any) -> dict[str, Quantized]:
+    if scheme.signed_scales:
+        raise InvalidValueError(
+            f"quantize_model: {scheme} has signed scales, which cannot be calibrated", "choose mxfp4 or nvfp4"
+        )
+    require("greenlet", "calibration", extra="torch")
+    from narrowfloat.torch.calibration.in_memory import calibrate_model
+
+    return calibrate_model(model, weights, batches)
 
 
 def _check_no_adapter(model: nn.Module) -> None:
@@ -74,12 +115,11 @@ def _check_no_adapter(model: nn.Module) -> None:
         )
 
 
-def _replace(model: nn.Module, plan: Plan, tied: Sequence[str], shared_scale: Any) -> None:
+def _replace(model: nn.Module, plan: Plan, tied: Sequence[str], weights: Mapping[str, Quantized]) -> None:
     """Packs the layers that share one weight."""
     layers = [plan.layers[name] for name in tied]
     modules = {model.get_submodule(layer.module): layer for layer in layers}
     first = model.get_submodule(layers[0].module)
-    weights = {key: packing.quantize_weight(each, layers[0], shared_scale) for key, each in _weights(first).items()}
     dtype = next(first.parameters()).dtype
     if expert_weight_names(first):
         packed = {first: packing.pack_experts(first, weights, dtype)}

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from narrowfloat.checkpoints.loading import open_checkpoint
+from narrowfloat.checkpoints.loading import Checkpoint, open_checkpoint
 from narrowfloat.checkpoints.pipeline import extras
 from narrowfloat.checkpoints.sources import filenames
 from narrowfloat.errors import CheckpointError, InvalidTypeError, InvalidValueError, option, require
@@ -28,8 +28,13 @@ def load_tokenizer(source: str | os.PathLike[str], *, dialect: str | None = None
     Returns:
         A transformers tokenizer, or None if the checkpoint has none.
     """
-    transformers = require("transformers", "load_tokenizer", extra="models")
-    checkpoint = open_checkpoint(source, dialect)
+    require("transformers", "load_tokenizer", extra="models")
+    return tokenizer_of(open_checkpoint(source, dialect))
+
+
+def tokenizer_of(checkpoint: Checkpoint) -> Any:
+    import transformers
+
     with tempfile.TemporaryDirectory() as scratch:
         vocabularies = [path for name, path in checkpoint.source.extra_files.items() if filenames.is_vocabulary(name)]
         for name, content in extras.embedded_files(checkpoint).items():
@@ -42,7 +47,9 @@ def load_tokenizer(source: str | os.PathLike[str], *, dialect: str | None = None
             return transformers.AutoTokenizer.from_pretrained(vocabularies[0].parent, trust_remote_code=False)
         except Exception as error:  # the tokenizers package raises Exception itself
             reason = str(error).strip().partition("\n")[0]
-            raise CheckpointError(f"the tokenizer of {source} does not load ({reason})", "replace its files") from error
+            raise CheckpointError(
+                f"the tokenizer of {checkpoint.path} does not load ({reason})", "replace its files"
+            ) from error
 
 
 def context_length(operation: str, model: Any) -> int | None:

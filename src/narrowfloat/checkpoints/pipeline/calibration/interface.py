@@ -100,7 +100,7 @@ class Calibrator(Protocol):
         """Estimates how much the KL would grow with each way to quantize each weight."""
 
     def cache_scales(self) -> dict[str, float]:
-        """Returns FP8 E4M3 multipliers for the KV cache, as `<attention>.k_scale` and `.v_scale` in the source's names."""
+        """Returns the multipliers for an FP8 KV cache, as the source's `<attention>.k_scale` and `.v_scale`."""
 
     def calibrate(self, requests: Sequence[WeightRequest]) -> CalibratedWeights:
         """Fits the weights, and measures the result."""
@@ -110,9 +110,8 @@ def open_calibrator(checkpoint: Checkpoint, settings: CalibrationSettings) -> Ca
     """Checks the model, the text and the memory, and returns a calibrator. Only this function loads torch."""
     for package in ("torch", "transformers", "greenlet", "psutil"):
         require(package, "calibration", extra="models")
-    calibrator: Calibrator = require("narrowfloat.torch.calibration.checkpoint", "calibration").CheckpointCalibrator(
-        checkpoint, settings
-    )
+    module = require("narrowfloat.torch.calibration.language_models.calibrator", "calibration")
+    calibrator: Calibrator = module.CheckpointCalibrator(checkpoint, settings)
     return calibrator
 
 

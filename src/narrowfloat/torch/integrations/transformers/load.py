@@ -149,6 +149,13 @@ def _load_model(
     return model.to(device)
 
 
+def model_class_and_config(checkpoint: Checkpoint) -> tuple[Any, Any]:
+    """Returns the class that the checkpoint's config names, and that config."""
+    model_class, config = _model_class(None, _config(checkpoint, None, None, {}))
+    vars(config).pop("transformers_weights", None)
+    return model_class, config
+
+
 def _config(checkpoint: Checkpoint, given: Any, model_class: Any, settings: Mapping[str, Any]) -> Any:
     from transformers import CONFIG_MAPPING, PreTrainedConfig
 

@@ -1,0 +1,81 @@
+"""Calibrates a model that is in memory, on the caller's batches."""
+
+import inspect
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from narrowfloat import torch_internals
+from narrowfloat.arrays.quantized import Quantized
+from narrowfloat.errors import Error, InvalidTypeError, InvalidValueError
+from narrowfloat.torch.calibration import fisher
+from narrowfloat.torch.calibration.blocks import Blocks
+from narrowfloat.torch.calibration.layers import Weight, group_by_module
+from narrowfloat.torch.calibration.probe import probe
+from narrowfloat.torch.calibration.sequential import Fitted, SequentialCalibration, Stream, Variant
+
+_FORMS = "pass a list of the model's inputs: each a tensor, a tuple of arguments or a dict of keyword arguments"
+_GRADIENT_BATCHES = 32
+
+
+def calibrate_model(model: nn.Module, weights: Sequence[Weight], batches: Iterable[Any]) -> dict[str, Quantized]:
+    """Returns the calibrated weights by name, without those that no batch reaches. The model is left as it was."""
+    if isinstance(batches, Tensor | Mapping | str) or not isinstance(batches, Iterable):
+        raise InvalidTypeError(f"quantize_model: calibration is a {type(batches).__name__}", _FORMS)
+    if not (batches := list(batches)):
+        raise InvalidValueError("quantize_model: calibration has no batches", _FORMS)
+    runs = [partial(_call, model, batch) for batch in batches]
+    blocks, layers, results = Blocks(model), group_by_module(model, weights), dict[str, Fitted]()
+    with _frozen(model):
+        try:
+            wiring = probe(blocks, runs[0])
+        except (TypeError, AttributeError) as error:
+            if isinstance(error, Error):
+                raise
+            raise InvalidTypeError(
+                f"quantize_model: the model refuses the first calibration batch ({error})", _FORMS
+            ) from error
+        fishers: dict[str, Tensor] = {}
+        with suppress(RuntimeError):  # Gradients only refine the result, and not every model has a backward pass.
+            fishers = fisher.output_fishers(blocks, layers, runs[:_GRADIENT_BATCHES], seed=0, keep_all=True)
+        streams = [
+            Stream(run, variant, number, _padding_mask(batches[number]))
+            for variant in (Variant.ORIGINAL, Variant.CALIBRATED)
+            for number, run in enumerate(runs)
+        ]
+        SequentialCalibration(blocks, layers, wiring, fishers, results).run(streams)
+    return {name: weight for fitted in results.values() for name, weight in fitted.weights.items()}
+
+
+def _call(model: nn.Module, batch: Any) -> Any:
+    """Calls the model on a copy of the batch, which the model may then change in place."""
+    device = next(model.parameters()).device
+    batch = dict(batch) if isinstance(batch, Mapping) else batch
+    batch = torch_internals.tree_map_only(Tensor, lambda tensor: tensor.detach().to(device, copy=True), batch)
+    options = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
+    if isinstance(batch, dict):
+        return model(**batch | options)
+    return model(*batch, **options) if isinstance(batch, tuple | list) else model(batch, **options)
+
+
+def _padding_mask(batch: Any) -> Tensor | None:
+    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+    return mask if isinstance(mask, Tensor) and mask.ndim == 2 else None
+
+
+@contextmanager
+def _frozen(model: nn.Module) -> Iterator[None]:
+    """Turns off dropout, running statistics and the parameters' gradients for the time being."""
+    training = [module for module in model.modules() if module.training]
+    learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    try:
+        model.eval().requires_grad_(False)
+        yield
+    finally:
+        for module in training:
+            module.training = True
+        for parameter in learning:
+            parameter.requires_grad_()
