@@ -4,6 +4,7 @@ The tests load the outputs that are refused here, to show that they do go wrong.
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -88,6 +89,16 @@ class Transformers(Loader):
         weights = output.model.weights
         if output.dialect == "fp8" and any(weight.activations is None for weight in weights):
             yield "The fp8 dialect has no weight-only form: FP8 kernels will quantize the activations as they go."
+        if output.dialect != "compressed-tensors":
+            return
+        if not _loads_into_modules(output):
+            if output.model.kv_cache or any(weight.activations for weight in weights):
+                yield (
+                    "transformers will dequantize this model's weights, leave its activations and KV cache "
+                    "unquantized, and report any scales for those as unexpected."
+                )
+        elif any(weight.activations and weight.role is Role.EXPERT for weight in weights):
+            yield "transformers will leave the experts' inputs unquantized, and report any input scales as unexpected."
 
 
 def _loads_into_modules(output: Output) -> bool:
@@ -101,14 +112,34 @@ def _loads_into_modules(output: Output) -> bool:
     encoder, architecture, weights = output.encoder, output.architecture, output.model.weights
     if output.dialect == "fp8":
         return architecture.model_type is None or (architecture.is_decoder and architecture.model_type != "falcon")
+    ends = _loadable_ends(output)
     scales = (dtypes.bfloat16 if each.scheme.scale.is_narrow else each.scheme.scale for each in weights)
     return (
         architecture.is_decoder
         and architecture.model_type not in ("falcon", "gpt_bigcode")
+        and not (output.model.kv_cache and "num_key_value_heads" not in encoder.config)  # its cache asks for that
         and "auto_map" not in encoder.config  # it may be loaded with code of its own
-        and all(weight.role in (Role.LINEAR, Role.EXPERT) for weight in weights)
+        and all(weight.role in (Role.LINEAR, Role.EXPERT) or weight.name in ends for weight in weights)
         and all(scale == encoder.dtype for scale in scales)
     )
+
+
+def _loadable_ends(output: Output) -> set[str]:
+    """Returns the head and the FP8 embedding, which load into their modules unless they are tied or renamed.
+
+    They are left to `dequantize` where that does as well, which is with one scheme for the weights and nothing else.
+    """
+    model = output.model
+    kinds = {(described(each.scheme), each.activations) for each in model.weights}
+    gains = len(kinds) > 1 or model.kv_cache or any(inputs for _, inputs in kinds)
+    has_head = any(each.role is Role.HEAD for layers in (model.weights, model.kept) for each in layers)
+    if not (gains and has_head) or output.encoder.config.get("tie_word_embeddings"):
+        return set()
+    return {
+        each.name
+        for each in model.weights
+        if each.module == "lm_head" or (each.role is Role.EMBEDDING and not each.scheme.scale.is_narrow)
+    }
 
 
 def _conversion_faults(output: Output) -> Iterator[Fault]:
@@ -147,9 +178,14 @@ def _compressed_tensors_faults(output: Output) -> Iterator[Fault]:
     experts = [weight for weight in model.weights if weight.role is Role.EXPERT]
     dense = {described(weight.scheme) for weight in model.weights if weight.role is not Role.EXPERT}
     if len(dense) > 1 and not _loads_into_modules(output):
-        yield Fault(
-            f"transformers decodes this model's layers by one scheme, but they have {len(dense)}", is_silent=True
-        )
+        usual = Counter(described(each.scheme) for each in model.weights).most_common(1)[0][0]
+        others = [each for each in model.weights if each.role is not Role.EXPERT and described(each.scheme) != usual]
+        reason = f"transformers decodes this model's layers by one scheme, but they have {len(dense)}"
+        yield Fault(reason, is_silent=True, layers=others)
+    grouped = (each for each in model.weights if each.activations and each.role is not Role.EXPERT)
+    ragged = [each for each in grouped if each.activations and each.shape[-1] % (each.activations.block[1] or 1)]
+    if ragged and _loads_into_modules(output):
+        yield Fault(f"transformers needs whole groups of activations, unlike those of {listed(ragged)}", layers=ragged)
     if len(found := {described(each.scheme) for each in experts}) > 1:
         yield Fault(f"transformers decodes all experts by one scheme, but they have {len(found)}", is_silent=True)
     scheme = described((experts or model.weights)[0].scheme)

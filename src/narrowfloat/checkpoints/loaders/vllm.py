@@ -81,6 +81,8 @@ class Vllm(Loader):
 
     def notes(self, output: Output) -> Iterator[str]:
         weights = output.model.weights
+        if output.dialect == "fp8" and output.model.kv_cache:
+            yield "The fp8 dialect's config has no entry for the KV cache, so start vLLM with --kv-cache-dtype fp8."
         if output.dialect == "quark" and any(each.activations and not each.has_input_scale for each in weights):
             yield "vLLM and Quark will quantize the activations too, with scales computed at run time."
         implied = (each for each in weights if output.dialect == "modelopt" and implied_activations(each))

@@ -8,7 +8,7 @@ from narrowfloat.checkpoints import calibration_file
 from narrowfloat.checkpoints.entries import Entry
 from narrowfloat.checkpoints.global_scales import GlobalScale
 from narrowfloat.checkpoints.pipeline import preparation
-from narrowfloat.checkpoints.pipeline.calibration.steps import WriteCalibrated
+from narrowfloat.checkpoints.pipeline.quantize.calibrated_step import WriteCalibrated
 from narrowfloat.checkpoints.pipeline.quantize.measuring import Measured
 from narrowfloat.checkpoints.pipeline.steps import Copy, Step, WriteStaticScale
 from narrowfloat.checkpoints.pipeline.writing import OutputContents

@@ -47,12 +47,12 @@ class Budget:
             groups = [group._replace(schemes=group.schemes[:n_kept]) for group in groups if n_kept > 1]
         budget, least = cls(job, bits, groups), math.ceil(job.bits * 1000) / 1000
         if not groups:
-            loaders = " and ".join(job.verdict.loaders)
+            loaders, ways = " and ".join(job.verdict.loaders), _ways_to_mix(job)
             raise CheckpointError(
                 f"quantize: {option('bits', bits)} has nothing to choose from, since no layer can be given a wider "
                 f"scheme than {job.request.recipe.scheme} in {job.request.dialect}{f' for {loaders}' * bool(loaders)}; "
                 f"the only reachable average is {least:g} bits",
-                f"leave it out{''.join(f', or pass {each}' for each in _ways_to_mix(job))}",
+                "leave it out" + f", or pass {' or '.join(ways)}" * bool(ways),
             )
         if budget._max_bytes < sum(map(job.n_bytes, job.weights)):
             raise CheckpointError(

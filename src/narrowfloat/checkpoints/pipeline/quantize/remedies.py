@@ -31,9 +31,10 @@ def _alternatives(job: Job, error: LoaderError) -> Iterator[str]:
         return Job(job.checkpoint, job.layers, changed).accepting_loaders() or ()
 
     patterns = patterns_for(error.fault.layers)
-    for scheme in dict.fromkeys(scheme for _, scheme in reversed(recipe.layers)) if 0 < len(patterns) <= 4 else ():
+    named = dict.fromkeys([*(scheme for _, scheme in reversed(recipe.layers)), recipe.scheme])
+    for scheme in named if recipe.layers and 0 < len(patterns) <= 4 else ():
         if accepting(layers=(*recipe.layers, *((pattern, scheme) for pattern in patterns))):
-            yield option("layers", dict.fromkeys(patterns, str(scheme or NONE))) + " as well"
+            yield option("layers", dict.fromkeys(patterns, str(scheme or NONE))) + " after the others"
             break
     if recipe.activations:
         names = [name for name in _ACTIVATIONS if accepting(activations=SCHEMES[name])]
@@ -42,8 +43,8 @@ def _alternatives(job: Job, error: LoaderError) -> Iterator[str]:
             yield _one_of("activations", names)
     if request.kv_cache and replace(job, request=replace(request, kv_cache=None)).accepting_loaders():
         yield option("kv_cache", NONE)
-    if names := [name for name, scheme in SCHEMES.items() if accepting(scheme=scheme)]:
-        names = [name for name in names if not (request.calibrate and SCHEMES[name].signed_scales)]
+    usable = {name: scheme for name, scheme in SCHEMES.items() if not (request.calibrate and scheme.signed_scales)}
+    if names := [name for name, scheme in usable.items() if accepting(scheme=scheme)]:
         names.sort(key=lambda name: abs(SCHEMES[name].element.bits - recipe.scheme.element.bits))
         yield _one_of("scheme", names)
     if 0 < len(patterns) <= 4 and accepting(exclude=(*recipe.exclude, *patterns)) == all_loaders:
