@@ -25,6 +25,7 @@ nav:
   - installing.md
   - Guides:
       - guides/quantize.md
+      - guides/recipes.md
       - guides/convert.md
       - guides/run.md
       - guides/compile.md
