@@ -110,6 +110,7 @@ def test_compare_adds_perplexity_and_kl(run, stock):
     expected = directly(*stock.values(), [[1, *ids(part)] for part in (TEXT[:63], TEXT[63:100])])
     arguments = ["compare", "plain", "packed", "--text", "text", "--max-tokens", 100]
     found = json.loads(run(*arguments, "--json"))
+    assert (found["text"].pop("quantized_inputs"), found["text"].pop("notes")) == ({"a": 0, "b": 0}, [])
     assert found.pop("text") == pytest.approx(expected, rel=1e-4)
     assert found == json.loads(run("compare", "plain", "packed", "--json"))
     assert f"KL {expected['kl']:.3f}"[:-1] in run(*arguments).splitlines()[-1]

@@ -33,14 +33,20 @@ def continuation(model, tokens, count, **options):
 @torch.no_grad()
 def directly(a, b, windows):
     """From transformers' own loss and torch's distributions."""
-    sums = torch.zeros(4)
+    sums, parts = torch.zeros(4), []
     for tokens in windows:
         x = torch.tensor([tokens])
         outputs = [model(x, labels=x) for model in (a, b)]
         p, q = (torch.distributions.Categorical(logits=each.logits[0, :-1]) for each in outputs)
         losses = [each.loss * (len(tokens) - 1) for each in outputs]
         sums += torch.stack([*losses, torch.distributions.kl_divergence(p, q).sum(), (p.mode == q.mode).sum()])
+        parts.append(torch.distributions.kl_divergence(p, q).detach())
     count = sum(len(tokens) - 1 for tokens in windows)
     loss_a, loss_b, kl, same = (sums / count).tolist()
     figures = {"perplexity_a": math.exp(loss_a), "perplexity_b": math.exp(loss_b), "kl": kl, "top1_agreement": same}
-    return figures | {"tokens": count, "window": len(windows[0])}
+    parts = parts if len(parts) > 1 else parts[0].tensor_split(8)
+    deviations = torch.stack(
+        [part.sum() - kl * len(part) for part in parts]
+    )  # the ratio estimator's, by the delta method
+    error = deviations.std().item() * math.sqrt(len(parts)) / count
+    return figures | {"tokens": count, "window": len(windows[0]), "kl_standard_error": error}

@@ -5,11 +5,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
 from narrowfloat.checkpoints import Comparison, compare_checkpoints, load
+from narrowfloat.checkpoints.loading import open_checkpoint
 from narrowfloat.checkpoints.sources import hub
 from narrowfloat.cli import display, models, options, plot
 from narrowfloat.cli.progress import Progress
@@ -17,6 +18,14 @@ from narrowfloat.errors import CheckpointError, InvalidValueError
 
 _MAX_TOKENS, _WINDOW = 8192, 512
 _CHARACTERS_PER_TOKEN = 64  # far more than any text's average; the rest of a large file is not read
+
+
+class _TextResult(NamedTuple):
+    """`quantized_inputs` counts the weights of A and of B whose inputs were quantized."""
+
+    scores: Any
+    quantized_inputs: dict[str, int]
+    notes: list[str]
 
 
 @hub.one_commit()
@@ -65,11 +74,7 @@ def compare(
     else:
         _show(comparison)
         if on_text:
-            display.say(
-                f"On {on_text.tokens:,} tokens, in windows of {on_text.window}: perplexity {on_text.perplexity_a:.3f} "
-                f"for A and {on_text.perplexity_b:.3f} for B, KL {on_text.kl:.4g} nats, "
-                f"the same likeliest token {on_text.top1_agreement:.1%} of the time."
-            )
+            _show_text(on_text)
     if min_sqnr is not None and (failed := comparison.below(min_sqnr)):
         worst = failed[0].problem or f"{failed[0].sqnr:.2f} dB"
         raise CheckpointError(
@@ -89,20 +94,32 @@ def _read(file: Path, max_tokens: int) -> str:
 
 def _compare_on_text(
     sources: Sequence[tuple[str, str | None]], text: str, max_tokens: int, window: int, **loading: Any
-) -> Any:
+) -> _TextResult:
     nft = models.import_torch_api("compare --text")
+    from narrowfloat.torch.integrations.transformers.input_rounding import round_inputs
+
     (a, dialect_a), (b, dialect_b) = sources
     tokenizer, other = models.tokenizer_of(a, dialect_a), nft.load_tokenizer(b, dialect=dialect_b)
     if other is not None and other.get_vocab() != tokenizer.get_vocab():
         raise CheckpointError(f"{a} and {b} have different vocabularies, so KL means nothing", "leave out --text")
     pair = [nft.from_pretrained(source, dialect=dialect, **loading) for source, dialect in sources]
+    counts, notes = {}, []
+    for side, model, (source, dialect) in zip("AB", pair, sources, strict=True):
+        checkpoint = open_checkpoint(source, dialect)
+        applied, skipped = round_inputs(model, checkpoint)
+        counts[side.lower()] = len(applied)
+        if skipped:
+            notes.append(f"The inputs of {len(skipped)} weights of {side}, such as {skipped[0]}, were not quantized.")
+        if checkpoint.kv_cache:
+            notes.append(f"The KV cache of {side} was not quantized, although its checkpoint asks for that.")
     with Progress("Running", unit="windows") as progress:
-        return nft.compare_models(
+        scores = nft.compare_models(
             *pair, tokenizer, text, max_tokens=max_tokens, window=window, progress=progress.update
         )
+    return _TextResult(scores, counts, notes)
 
 
-def _as_json(comparison: Comparison, on_text: Any) -> dict[str, Any]:
+def _as_json(comparison: Comparison, on_text: _TextResult | None) -> dict[str, Any]:
     """Returns the report for --json. JSON has no infinity, so such an SQNR is null, and `identical` marks +inf."""
 
     def finite(number: float) -> float | None:
@@ -113,12 +130,32 @@ def _as_json(comparison: Comparison, on_text: Any) -> dict[str, Any]:
         | {"sqnr": finite(each.sqnr), "identical": each.sqnr == math.inf}
         for each in comparison.tensors
     ]
-    return {
+    report = {
         "dialects": comparison.dialects,
         "sqnr": finite(comparison.sqnr),
         "tensors": tensors,
         "unmatched_scales": comparison.unmatched_scales,
-    } | ({"text": {key: finite(value) for key, value in asdict(on_text).items()}} if on_text else {})
+    }
+    if on_text is None:
+        return report
+    scores = {key: finite(value) for key, value in asdict(on_text.scores).items()}
+    return report | {"text": scores | {"quantized_inputs": on_text.quantized_inputs, "notes": on_text.notes}}
+
+
+def _show_text(result: _TextResult) -> None:
+    display.say_notes(result.notes)
+    for side, count in result.quantized_inputs.items():
+        if count:
+            display.say(
+                f"{side.upper()} ran with quantized activations in {count} layers, as its checkpoint specifies."
+            )
+    scores = result.scores
+    error = f" (standard error {scores.kl_standard_error:.2g})" if math.isfinite(scores.kl_standard_error) else ""
+    display.say(
+        f"On {scores.tokens:,} tokens, in windows of {scores.window}: perplexity {scores.perplexity_a:.3f} "
+        f"for A and {scores.perplexity_b:.3f} for B, KL {scores.kl:.4g} nats{error}, "
+        f"the same likeliest token {scores.top1_agreement:.1%} of the time."
+    )
 
 
 def _show(comparison: Comparison) -> None:

@@ -1,5 +1,6 @@
 """`compare_models`: measures how two language models differ on a text."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from narrowfloat.errors import InvalidValueError
 from narrowfloat.torch.decoding.generate import check_tokens, context_length
 
 _CHUNK_ROWS = 64  # rows of logits that are converted to float64 at a time
+_PARTS = 8  # a single window is cut into this many parts to estimate the standard error
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class TextComparison:
         top1_agreement: the fraction of positions at which both models rank the same token first.
         tokens: the number of tokens that were predicted.
         window: the greatest number of tokens in one forward pass.
+        kl_standard_error: the standard error of `kl`. Neighboring tokens are correlated, so it comes from the spread
+            between windows, or between eighths of the window if there is only one. It is NaN for a single token.
     """
 
     perplexity_a: float
@@ -32,6 +36,7 @@ class TextComparison:
     top1_agreement: float
     tokens: int
     window: int
+    kl_standard_error: float = math.nan
 
 
 @torch.no_grad()
@@ -69,14 +74,27 @@ def compare_models(
     for model in (a, b):
         check_tokens("compare_models", model, torch.cat(windows))
 
-    sums = torch.zeros(4, dtype=torch.float64)
+    parts: list[Tensor] = []
     for done, tokens in enumerate(windows, 1):
-        sums += _window_sums(a, b, tokens)
+        parts += _token_scores(a, b, tokens).tensor_split(min(_PARTS, len(tokens) - 1) if len(windows) == 1 else 1)
         if progress:
             progress(done, len(windows))
-    count = sum(len(tokens) - 1 for tokens in windows)
-    loss_a, loss_b, kl, agreement = sums / count
-    return TextComparison(float(loss_a.exp()), float(loss_b.exp()), float(kl), float(agreement), count, window)
+    scores = torch.cat(parts)
+    loss_a, loss_b, kl, agreement = scores.mean(0)
+    error = _standard_error([part[:, 2] for part in parts])
+    return TextComparison(
+        float(loss_a.exp()), float(loss_b.exp()), float(kl), float(agreement), len(scores), window, error
+    )
+
+
+def _standard_error(clusters: list[Tensor]) -> float:
+    """Returns the cluster-robust standard error of the mean of all values. The clusters may differ in length."""
+    if len(clusters) < 2:
+        return math.nan
+    values = torch.cat(clusters)
+    mean = values.mean()
+    residuals = torch.stack([(each - mean).sum() for each in clusters])
+    return float(residuals.norm()) * math.sqrt(len(clusters) / (len(clusters) - 1)) / len(values)
 
 
 def _windows(tokenizer: Any, text: str, max_tokens: int | None, window: int) -> list[Tensor]:
@@ -91,8 +109,8 @@ def _windows(tokenizer: Any, text: str, max_tokens: int | None, window: int) -> 
     return [torch.tensor(each) for each in windows if len(each) > 1]
 
 
-def _window_sums(a: Any, b: Any, tokens: Tensor) -> Tensor:
-    """Returns the sums of A's loss, B's loss, the KL divergence and the agreement over one window."""
+def _token_scores(a: Any, b: Any, tokens: Tensor) -> Tensor:
+    """Returns A's loss, B's loss, the KL divergence and the agreement for each predicted token, as [tokens, 4]."""
     logits_a, logits_b = (
         each(input_ids=tokens[None, :-1].to(each.device), use_cache=False).logits[0] for each in (a, b)
     )
@@ -102,12 +120,12 @@ def _window_sums(a: Any, b: Any, tokens: Tensor) -> Tensor:
             "pass models with the same vocabulary",
         )
     device = logits_a.device
-    sums = torch.zeros(4, dtype=torch.float64, device=device)
+    scores = []
     for *rows, targets in zip(
         *(each.split(_CHUNK_ROWS) for each in (logits_a, logits_b, tokens[1:, None])), strict=True
     ):
         p, q = (each.to(device, torch.float64).log_softmax(-1) for each in rows)
-        losses = [-each.gather(1, targets.to(device)).sum() for each in (p, q)]
-        kl = (p.exp() * (p - q)).masked_fill_(p.isneginf(), 0).sum()
-        sums += torch.stack([*losses, kl, (p.argmax(-1) == q.argmax(-1)).sum(dtype=torch.float64)])
-    return sums.cpu()
+        losses = [-each.gather(1, targets.to(device))[:, 0] for each in (p, q)]
+        kl = (p.exp() * (p - q)).masked_fill_(p.isneginf(), 0).sum(-1)
+        scores.append(torch.stack([*losses, kl, (p.argmax(-1) == q.argmax(-1)).double()], 1))
+    return torch.cat(scores).cpu()
