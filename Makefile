@@ -12,7 +12,7 @@ CUDA_TESTS := tests/backends/gpu/test_sm90_tma_gemm.py tests/backends/gpu/test_g
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test suite test-all test-peers test-installs test-builds lint exhaustive bench cross-tools
-.PHONY: test-gpu test-gpu-sanitized bench-gpu docs
+.PHONY: test-gpu test-gpu-sanitized bench-gpu bench-calibration docs
 
 demo: $(VENV)/.base
 	rm -rf out/demo
@@ -65,6 +65,12 @@ test-gpu-sanitized:
 
 bench-gpu:
 	$(PYTHON) benchmarks/scoreboard.py gpu
+
+# It needs a GPU and llmcompressor. PROSE is the held-out prose, whose source docs/accuracy.md gives.
+bench-calibration:
+	$(if $(PROSE),,$(error pass PROSE=FILE; see docs/accuracy.md))
+	$(PYTHON) benchmarks/calibration_accuracy.py --prose "$(PROSE)" --expanded openai-community/gpt2 --device cuda --jobs 12
+	$(PYTHON) benchmarks/calibration_speed.py
 
 exhaustive: $(VENV)/.base
 	$(BIN)/python tests/backends/exhaustive_float32.py
