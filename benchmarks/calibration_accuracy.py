@@ -190,7 +190,7 @@ def check_quantization(model: Any, checkpoint: Any, rounds_activations: bool) ->
         layer = (model if path.partition(".")[0] in dict(model.named_children()) else model.base_model).get_submodule(
             path
         )
-        stored = nf.dequantize(checkpoint[name].to(str(model.device)), torch.float32)
+        stored = torch.from_numpy(nf.dequantize(checkpoint[name], "float32")).to(model.device)
         if (error := (layer.weight - stored).norm() / stored.norm()) > 2**-8:  # bfloat16's rounding is allowed
             raise RuntimeError(f"{name} differs from the checkpoint's by {error:.2%} in transformers")
         if isinstance(layer, torch.nn.Linear):
@@ -238,7 +238,7 @@ def measure(subject: Subject, row: str, options: argparse.Namespace) -> dict[str
     result["bits_per_weight"] = 8 * sum(each.nbytes for each in weights) / sum(each.size for each in weights)
     if subject.is_expanded:
         convert_checkpoint(written, "float32", loaded := folder / "expanded")
-    torch.set_float32_matmul_precision("highest")
+    torch.backends.cuda.matmul.fp32_precision = "ieee"
     with torch.no_grad():
         original, model = load_stock(subject.source, options.device), load_stock(loaded, options.device)
         if method.tool == "nearest" and method.activations:

@@ -1,6 +1,7 @@
 """Runs llm-compressor's GPTQ, for the two calibration benchmarks. Importing this module loads no framework."""
 
 import os
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import metadata
@@ -18,9 +19,11 @@ def quieten() -> None:
 
 
 def import_peer() -> None:
-    from llmcompressor import LoggerConfig, configure_logger
+    """Imports llm-compressor, and keeps only its warnings, such as that an observer fell back to another."""
+    from llmcompressor import logger
 
-    configure_logger(LoggerConfig(console_log_level="WARNING", metrics_disabled=True))
+    logger.remove()
+    logger.add(sys.stderr, level="WARNING", filter=lambda record: record["level"].name != "METRIC")
 
 
 def setup(device: str) -> dict[str, str]:

@@ -136,6 +136,8 @@ def main() -> None:
             parser.error("the files were measured with different settings or texts")
         for name, rows in other["models"].items():
             results["models"].setdefault(name, {}).update(rows)
+    if not any(results["models"].values()):
+        parser.error("the files hold no finished row")
     chart = options.page.with_suffix(".svg")
     body = f"![KL against checkpoint size; lower is better]({chart.name})\n\n{accuracy_tables(results)}"
     pattern = re.compile(r"(<!-- results: begin.*?-->\n).*(<!-- results: end -->)", re.DOTALL)

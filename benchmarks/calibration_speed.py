@@ -89,6 +89,7 @@ def run_ours(model: Path, output: Path, tokens: int | None, watch: Stopwatch) ->
     from narrowfloat.checkpoints import quantize_checkpoint
 
     keywords = {"calibration_tokens": tokens, "device": watch.device, "stage_progress": watch.enter}
+    keywords["progress"] = partial(watch.enter, "Writing the checkpoint")
     return quantize_checkpoint(model, "nvfp4", output, calibrate=True, **keywords).calibration.tokens
 
 
@@ -137,7 +138,7 @@ def extrapolate(runs: dict[int, dict[str, Any]], stage: str) -> float:
     return second + (second - first) / (more - few) * (ALL_BLOCKS - more)
 
 
-def summary(runs: dict[str, dict[int, dict[str, Any]]]) -> str:
+def summary(runs: dict[str, dict[int, dict[str, Any]]], memory_gb: float) -> str:
     counts, cells = sorted(runs["narrowfloat"]), []
     for tool, each in runs.items():
         for stage in each[counts[-1]]["seconds"]:
@@ -157,7 +158,7 @@ def summary(runs: dict[str, dict[int, dict[str, Any]]]) -> str:
     if "reserved_gb" in largest:
         lines.append(
             f"We reserved {largest['reserved_gb']:.1f} GB with {counts[-1]} blocks, under a limit of "
-            f"{MEMORY_TARGET_GB} GB that the peer did not have.\n"
+            f"{memory_gb:g} GB that the peer did not have.\n"
             f"Memory is not extrapolated. If all {ALL_BLOCKS} blocks "
             "do not fit under the limit, writing the text takes longer than the extrapolation says."
         )
@@ -170,6 +171,7 @@ def main() -> None:
     parser.add_argument("--blocks", type=int, nargs=2, default=[1, 3], help="the two counts of blocks to time")
     parser.add_argument("--tokens", type=int, help="by default as many as --calibrate chooses for the larger model")
     parser.add_argument("--peer-batch-size", type=int, default=calibration_peer.BATCH_SIZE)
+    parser.add_argument("--memory-gb", type=float, default=MEMORY_TARGET_GB, help="the GPU memory that we may use")
     parser.add_argument("--tiny", action="store_true", help="use a tiny shape, to check that the benchmark runs")
     parser.add_argument("--output", type=Path, default=Path("out/calibration_speed.json"))
     options = parser.parse_args()
@@ -187,7 +189,7 @@ def main() -> None:
         # The warm-up's layers have the same shapes, because kernels are compiled for them.
         warm_up = write_models(Path(scratch, "warm-up"), shape | {"vocab_size": WARM_UP_VOCABULARY}, [1], device)[1]
         for name, tool in tools.items():
-            limit_memory(device, MEMORY_TARGET_GB if name == "narrowfloat" else math.inf)
+            limit_memory(device, options.memory_gb if name == "narrowfloat" else math.inf)
             seconds = timed(tool, warm_up, min(tokens or WARM_UP_TOKENS, WARM_UP_TOKENS), device)["seconds"]["total"]
             print(f"{name} warmed up in {seconds:.1f} s.", flush=True)
             for count in reversed(options.blocks):
@@ -195,7 +197,7 @@ def main() -> None:
                 tokens = result["tokens"]
                 print(f"{name}, {count} of {ALL_BLOCKS} blocks: {json.dumps(result)}", flush=True)
                 options.output.write_text(json.dumps(results, indent=1) + "\n")
-    print(f"\n{results['setup']}\n\n{summary(runs)}")
+    print(f"\n{results['setup']}\n\n{summary(runs, options.memory_gb)}")
 
 
 if __name__ == "__main__":
