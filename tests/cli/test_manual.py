@@ -41,5 +41,6 @@ def test_the_reference_has_every_option_and_no_other():
     sections = dict(each.split("\n", 1) for each in (DOCS / "reference/cli.md").read_text().split("\n## "))
     for name, command in typer.main.get_command(app).commands.items():
         options = {(each.secondary_opts or each.opts)[0] for each in command.params}
+        options |= {each.opts[0] for each in command.params if each.default is None}  # a switch with no default
         mentioned = set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", sections[name]))
         assert mentioned == {each for each in options if each.startswith("--")}, name

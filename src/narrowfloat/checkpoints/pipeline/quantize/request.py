@@ -61,7 +61,7 @@ class Request:
                 "activations": recipe.activations and str(recipe.activations),
                 "kv_cache": self.kv_cache and "fp8",
                 "bits": self.bits,
-                "calibrate": self.calibrate,
+                "calibrate": self.calibrate if self.calibrate or self.text else None,
                 "calibration_text": self.text and self.text.name,
                 file.TEXT_DIGEST: self.text_digest,
                 "calibration_tokens": self.tokens,
