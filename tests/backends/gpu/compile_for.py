@@ -17,7 +17,9 @@ from cuda_cases import weight_like
 import narrowfloat as nf
 from narrowfloat.backends.gpu.gemm.cuda import launch
 from narrowfloat.backends.gpu.gemm.cuda.configs import Sm75MmaConfig, Sm90TmaConfig, Sm90WgmmaConfig
+from narrowfloat.backends.gpu.quantize.gptq import gptq_panel
 from narrowfloat.backends.gpu.runtime import nvrtc
+from narrowfloat.backends.interface import GptqPanel
 
 
 def stand_in(scheme, *leading):
@@ -67,6 +69,9 @@ def main(target, is_whole):
     nf.dequantize(nf.cast(floats[:3, :5], "e2m3", rounding="up").unpack().pack(), "float16")
     nf.dequantize(nf.quantize(halves, "amxfp4"), "bfloat16")
     nf.quantize_both(halves, "mxfp8")
+    gptq_panel(
+        GptqPanel(floats[:32], floats[:32], floats[:4].view(32, 32), floats[:8].view(2, 4, 256), nf.float4_e2m1fn)
+    )
     if is_whole:
         nf.quantize_both(halves, "mxfp4", layout="aiter")
         nf.quantize_both(halves[:40], "nvfp4", transform="hadamard", rounding="stochastic", seed=0)

@@ -144,7 +144,7 @@ def gptq_panel(panel: GptqPanel) -> tuple[Buffer, Buffer]:
     grid = element.mantissa_bits, element.max, element.smallest_normal
     torch = sys.modules.get("torch")  # its threads are still spinning after the GEMM that precedes each panel
     team = (machine.torch_team(), torch.get_num_threads()) if torch else (0, 0)
-    _native.gptq_panel(machine.current(), *inputs, *results, *sizes, *grid, *team)
+    _native.gptq_panel(machine.current(), *inputs, *results, *(*sizes, *grid, *team))
     return results
 
 

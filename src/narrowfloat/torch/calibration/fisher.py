@@ -99,7 +99,7 @@ def sensitivities(
 
     def total(costs: Tensor) -> float:
         """GPTQ rounds costly columns first and makes up for them with cheap ones, so those count by their roots."""
-        return float(costs.sqrt().mean(-1).square().sum()) * costs.shape[-1] / 2
+        return float(costs.sqrt().mean(-1).square().sum() * costs.shape[-1] / 2)
 
     unreached = torch.zeros(1)
     return {

@@ -166,8 +166,9 @@ class _Sweep:
                 candidates = self.scales[tried]
             else:
                 candidates = self.fixed[blocks, None, rows]
-            buffers = map(adapter.send, (weights[panel], adjusted[panel], self.feedback[panel, panel], candidates))
-            rounded, choices = map(adapter.receive, adapter.backend.gptq_panel(GptqPanel(*buffers, self.element)))
+            inputs = weights[panel], adjusted[panel], self.feedback[panel, panel], candidates
+            task = GptqPanel._make([*map(adapter.send, inputs), self.element])
+            rounded, choices = map(adapter.receive, adapter.backend.gptq_panel(task))
             if self.fixed is None:
                 codes[blocks] = tried.gather(1, choices[:, None].long())[:, 0]
             adjusted[later].addmm_(self.feedback[panel, later].T, weights[panel] - rounded)

@@ -18,7 +18,6 @@ def check_has_plain_cache(model: Any) -> None:
         raise _no_scales(model, "servers cache its latent vectors, not its keys and values")
 
 
-@torch.no_grad()
 def cache_scales(model: Any, batches: Iterable[Tensor], destinations: Mapping[str, Destination]) -> dict[str, float]:
     """Returns `<attention>.k_scale` and `.v_scale`, with each attention module named as the checkpoint names it."""
     largest: dict[tuple[int, str], Tensor] = {}

@@ -54,7 +54,8 @@ def write_text(
 
     # The user's windows alternate with the model's. A short last one is an opening for the model to continue.
     step = plan.length - len(start)
-    windows = [start + user[first : first + step] for first in range(0, len(user), step)]
+    windows = [user[first : first + step] for first in range(0, len(user), step)]
+    windows = [window if window[: len(start)] == start else start + window for window in windows]  # a chat has its own
     n_held_out = min(len(windows) * plan.held_out // total, plan.held_out // 2)
     places = [*range(plan.sequences, total, 2)[:n_held_out], *range(0, plan.sequences - 1, 2)]
     user_tokens = 0
