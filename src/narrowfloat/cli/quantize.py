@@ -108,6 +108,9 @@ def _show(report: Report) -> None:
         else:
             kept["norms, biases and the like" if tensor.role == "other" else f"{name} ({tensor.role})"].append(tensor)
 
+    if len(counts) > 1:  # a layer's schemes go together
+        quantized = dict(sorted(quantized.items()))
+
     headings = ("tensors", "count", "before", "after", "SQNR dB", "worst")
     sections = [[_row(*item) for item in groups.items()] for groups in (quantized, kept, {"total": report.tensors})]
     out = display.console()
@@ -116,7 +119,8 @@ def _show(report: Report) -> None:
     is_calibrated = report.calibration and report.calibration.is_used
     contents += ", calibrated" if is_calibrated else f" by {report.scale_rule}" * (list(counts) == [report.scheme])
     contents += f", {report.bits:.2f} bits per weight" * (len(counts) > 1)
-    contents += f", with {report.activations} activations" * bool(report.activations)
+    if report.activations:
+        contents += f", with {report.activations} activations" + f" for those in {report.scheme}" * (len(counts) > 1)
     contents += ", with scales for an FP8 KV cache" * bool(report.kv_cache)
     summary = (
         f"Wrote {report.output} ({report.dialect}): {contents}, "
