@@ -19,7 +19,9 @@ NAMES = [line for line in LINES if line.startswith("narrowfloat.")]
 def check_signature(released, current):
     """Fails unless every call that fits the released signature means the same under the current one."""
     old, new = released.parameters, current.parameters
-    assert {name: new.get(name) for name in old} == dict(old)
+    for name, each in old.items():  # a required parameter may become optional, but no default may change
+        assert name in new
+        assert (new[name].replace(default=each.empty) if each.default is each.empty else new[name]) == each
     positional = [name for name, each in old.items() if each.kind < each.KEYWORD_ONLY]
     assert list(new)[: len(positional)] == positional
     for added in (each for name, each in new.items() if name not in old):

@@ -243,6 +243,13 @@ def test_arguments_override_the_file(models, fake, tmp_path):
     assert not any(group["input_activations"] for group in config["config_groups"].values())
 
 
+def test_the_files_dialect_replaces_only_the_default(models, tmp_path):
+    (recipe := tmp_path / "r.toml").write_text('scheme = "nvfp4"\ndialect = "modelopt"')
+    assert quantize_checkpoint(models / "llama", output=tmp_path / "a", recipe=recipe).dialect == "modelopt"
+    report = quantize_checkpoint(models / "llama", output=tmp_path / "b", recipe=recipe, dialect="compressed-tensors")
+    assert report.dialect == "compressed-tensors"
+
+
 def test_the_recipe_stays_with_the_output_that_it_made(models, tmp_path):
     quantize_checkpoint(models / "llama", "nvfp4", tmp_path / "out", calibrate=True)
     assert RECIPE in convert_checkpoint(tmp_path / "out", "bfloat16", tmp_path / "floats").left_out

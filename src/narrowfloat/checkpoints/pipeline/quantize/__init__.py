@@ -19,7 +19,7 @@ from narrowfloat.checkpoints.pipeline.quantize.measuring import Measured, measur
 from narrowfloat.checkpoints.pipeline.quantize.mixing import Budget
 from narrowfloat.checkpoints.pipeline.quantize.planning import Job
 from narrowfloat.checkpoints.pipeline.quantize.remedies import checked
-from narrowfloat.checkpoints.pipeline.quantize.request import parse_request
+from narrowfloat.checkpoints.pipeline.quantize.request import DEFAULT_DIALECT, parse_request
 from narrowfloat.checkpoints.pipeline.report import Report
 from narrowfloat.checkpoints.pipeline.tasks import Progress
 from narrowfloat.checkpoints.pipeline.writing import SHARD_BYTES, CheckpointWriter, identity
@@ -28,12 +28,19 @@ from narrowfloat.errors import CheckpointError, InvalidTypeError, option
 from narrowfloat.formats.schemes import Scheme
 
 
+class _Default(str):
+    """A default that a recipe file replaces, unlike the same string passed by the caller."""
+
+
+_DEFAULT_DIALECT = _Default(DEFAULT_DIALECT)
+
+
 def quantize_checkpoint(
     source: str | os.PathLike[str],
     scheme: str | Scheme | None = None,
     output: str | os.PathLike[str] | None = None,
     *,
-    dialect: str | None = None,
+    dialect: str | None = _DEFAULT_DIALECT,
     scale_rule: str | None = None,
     device: str = "cpu",
     include: Sequence[str] = (),
@@ -61,7 +68,7 @@ def quantize_checkpoint(
         source: a safetensors file, a model's folder or a name on the hub. It is only read.
         scheme: the weights' scheme. It is required unless `recipe` has one.
         output: a folder that does not exist yet, or is empty. It is required.
-        dialect: the output's dialect, by default "compressed-tensors".
+        dialect: the output's dialect. A recipe's dialect replaces the default.
         scale_rule: one of `scheme.rules`; by default the first, but "search" for NVFP4.
         device: "cpu", "cuda" or "cuda:N". Only a GPU or calibration needs torch.
         include: globs for more matrices to quantize, such as "lm_head". They match whole dotted parts of a name.
@@ -91,7 +98,7 @@ def quantize_checkpoint(
     request = parse_request(
         recipe,
         scheme=scheme,
-        dialect=dialect,
+        dialect=None if dialect is _DEFAULT_DIALECT else dialect,
         scale_rule=scale_rule,
         include=include,
         exclude=exclude,

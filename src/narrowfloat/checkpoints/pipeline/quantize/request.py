@@ -16,6 +16,7 @@ from narrowfloat.formats.schemes import Scheme, fp8_tensor, parse_scheme
 from narrowfloat.recipes import Recipe, default_scale_rule, file
 from narrowfloat.recipes.recipe import NONE, is_none
 
+DEFAULT_DIALECT = "compressed-tensors"
 _OPERATION = "quantize"
 _PLAIN_KEYS = frozenset({"scheme", "scale_rule", "include", "exclude", "dialect", "loaders"})
 
@@ -110,7 +111,7 @@ def parse_request(recipe_path: str | os.PathLike[str] | None, **keywords: Any) -
         digest = _digest(text, None if "calibration_text" in given else settings.get(file.TEXT_DIGEST))
     return Request(
         recipe,
-        check_choice(_OPERATION, "dialect", settings.get("dialect", "compressed-tensors"), DIALECTS),
+        check_choice(_OPERATION, "dialect", settings.get("dialect", DEFAULT_DIALECT), DIALECTS),
         parse_loaders(_OPERATION, settings.get("loaders")),
         kv_cache,
         bits,
