@@ -158,7 +158,10 @@ def summary(runs: dict[str, dict[int, dict[str, Any]]], memory_gb: float) -> str
     if "reserved_gb" in largest:
         lines.append(
             f"We reserved {largest['reserved_gb']:.1f} GB with {counts[-1]} blocks, under a limit of "
-            f"{memory_gb:g} GB that the peer did not have.\n"
+            f"{memory_gb:g} GB that the peer did not have."
+        )
+    if counts[-1] < ALL_BLOCKS:
+        lines.append(
             f"Memory is not extrapolated. If all {ALL_BLOCKS} blocks "
             "do not fit under the limit, writing the text takes longer than the extrapolation says."
         )

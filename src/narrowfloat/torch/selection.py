@@ -10,7 +10,7 @@ from narrowfloat import architectures
 from narrowfloat.architectures import Architecture, Role
 from narrowfloat.architectures.names import with_wildcards
 from narrowfloat.recipes import Candidate, Plan, Recipe, make_plan
-from narrowfloat.torch.nn.modules import is_conv1d
+from narrowfloat.torch.nn.modules import is_conv1d, is_plain_linear
 from narrowfloat.torch.transformers_internals import expert_weight_names, has_accelerate_hook, is_model
 from narrowfloat.torch_internals import has_hooks
 
@@ -92,8 +92,7 @@ def why_not_packable(module: nn.Module) -> str | None:
     if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
         return "nn.MultiheadAttention reads its weight directly"
     if kind is nn.Linear and not is_conv1d(module) and type(module).forward is not kind.forward:
-        name = type(module).__name__
-        return None if name == "FalconLinear" else f"a {name}, which has a forward of its own"
+        return None if is_plain_linear(module) else f"a {type(module).__name__}, which has a forward of its own"
     weight = dict(module.named_parameters(recurse=False)).get("weight")
     if weight is None or type(weight) is not nn.Parameter or not weight.numel():
         return "its weight is not an ordinary parameter"

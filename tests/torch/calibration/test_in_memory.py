@@ -1,6 +1,7 @@
 """`quantize_model(calibration=)`."""
 
 import copy
+from functools import partial
 
 import pytest
 import tiny_models
@@ -10,6 +11,8 @@ from torch import nn
 import narrowfloat as nf
 import narrowfloat.torch as nft
 from narrowfloat.torch.calibration.blocks import Blocks
+from narrowfloat.torch.calibration.in_memory import calibrate_model
+from narrowfloat.torch.calibration.layers import Weight
 from narrowfloat.torch.calibration.probe import probe
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -79,6 +82,16 @@ def test_shared_idle_and_outer_layers(form):
     assert errors[0] < 0.5 * errors[1]
     same = [name for name, each in weights(nearest).items() if torch.equal(each, weights(calibrated)[name])]
     assert same == ["idle.weight"]
+
+
+def test_a_subclass_of_linear_with_its_own_forward_is_not_fitted():
+    class Grouped(nn.Linear):
+        def forward(self, x):
+            return torch.einsum("tgi,goi->tgo", x.unflatten(1, (2, -1)), self.weight.unflatten(0, (2, -1)))
+
+    model = nn.Sequential(Grouped(32, 32), nn.Flatten(), nn.Linear(32, 32))
+    requests = [Weight(f"{n}.weight", f"{n}.weight", partial(nf.quantize, model[n].weight, "nvfp4")) for n in (0, 2)]
+    assert list(calibrate_model(model, requests, [inputs(256, 1)])) == ["2.weight"]
 
 
 def test_the_rest_of_the_model_is_as_it_was():

@@ -141,7 +141,7 @@ def test_a_model_that_does_not_fit_has_one_block_loaded_at_a_time(tmp_path, monk
 
 
 def test_too_little_memory_is_refused_early_with_a_remedy_that_works(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "_capacity", lambda device: 24e6)
+    monkeypatch.setattr(memory, "_capacity", lambda device: 100e6)
     stages = []
     with pytest.raises(
         nf.UnavailableError, match=r"too little memory: it needs about .* calibration_tokens=\d+"

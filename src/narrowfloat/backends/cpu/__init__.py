@@ -139,12 +139,17 @@ def dequantize(parts: Parts, desc: QuantDesc, out: DType) -> Buffer:
 def gptq_panel(panel: GptqPanel) -> tuple[Buffer, Buffer]:
     (n_blocks, n_candidates, n_rows), element = panel.candidates.shape, panel.element
     results = np.empty_like(panel.weights), np.empty((n_blocks, n_rows), np.int32)
-    inputs = panel.weights, panel.adjusted, panel.feedback, panel.candidates
-    sizes = n_rows, len(panel.weights), n_blocks, n_candidates
-    grid = element.mantissa_bits, element.max, element.smallest_normal
     torch = sys.modules.get("torch")  # its threads are still spinning after the GEMM that precedes each panel
-    team = (machine.torch_team(), torch.get_num_threads()) if torch else (0, 0)
-    _native.gptq_panel(machine.current(), *inputs, *results, *(*sizes, *grid, *team))
+    _native.gptq_panel(
+        machine.current(),
+        *panel[:4],
+        *results,
+        *(n_rows, len(panel.weights), n_blocks, n_candidates),
+        element.mantissa_bits,
+        element.max,
+        element.smallest_normal,
+        *((machine.torch_team(), torch.get_num_threads()) if torch else (0, 0)),
+    )
     return results
 
 

@@ -115,6 +115,7 @@ def _backpropagate(blocks: Blocks, runs: Iterable[Run], seed: int, keep_all: boo
         _recomputed(blocks),
         sdpa_kernel(SDPBackend.MATH),
         torch.enable_grad(),
+        torch.autograd.set_multithreading_enabled(False),  # the hooks then see the caller's device and settings
     ):
         for number, run in enumerate(runs):
             result = run()

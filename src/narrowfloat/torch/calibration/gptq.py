@@ -64,7 +64,7 @@ class Factor(NamedTuple):
 def _upper_factor(matrix: Tensor, damping: Tensor, order: Tensor) -> Tensor:
     """Returns the upper triangular R for which `R R^T` is the damped matrix in `order`."""
     reverse = order.flip(0)
-    damped = matrix[reverse[:, None], reverse]
+    damped = matrix.index_select(0, reverse).index_select(1, reverse)
     while True:  # More damping makes any finite matrix positive definite, whatever rounding has done to it.
         damped.diagonal().add_(damping[reverse])
         lower, failure = torch.linalg.cholesky_ex(damped)
@@ -126,7 +126,7 @@ def _factor_fisher(fisher: Tensor) -> tuple[Tensor, Tensor]:
     damped = fisher + torch.diag_embed(_FISHER_DAMPING * diagonal + 0.01 * diagonal.mean())
     reverse = diagonal.argsort(dim=1, stable=True)
     tiles = torch.arange(n_tiles, device=fisher.device)[:, None]
-    lower = torch.linalg.cholesky(damped[tiles[..., None], reverse[..., None], reverse[:, None]])
+    lower = torch.linalg.cholesky(damped[tiles, reverse].take_along_dim(reverse[:, None], 2))
     return reverse.flip(1) + size * tiles, lower.flip(1, 2)
 
 

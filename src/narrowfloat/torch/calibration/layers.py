@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.formats.schemes import Scheme
 from narrowfloat.torch.nn.activations import round_activations
-from narrowfloat.torch.nn.modules import is_conv1d
+from narrowfloat.torch.nn.modules import is_conv1d, is_plain_linear
 from narrowfloat.torch.transformers_internals import apply_expert_activation, expert_weight_names
 
 SEPARATE_EXPERT = re.compile(r"experts?[._]\d+")
@@ -95,7 +95,7 @@ def group_by_module(model: nn.Module, weights: Sequence[Weight]) -> list[Layer]:
 
 def is_calibratable(module: nn.Module) -> bool:
     """Returns whether we know how the module multiplies its input by its weights."""
-    return isinstance(module, nn.Linear) or is_conv1d(module) or bool(expert_weight_names(module))
+    return is_plain_linear(module) or is_conv1d(module) or bool(expert_weight_names(module))
 
 
 def call_arguments(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:

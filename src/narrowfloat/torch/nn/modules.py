@@ -88,6 +88,12 @@ class Embedding(nn.Module):
         return self.weight.rows(input)
 
 
+def is_plain_linear(module: nn.Module) -> bool:
+    """Returns whether the module computes what `nn.Linear` does. Falcon's subclass only spells that differently."""
+    has_same_forward = type(module).forward is nn.Linear.forward or type(module).__name__ == "FalconLinear"
+    return isinstance(module, nn.Linear) and has_same_forward
+
+
 def is_conv1d(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
 

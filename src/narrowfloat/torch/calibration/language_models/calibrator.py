@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from narrowfloat.architectures.names import with_wildcards
 from narrowfloat.checkpoints.loading import Checkpoint, load
@@ -26,15 +27,15 @@ from narrowfloat.errors import CheckpointError, Error, option
 from narrowfloat.torch.calibration import fisher
 from narrowfloat.torch.calibration.language_models import kv_cache, memory, user_text
 from narrowfloat.torch.calibration.language_models.held_out import HeldOutComparison
-from narrowfloat.torch.calibration.language_models.streamed_model import load_streamed
+from narrowfloat.torch.calibration.language_models.streamed_model import load_streamed, other_ways
 from narrowfloat.torch.calibration.language_models.text import Text, random_tokens, write_text
 from narrowfloat.torch.calibration.layers import SEPARATE_EXPERT, Layer, Weight, group_by_module
-from narrowfloat.torch.calibration.probe import probe
+from narrowfloat.torch.calibration.probe import Wiring, probe
 from narrowfloat.torch.calibration.sequential import Fitted, SequentialCalibration, Stream, Variant, is_observable
 from narrowfloat.torch.decoding.generate import check_tokens, context_length, tokenizer_of
 
 _PROBE_TOKENS = 32
-_SENSITIVITY_BATCHES = 8
+_SENSITIVITY_BATCHES = 12
 
 
 class CheckpointCalibrator:
@@ -55,15 +56,28 @@ class CheckpointCalibrator:
             self._blocks, self._destinations = load_streamed(replace(checkpoint, framework="torch"), self._device)
             self._model = model = self._blocks.model
             context = context_length("calibration", model)
-            sample = random_tokens(model, self._tokenizer, min(_PROBE_TOKENS, context or _PROBE_TOKENS))
-            self._wiring = probe(self._blocks, partial(self._call, sample))
-            self._sizes = memory.plan_sizes(self._blocks, self._wiring, self._device, settings.tokens, context)
+            self._wiring, cache = self._probe(min(_PROBE_TOKENS, context or _PROBE_TOKENS))
+            self._sizes = memory.plan_sizes(self._blocks, self._wiring, cache, self._device, settings.tokens, context)
         plan = self._sizes.text
         self._tokens, self._user = plan.sequences * plan.length, list[int]()
         if documents:
             limit = (plan.sequences + plan.held_out) * plan.length // 2
             self._user = user_text.sample_tokens(documents, self._tokenizer, limit, settings.seed)
             check_tokens("calibration", model, torch.tensor([0, *self._user]))
+
+    def _probe(self, n_tokens: int) -> tuple[Wiring, memory.CacheSize]:
+        sample, outputs = random_tokens(self._model, self._tokenizer, n_tokens).to(self._device), []
+        try:
+            wiring = probe(self._blocks, lambda: outputs.append(self._model(input_ids=sample, use_cache=True)))
+        except Exception as error:  # a model's code can raise anything
+            if isinstance(error, Error) or _is_out_of_memory(error):
+                raise
+            raise CheckpointError(
+                f"calibration cannot run {type(self._model).__name__} on text, one block at a time "
+                f"({type(error).__name__}: {_first_line(error)})",
+                other_ways(),
+            ) from error
+        return wiring, memory.CacheSize.of(outputs[0], n_tokens)
 
     def text(self) -> Text:
         def write() -> dict[str, Tensor]:
@@ -148,7 +162,7 @@ class CheckpointCalibrator:
             return ", ".join(found[:3]) + f" and {len(found) - 3} more" * (len(found) > 3)
 
         if uncalibrated:
-            yield f"These were rounded to nearest, because text does not show their inputs: {patterns(uncalibrated)}."
+            yield f"These were rounded to nearest, because their inputs cannot be observed: {patterns(uncalibrated)}."
         if moved := [name for name in uncalibrated if name in self._destinations and not self._is_placed(name)]:
             yield f"The KL leaves out the rounding of these, which transformers rearranges: {patterns(moved)}."
 
@@ -202,7 +216,9 @@ class CheckpointCalibrator:
         logging.set_verbosity_error()
         logging.disable_progress_bar()
         try:
-            with torch.no_grad():
+            # cuDNN's attention is left out, since it would compile a kernel for each length that the text reaches.
+            backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+            with torch.no_grad(), sdpa_kernel(backends):
                 yield
         except (RuntimeError, MemoryError) as error:
             if isinstance(error, Error) or not _is_out_of_memory(error):

@@ -24,6 +24,7 @@ from narrowfloat.torch.nn.modules import is_conv1d
 _USABLE = 0.8  # of the capacity; the rest is for fragmentation and for the libraries
 _FEWEST_TOKENS = 8192  # that are chosen by default
 _STREAMED_PIECE = 64  # Writing a token reads all the weights, so a model that does not fit writes short texts.
+_FULL_BATCH = 256  # If the cache has no room for this many sequences, shorter ones are written.
 
 
 class _Defaults(NamedTuple):
@@ -37,7 +38,7 @@ class _Defaults(NamedTuple):
 
 
 _ON_CPU = _Defaults(49152, 12288, 4096, 128, 1024, 512, 128)
-_ON_GPU = _Defaults(131072, 16384, 8192, 256, 4096, 2048, 1024)
+_ON_GPU = _Defaults(131072, 16384, 8192, 256, 4096, 1024, 1024)
 
 
 class Sizes(NamedTuple):
@@ -54,45 +55,70 @@ class Sizes(NamedTuple):
     fits_whole: bool
 
 
-def plan_sizes(blocks: Blocks, wiring: Wiring, device: torch.device, tokens: int | None, context: int | None) -> Sizes:
-    """Returns the sizes for `tokens`, or for as many as is sensible. Refuses what cannot fit."""
-    defaults, config = _ON_CPU if device.type == "cpu" else _ON_GPU, blocks.model.config.get_text_config()
-    called = [block for block in blocks.modules if block in wiring.order]
-    in_blocks = {parameter for block in blocks.modules for parameter in block.parameters()}
-    outside = _bytes(parameter for parameter in blocks.model.parameters() if parameter not in in_blocks)
-    item, hidden = next(blocks.model.parameters()).element_size(), blocks.model.get_input_embeddings().weight.shape[1]
-    widths = [_input_width(module) for module in wiring.order if is_calibratable(module)]
-    widest = max(widths, default=hidden)
+class CacheSize(NamedTuple):
+    """The bytes that a model caches while it writes: keys and values for each token, and recurrent states."""
 
-    # A block has three variants of its weights. Factoring a Hessian takes three more matrices of its size, and the two
-    # streams of each token hold a layer's input and about five copies of the hidden state.
-    logits = 12 * defaults.gradient_batch_tokens * config.vocab_size
-    fixed = outside + 3 * max((_bytes(block.parameters()) for block in called), default=0) + max(16 * widest**2, logits)
-    per_token, capacity = 2 * item * (widest + 5 * hidden), _USABLE * _capacity(device)
-    fitting = int((capacity - fixed) / per_token)
+    per_token: int
+    per_sequence: int
+
+    @classmethod
+    def of(cls, output: Any, n_tokens: int) -> "CacheSize":
+        """Measures the cache in the output for one sequence."""
+        cache = getattr(output, "past_key_values", None) or getattr(output, "cache_params", None)
+        per_token = per_sequence = 0
+        for layer in getattr(cache, "layers", ()):
+            for name, value in vars(layer).items():
+                members = value.values() if isinstance(value, dict) else [value]
+                n_bytes = sum(each.nbytes for each in members if isinstance(each, torch.Tensor))
+                per_token += n_bytes // n_tokens if name in ("keys", "values") else 0
+                per_sequence += 0 if name in ("keys", "values") else n_bytes
+        return cls(per_token, per_sequence)
+
+
+def plan_sizes(
+    blocks: Blocks, wiring: Wiring, cache: CacheSize, device: torch.device, tokens: int | None, context: int | None
+) -> Sizes:
+    """Returns the sizes for `tokens`, or for as many as is sensible. Refuses what cannot fit."""
+    defaults, model = _ON_CPU if device.type == "cpu" else _ON_GPU, blocks.model
+    block_bytes = [_bytes(block.parameters()) for block in blocks.modules if block in wiring.order]
+    in_blocks = {parameter for block in blocks.modules for parameter in block.parameters()}
+    outside = _bytes(parameter for parameter in model.parameters() if parameter not in in_blocks)
+    embedding, vocabulary = model.get_input_embeddings().weight, model.config.get_text_config().vocab_size
+    item, hidden = embedding.element_size(), embedding.shape[1]
+    widest = max((_input_width(module) for module in wiring.order if is_calibratable(module)), default=hidden)
+
+    # A block has three variants of its weights, and factoring a Hessian takes three more matrices of its size. Each
+    # stream holds a layer's input and about six copies of the hidden state. A held-out token has three streams.
+    logits, per_stream = 12 * defaults.gradient_batch_tokens * vocabulary, item * (widest + 6 * hidden)
+    fixed = outside + 3 * max(block_bytes, default=0) + max(16 * widest**2, logits)
+    fixed += 3 * defaults.held_out_tokens * per_stream
+    per_token, capacity = 2 * per_stream, _USABLE * _capacity(device)
     if tokens is None:
         # Beyond this, more tokens would multiply the memory that a model needs, for little gain.
-        tokens = max(min(defaults.tokens, fitting, max(2 * fixed, 8 << 30) // per_token), _FEWEST_TOKENS)
+        budget = min(capacity - fixed, max(1.75 * fixed, 8 << 30))
+        tokens = max(min(defaults.tokens, int(budget / per_token)), _FEWEST_TOKENS)
     if (needed := fixed + tokens * per_token) > (available := min(_available(device) + outside, capacity / _USABLE)):
         fewer = int((_USABLE * available - fixed) / per_token) // 1024 * 1024
         raise too_little_memory(device, f"needs about {needed / 1e9:.1f} GB, and has {available / 1e9:.1f} GB", fewer)
 
-    length = min(defaults.length, 1 << int(math.log2(context or defaults.length)))
-    whole = outside + sum(_bytes(block.parameters()) for block in called)
-    fits_whole = whole + logits + _cache_bytes(config, item) * length * 16 < capacity * (
-        0.5 if device.type == "cpu" else 1
-    )
-    piece = length if fits_whole else min(length, _STREAMED_PIECE)
-    room = min(capacity - whole, max(whole / 4, 4 << 30)) if fits_whole else capacity - fixed
-    batch = int(room / (_cache_bytes(config, item) * piece + 24 * config.vocab_size))
-    batch = max(min(batch, defaults.writing_batch) if fits_whole else batch, 1)
+    def writing_bytes(piece: int) -> int:
+        return piece * cache.per_token + 2 * cache.per_sequence + 24 * int(vocabulary)
+
+    length, whole = min(defaults.length, 1 << int(math.log2(context or defaults.length))), outside + sum(block_bytes)
+    fits_whole = whole + logits + 16 * writing_bytes(length) < (capacity / 2 if device.type == "cpu" else capacity)
+    if fits_whole:
+        room = min(capacity - whole, max(whole / 4, 4 << 30))
+        piece = length if room / writing_bytes(length) >= min(tokens // length, _FULL_BATCH) else min(length, 128)
+        batch = min(int(room / writing_bytes(piece)), defaults.writing_batch)
+    else:
+        piece = min(length, _STREAMED_PIECE)
+        batch = int((capacity - fixed) / writing_bytes(piece))
 
     def sequences(count: int) -> int:
         return max(count // length, 1)
 
-    text = TextPlan(
-        max(sequences(tokens), 2), sequences(min(defaults.held_out_tokens, max(tokens, 1024))), length, piece, batch
-    )
+    held_out = sequences(min(defaults.held_out_tokens, max(tokens, 1024)))
+    text = TextPlan(max(sequences(tokens), 2), held_out, length, piece, max(batch, 1))
     gradient = sequences(min(defaults.gradient_tokens, tokens)), sequences(defaults.gradient_batch_tokens)
     return Sizes(text, sequences(defaults.batch_tokens), *gradient, fits_whole)
 
@@ -113,16 +139,6 @@ def _input_width(module: nn.Module) -> int:
     is_transposed = is_conv1d(module) or getattr(module, "is_transposed", False)
     matrices = (each for name, each in module.named_parameters(recurse=False) if not name.endswith("bias"))
     return int(max(matrix.shape[-2 if is_transposed else -1] for matrix in matrices))
-
-
-def _cache_bytes(config: Any, item: int) -> int:
-    """Returns the size of one token's keys and values. Where the config does not tell, it errs on the large side."""
-    heads, hidden = getattr(config, "num_attention_heads", 1), getattr(config, "hidden_size", 4096)
-    sizes = getattr(config, "num_key_value_heads", None) or heads, getattr(config, "head_dim", None) or 0
-    width = hidden
-    if all(isinstance(each, int) for each in (heads, *sizes)):
-        width = sizes[0] * max(sizes[1] or hidden // heads, getattr(config, "qk_head_dim", 0))
-    return int(2 * getattr(config, "num_hidden_layers", 32) * width * item)
 
 
 def _capacity(device: torch.device) -> float:

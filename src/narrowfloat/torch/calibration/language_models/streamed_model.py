@@ -26,6 +26,8 @@ def load_streamed(checkpoint: Checkpoint, device: torch.device) -> tuple[Blocks,
 
     dtype = torch.float32 if device.type == "cpu" else getattr(torch, preparation.model_dtype(checkpoint).name)
     model_class, config = _causal_model_class(checkpoint)
+    if getattr(config, "rescale_every", 0):  # RWKV would divide its weights in place, which changes no result
+        config.rescale_every = 0
     with torch.device("meta"):
         empty = model_class(config)
     expected, conversions = empty.state_dict(), WeightConversions.for_loading(empty)
@@ -68,11 +70,16 @@ def load_streamed(checkpoint: Checkpoint, device: torch.device) -> tuple[Blocks,
     return Blocks(model.requires_grad_(False).to(device), readers), destinations
 
 
-def _causal_model_class(checkpoint: Checkpoint) -> tuple[Any, Any]:
-    remedy = (
+def other_ways() -> str:
+    """Returns the remedy for a model that cannot write its own text."""
+    return (
         f"quantize it without {option('calibrate')}, or load it and call narrowfloat.torch.quantize_model(model, "
         "scheme, calibration=batches)"
     )
+
+
+def _causal_model_class(checkpoint: Checkpoint) -> tuple[Any, Any]:
+    remedy = other_ways()
     try:
         model_class, config = model_class_and_config(checkpoint)
     except CheckpointError as error:
