@@ -36,7 +36,7 @@ def run(backend, given):
         (nf.float6_e3m2fn, 4, 3, 4, 1),
         (nf.float8_e4m3fn, 16, 2, 1, 7),
         (nf.float8_e5m2, 1, 5, 1, 33),
-        pytest.param((nf.float4_e2m1fn, 16, 8, 10, 4099), marks=pytest.mark.gpu),
+        pytest.param((nf.float4_e2m1fn, 16, 16, 10, 4099), marks=pytest.mark.gpu),
     ],
     ids=str,
 )

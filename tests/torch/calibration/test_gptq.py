@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import narrowfloat as nf
+from narrowfloat.torch.calibration import gptq
 from narrowfloat.torch.calibration.gptq import Factor, kernel_block, round_with_feedback
 from narrowfloat.torch.calibration.statistics import InputStatistics
 
@@ -77,6 +78,15 @@ def test_rows_make_up_for_each_other(scheme, device):
     nearest, factored, fisher = nf.quantize(w, scheme), factor(hessian, scheme), torch.block_diag(*tiles)
     with_rows, without = (round_with_feedback(w, factored, nearest, each) for each in (tiles, None))
     assert loss(w, with_rows, hessian, fisher) < 0.6 * loss(w, without, hessian, fisher)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_wide_matrix_is_cut_more_coarsely(device, monkeypatch):
+    w, hessian, tiles = weight(72, 600, device), moments(600, 0, device), moments(72, 2, device)[None]
+    arguments = w, factor(hessian, nf.nvfp4), nf.quantize(w, "nvfp4"), tiles
+    fine = loss(w, round_with_feedback(*arguments), hessian, tiles[0])
+    monkeypatch.setattr(gptq, "_WIDE", 600)
+    assert fine < loss(w, round_with_feedback(*arguments), hessian, tiles[0]) < 2 * fine
 
 
 def test_solve_inverts_the_damped_hessian():

@@ -27,7 +27,7 @@ Run = Callable[[], Any]
 
 _ATTENTION = re.compile(r"attn|attention|qkv", re.IGNORECASE)
 _LARGEST_TILE = 1024
-_SMALLEST_BUDGET = 1 << 29  # bytes
+_TILE_BYTES = 1 << 30  # for all the layers together
 
 
 def output_fishers(
@@ -43,8 +43,8 @@ def output_fishers(
             rows, columns = layer.view(layer.weights[0], layer.module.weight).shape
             if rows <= columns or _ATTENTION.search(layer.name):
                 heights[layer] = rows
-    limit, budget = _LARGEST_TILE, max(_SMALLEST_BUDGET, sum(each.numel() for each in blocks.model.parameters()) // 8)
-    while limit > 64 and sum(4 * rows * min(rows, limit) for rows in heights.values()) > budget:
+    limit = _LARGEST_TILE
+    while limit > 64 and sum(4 * rows * min(rows, limit) for rows in heights.values()) > _TILE_BYTES:
         limit //= 2
     found: dict[str, Tensor] = {}
 
@@ -52,7 +52,7 @@ def output_fishers(
         # Each token counts equally. Otherwise the few with an unlikely label would make up the whole estimate.
         rows = torch.nn.functional.normalize(gradient.flatten(0, -2).float(), eps=1e-30).nan_to_num_(0, 0, 0)
         tiles = rows.unflatten(1, (-1, tile)).transpose(0, 1)
-        moments = (tiles.mT @ tiles).cpu()
+        moments = tiles.mT @ tiles
         found[name] = found[name].add_(moments) if name in found else moments
 
     def watch(name: str, tile: int, module: nn.Module, args: Any, output: Tensor) -> Tensor:
@@ -66,7 +66,7 @@ def output_fishers(
             tile = max(size for size in range(1, min(rows, limit) + 1) if rows % size == 0)
             stack.enter_context(layer.module.register_forward_hook(partial(watch, layer.name, tile)))
         _backpropagate(blocks, runs, seed, keep_all)
-    return {name: tiles for name, tiles in found.items() if tiles.shape[1] > 1 and tiles.any()}
+    return {name: tiles.cpu() for name, tiles in found.items() if tiles.shape[1] > 1 and tiles.any()}
 
 
 def sensitivities(

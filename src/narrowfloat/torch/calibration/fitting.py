@@ -83,7 +83,9 @@ def fit_linear_layers(
         _set_input_scale(layer, "weight", [x for batch in batches for x in (batch.arguments[0], batch.original)])
     first = layers[0]
     matrices = [layer.view(layer.weights[0], layer.module.weight.detach()) for layer in layers]
-    statistics = InputStatistics(first.name, matrices[0].shape[1], matrices[0].device)
+    statistics = InputStatistics(
+        first.name, matrices[0].shape[1], matrices[0].device, bool(first.activations("weight"))
+    )
     is_branch = branch_factor is not None and all(batch.residuals for batch in batches)
     for batch in batches:
         x, drift, importance = _rows(first.round_input("weight", batch.arguments[0])), None, batch.importance()
@@ -149,7 +151,7 @@ def fit_experts(layer: Layer, batches: Sequence[Batch], nearest: Mapping[str, Qu
         """Fits the weights that make up the expert's matrix, and returns that matrix as the module would store it."""
         stack = getattr(module, attribute).detach()
         matrix = stack[expert].clone()
-        statistics = InputStatistics(layer.name, tokens.x.shape[1], stack.device)
+        statistics = InputStatistics(layer.name, tokens.x.shape[1], stack.device, bool(layer.activations(attribute)))
         statistics.add(tokens.x, tokens.original.float() - tokens.x, tokens.importance)
         statistics.finish()
         for weight in layer.weights:

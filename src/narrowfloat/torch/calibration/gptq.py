@@ -22,8 +22,7 @@ from narrowfloat.formats.schemes import Scheme
 from narrowfloat.ops.dequantize import dequantize
 from narrowfloat.ops.quantize import quantize
 
-_PANEL = 128  # columns for each call of the kernel
-_ROW_GROUPS = 8  # More would gain little: errors pass only between groups, and each group is a sweep of its own.
+_WIDE = 4096  # From this many columns, a matrix is cut more coarsely, or launching kernels would take most of the time.
 _FISHER_DAMPING = 0.3  # of its diagonal
 
 
@@ -103,7 +102,8 @@ def round_with_feedback(target: Tensor, factor: Factor, nearest: Quantized, fish
         rounded, codes = sweep(weights, slice(None))
     else:
         rows, upper = _factor_fisher(fisher)
-        step = -(-rows.shape[1] // _ROW_GROUPS)
+        # More groups would gain little: errors pass only between groups, and each group is a sweep of its own.
+        step = -(-rows.shape[1] // (4 if n_columns >= _WIDE else 8))
         for start in range(0, rows.shape[1], step):
             done, now = rows[:, :start], slice(start, start + step)
             gain = torch.linalg.solve_triangular(upper[:, now, now], upper[:, :start, now], upper=True, left=False)
@@ -157,9 +157,10 @@ class _Sweep:
         adapter, n_rows = adapter_for(weights), weights.shape[1]
         adjusted = weights.clone(memory_format=torch.contiguous_format)
         codes = torch.zeros((len(weights) // self.block, n_rows), dtype=torch.uint8, device=weights.device)
-        for start in range(0, len(weights), _PANEL):
-            panel, later = slice(start, start + _PANEL), slice(start + _PANEL, None)
-            blocks = slice(start // self.block, (start + _PANEL) // self.block)
+        width = 256 if len(weights) >= _WIDE else 128  # the columns for each call of the kernel
+        for start in range(0, len(weights), width):
+            panel, later = slice(start, start + width), slice(start + width, None)
+            blocks = slice(start // self.block, (start + width) // self.block)
             if self.fixed is None:
                 amax = adjusted[panel].view(-1, self.block, n_rows).abs().amax(1, keepdim=True)
                 tried = (torch.searchsorted(self.scales, amax / self.element.max) + self.steps).clamp_(*self.code_range)

@@ -9,6 +9,9 @@ from narrowfloat.torch.calibration.gptq import Factor, kernel_block, round_with_
 
 _SMALLEST_TILE = 384
 _DAMPING = 0.003  # of the mean of the Hessian's diagonal
+# The share of the least-squares correction that is made. All of it would drop whatever is weak in the calibration text
+# but may be strong in other text. Rounded inputs hide more of such signals in noise, so they get half of this.
+_SHARE = 0.6
 _PRIOR_TOKENS = 64  # how many tokens the assumption that all inputs are equally active is worth
 
 
@@ -20,8 +23,9 @@ class InputStatistics:
         drift: the sum of `x^T d`, where d is how far the quantized model has drifted from the original at that token.
     """
 
-    def __init__(self, name: str, width: int, device: torch.device) -> None:
-        self.name = name
+    def __init__(self, name: str, width: int, device: torch.device, is_rounded: bool = False) -> None:
+        """`is_rounded` says whether the inputs are quantized themselves."""
+        self.name, self._share = name, _SHARE / 2 if is_rounded else _SHARE
         self.hessian = torch.zeros((width, width), dtype=torch.float32, device=device)
         self.drift: Tensor | None = None
         self._weight_sums = torch.zeros(2, dtype=torch.float64, device=device)  # of the weights and of their squares
@@ -69,7 +73,7 @@ class InputStatistics:
             activity = self.hessian.diagonal().lerp(self.hessian.new_ones(()), 1 / (1 + self.tokens / _PRIOR_TOKENS))
             self._factors[block] = Factor.of(self.hessian, _DAMPING + 2 * scarcity * activity, block)
         if cross is not None:
-            weight = weight + 0.6 / (1 + 4 * scarcity) * self._factors[block].solve(cross).T
+            weight = weight + self._share / (1 + 4 * scarcity) * self._factors[block].solve(cross).T
         return round_with_feedback(weight, self._factors[block], nearest, fisher)
 
 

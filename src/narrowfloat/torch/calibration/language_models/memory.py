@@ -38,7 +38,7 @@ class _Defaults(NamedTuple):
 
 
 _ON_CPU = _Defaults(49152, 12288, 4096, 128, 1024, 512, 128)
-_ON_GPU = _Defaults(131072, 16384, 8192, 256, 4096, 1024, 1024)
+_ON_GPU = _Defaults(262144, 49152, 8192, 256, 4096, 1024, 1024)
 
 
 class Sizes(NamedTuple):
@@ -119,7 +119,8 @@ def plan_sizes(
 
     held_out = sequences(min(defaults.held_out_tokens, max(tokens, 1024)))
     text = TextPlan(max(sequences(tokens), 2), held_out, length, piece, max(batch, 1))
-    gradient = sequences(min(defaults.gradient_tokens, tokens)), sequences(defaults.gradient_batch_tokens)
+    gradient_tokens = min(defaults.gradient_tokens, max(tokens // 4, min(tokens, 4096)))
+    gradient = sequences(gradient_tokens), sequences(defaults.gradient_batch_tokens)
     return Sizes(text, sequences(defaults.batch_tokens), *gradient, fits_whole)
 
 

@@ -120,5 +120,7 @@ def _read(checkpoint: Checkpoint, parts: Mapping[str, Destination], like: Tensor
     values = torch.empty(like.shape, dtype=like.dtype, device=like.device)
     for name, (_, expert, half, _) in parts.items():
         matrix = values if expert is None else values[expert]
-        (matrix if half is None else matrix.chunk(2)[half]).copy_(checkpoint[name])
+        # A GPU reads pinned memory several times faster than it does a mapped file.
+        source = checkpoint[name].pin_memory() if like.is_cuda else checkpoint[name]
+        (matrix if half is None else matrix.chunk(2)[half]).copy_(source, non_blocking=True)
     return values
