@@ -229,7 +229,7 @@ def test_parameters_that_are_only_named_like_scales_are_kept(tmp_path, names):
     if names == "k_scale v_scale":  # whose shapes are no cache's
         assert nf.load(quantize_checkpoint(source, "mxfp4", tmp_path / "other").output).keys() >= learnt.keys()
     else:
-        with pytest.raises(nf.CheckpointError, match=r"a part of a quantized tensor; pass dialect='narrowfloat'"):
+        with pytest.raises(nf.CheckpointError, match=r"part of a quantized tensor; pass dialect='narrowfloat'"):
             quantize_checkpoint(source, "mxfp4", tmp_path / "other")
         assert not (tmp_path / "other").exists()
     quantize_checkpoint(source, "mxfp4", tmp_path / "q", dialect="narrowfloat")
