@@ -25,6 +25,7 @@ nav:
   - installing.md
   - Guides:
       - guides/quantize.md
+      - guides/calibrate.md
       - guides/recipes.md
       - guides/convert.md
       - guides/run.md
@@ -50,4 +51,5 @@ nav:
   - Internals:
       - architecture.md
       - internals/kernels.md
+      - internals/calibration.md
       - internals/development.md

@@ -12,16 +12,19 @@ from decoding_support import TEMPLATE, make_tokenizer
 from typer.testing import CliRunner
 
 from narrowfloat.cli import app
+from narrowfloat.torch.calibration.language_models import memory
 
 DOCS = Path(__file__).parents[2] / "docs"
 HUB_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PAGES = ["index.md", "guides/quantize.md", "guides/convert.md", "guides/run.md"]
+PAGES = ["index.md", "guides/quantize.md", "guides/calibrate.md", "guides/convert.md", "guides/run.md"]
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TRANSFORMERS_VERBOSITY", "warning")
+    monkeypatch.setattr(memory, "_ON_CPU", memory._ON_CPU._replace(tokens=512))
+    monkeypatch.setattr(memory, "_FEWEST_TOKENS", 512)
     tiny_models.save(HUB_ID, "llama", max_position_embeddings=48)
     make_tokenizer(chat_template=TEMPLATE).save_pretrained(HUB_ID)
     blocks = re.findall(r"(?ms)(?<!-->\n)^```(sh|python)\n(.*?)^```$", (DOCS / page).read_text())
