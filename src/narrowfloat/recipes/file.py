@@ -62,4 +62,5 @@ def dumps(settings: Mapping[str, Any]) -> bytes:
     import tomli_w  # only outputs that record a recipe need it
 
     given = {key: value for key, value in settings.items() if value not in (None, (), {})}
-    return f"# Written by narrowfloat {__version__}. Pass this file to --recipe.\n{tomli_w.dumps(given)}".encode()
+    usage = "Pass this file to --recipe" + ", and the text to --calibration-text" * ("calibration_text" in given)
+    return f"# Written by narrowfloat {__version__}. {usage}.\n{tomli_w.dumps(given)}".encode()

@@ -111,7 +111,7 @@ def test_layers_that_text_does_not_reach_get_no_static_scale(models, tmp_path):
         (True, nf.nvfp4),
         (False, None),
     }
-    assert any("Text does not reach" in note for note in report.notes)
+    assert any("cannot observe the inputs" in note for note in report.notes)
     report = quantize_checkpoint(models / "llava", "nvfp4", tmp_path / "b", activations="nvfp4", dialect="quark")
     assert all("language" in name for name in report.schemes)  # vLLM has no weight-only NVFP4 for Quark
 

@@ -94,6 +94,35 @@ def test_a_subclass_of_linear_with_its_own_forward_is_not_fitted():
     assert list(calibrate_model(model, requests, [inputs(256, 1)])) == ["2.weight"]
 
 
+def test_an_input_that_is_changed_in_place_is_a_new_input():
+    class Reusing(Looped):
+        def forward(self, x):
+            x += self.first(x)
+            return self.idle(x.relu_())
+
+    class Copying(Looped):
+        def forward(self, x):
+            return self.idle((x + self.first(x)).relu())
+
+    models = Reusing(), Copying()
+    models[1].load_state_dict(models[0].state_dict())
+    found = [weights(packed(model, calibration=[inputs(512, 1)])) for model in models]
+    assert torch.equal(found[0]["idle.weight"], found[1]["idle.weight"])
+
+
+def test_inference_mode_changes_nothing():
+    model, batches = nn.Sequential(nn.Linear(64, 64), Block()), [inputs(512, 1)]
+    expected = weights(packed(model, calibration=batches))
+    with torch.inference_mode():
+        nft.quantize_model(model, "nvfp4", calibration=[batches[0].clone()])
+    torch.testing.assert_close(weights(model), expected, rtol=0, atol=0)
+
+
+def test_too_few_inputs_are_reported():
+    with pytest.warns(UserWarning, match="3 layers, such as 0, got fewer than 32"):
+        packed(nn.Sequential(nn.Linear(64, 64), Block()), calibration=[inputs(20, 1)])
+
+
 def test_the_rest_of_the_model_is_as_it_was():
     model = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), Block())
     model[2].norm.requires_grad_(False)
@@ -153,7 +182,8 @@ def test_the_residual_stream_is_found_without_knowing_the_family(model_type, cha
     [
         ([], "has no batches"),
         (inputs(64, 0), "calibration is a Tensor; pass a list"),
-        ([(inputs(64, 0), torch.zeros(64))], "refuses the first calibration batch"),
+        ([(inputs(64, 0), torch.zeros(64))], "refuses calibration batch 0"),
+        ([inputs(64, 0), inputs(64, 0)[:, :5]], "refuses calibration batch 1"),
         ([inputs(64, 0) * torch.nan], "the input of 0 holds NaN"),
         ([inputs(64, 0), inputs(64, 0) * torch.inf], "the input of 0 holds NaN"),
     ],

@@ -152,13 +152,31 @@ def test_too_little_memory_is_refused_early_with_a_remedy_that_works(llama, tmp_
     assert calibrate(llama, tmp_path / "out", calibration_tokens=tokens).calibration.tokens == tokens
 
 
-def test_a_non_finite_activation_names_its_layer(tmp_path):
-    model = tiny_models.build("llama")
-    model.model.layers[1].post_attention_layernorm.weight.data[3] = torch.inf
+@pytest.mark.parametrize(
+    ("name", "where"),
+    [
+        ("model.layers.1.post_attention_layernorm.weight", "the input of model.layers.1.mlp.gate_proj"),
+        ("lm_head.weight", "the model's output"),
+    ],
+)
+def test_a_non_finite_activation_is_refused_early_with_its_cause(tmp_path, name, where):
+    model, stages = tiny_models.build("llama"), []
+    model.get_parameter(name).data.view(-1)[3] = torch.inf
     model.save_pretrained(tmp_path / "source")
-    with pytest.raises(nf.InvalidValueError, match=r"the input of model.layers.1.mlp.gate_proj holds NaN"):
-        calibrate(tmp_path / "source", tmp_path / "out")
-    assert [path.name for path in tmp_path.iterdir()] == ["source"]
+    with pytest.raises(nf.CheckpointError, match=f"{where} holds NaN.*so does the tensor '{name}'"):
+        calibrate(tmp_path / "source", tmp_path / "out", stage_progress=lambda *step: stages.append(step))
+    assert not stages and [path.name for path in tmp_path.iterdir()] == ["source"]
+
+
+def test_a_tied_head_that_is_stored_too_is_a_weight_of_its_own(tmp_path):
+    original = tiny_models.save(source := tmp_path / "source", "qwen3", torch.float32, tie_word_embeddings=True)
+    tensors = {name: each.clone() for name, each in original.state_dict().items()}
+    save_file(tensors, source / "model.safetensors", {"format": "pt"})
+    with torch.inference_mode():  # which must not keep it from taking gradients
+        report = calibrate(source, tmp_path / "out", include=["lm_head"], dialect="narrowfloat")
+    measured = divergence(original, nft.from_pretrained(report.output), text_of(source, tmp_path / "text").held_out)
+    assert measured == pytest.approx(report.calibration.calibrated.kl, rel=0.01)
+    assert not report.notes
 
 
 def test_models_that_cannot_write_or_lack_a_tensor_are_refused(tmp_path):

@@ -16,10 +16,10 @@ from narrowfloat.formats.schemes import Scheme
 from narrowfloat.ops.dequantize import dequantize
 from narrowfloat.torch import packing
 from narrowfloat.torch.calibration.layers import Layer, Weight, project, routes
-from narrowfloat.torch.calibration.statistics import InputStatistics, non_finite_input
+from narrowfloat.torch.calibration.statistics import InputStatistics, non_finite
 from narrowfloat.torch.transformers_internals import apply_expert_activation, expert_weight_names
 
-_FEWEST_TOKENS = 32  # With fewer, the nearest rounding is kept.
+FEWEST_TOKENS = 32  # With fewer, the nearest rounding is kept.
 _HEADROOM = 1.5  # above the largest input that was seen, for a static scale
 
 
@@ -62,7 +62,7 @@ def _set_input_scale(layer: Layer, attribute: str, inputs: Sequence[Tensor | Non
         extremes = [torch.stack(x.aminmax()) for x in inputs if x is not None and x.numel()]
         amax = torch.cat(extremes).abs().max() if extremes else torch.zeros(())
         if not amax.isfinite():
-            raise non_finite_input(layer.name)
+            raise non_finite(f"the input of {layer.name}")
         layer.input_scales[attribute] = static_scale(scheme, float(amax))
 
 
@@ -103,7 +103,7 @@ def fit_linear_layers(
     fitted = {}
     for layer, matrix in zip(layers, matrices, strict=True):
         name, weight, cross = layer.weights[0].name, matrix.float(), statistics.drift
-        if statistics.tokens < _FEWEST_TOKENS:
+        if statistics.tokens < FEWEST_TOKENS:
             fitted[name] = nearest[name]
             continue
         fisher = fishers[layer.name].to(weight.device) if layer.name in fishers else None
@@ -160,7 +160,7 @@ def fit_experts(layer: Layer, batches: Sequence[Batch], nearest: Mapping[str, Qu
                 rows = rows if weight.half is None else rows.chunk(2)[weight.half]
                 result = nearest[weight.name][expert] if weight.expert is None else nearest[weight.name]
                 # An expert with too few tokens would be fitted to accidents of the sample.
-                if statistics.tokens >= max(_FEWEST_TOKENS, rows.shape[1] / 2) and statistics.drift is not None:
+                if statistics.tokens >= max(FEWEST_TOKENS, rows.shape[1] / 2) and statistics.drift is not None:
                     result = statistics.fit(rows.float(), statistics.drift @ rows.float().T, result, None)
                 results[weight].append(result)
                 rows.copy_(dequantize(result))

@@ -1,11 +1,13 @@
 """Calibrates a model that is in memory, on the caller's batches."""
 
 import inspect
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from narrowfloat import torch_internals
@@ -13,6 +15,7 @@ from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.errors import Error, InvalidTypeError, InvalidValueError
 from narrowfloat.torch.calibration import fisher
 from narrowfloat.torch.calibration.blocks import Blocks
+from narrowfloat.torch.calibration.fitting import FEWEST_TOKENS
 from narrowfloat.torch.calibration.layers import Weight, group_by_module
 from narrowfloat.torch.calibration.probe import probe
 from narrowfloat.torch.calibration.sequential import Fitted, SequentialCalibration, Stream, Variant
@@ -27,27 +30,41 @@ def calibrate_model(model: nn.Module, weights: Sequence[Weight], batches: Iterab
         raise InvalidTypeError(f"quantize_model: calibration is a {type(batches).__name__}", _FORMS)
     if not (batches := list(batches)):
         raise InvalidValueError("quantize_model: calibration has no batches", _FORMS)
-    runs = [partial(_call, model, batch) for batch in batches]
+    runs = [partial(_call_checked, model, number, batch) for number, batch in enumerate(batches)]
     blocks, layers, results = Blocks(model), group_by_module(model, weights), dict[str, Fitted]()
-    with _frozen(model):
+    with torch.inference_mode(False), _frozen(model):
+        wiring, fishers, no_gradients = probe(blocks, runs[0]), {}, None
         try:
-            wiring = probe(blocks, runs[0])
-        except (TypeError, AttributeError) as error:
-            if isinstance(error, Error):
-                raise
-            raise InvalidTypeError(
-                f"quantize_model: the model refuses the first calibration batch ({error})", _FORMS
-            ) from error
-        fishers: dict[str, Tensor] = {}
-        with suppress(RuntimeError):  # Gradients only refine the result, and not every model has a backward pass.
             fishers = fisher.output_fishers(blocks, layers, runs[:_GRADIENT_BATCHES], seed=0, keep_all=True)
+        except (RuntimeError, InvalidTypeError) as error:  # If a batch is at fault, it fails again below.
+            no_gradients = str(error.__cause__ or error).partition("\n")[0]
         streams = [
             Stream(run, variant, number, _padding_mask(batches[number]))
             for variant in (Variant.ORIGINAL, Variant.CALIBRATED)
             for number, run in enumerate(runs)
         ]
-        SequentialCalibration(blocks, layers, wiring, fishers, results).run(streams)
+        calibration = SequentialCalibration(blocks, layers, wiring, fishers, results)
+        calibration.run(streams)
+    if no_gradients:
+        warnings.warn(f"quantize_model: calibrated without gradients, and so less well ({no_gradients})", stacklevel=4)
+    if starved := calibration.starved:
+        warnings.warn(
+            f"quantize_model: {len(starved)} layers, such as {starved[0]}, got fewer than {FEWEST_TOKENS} "
+            "inputs and were rounded to nearest; pass more batches",
+            stacklevel=4,
+        )
     return {name: weight for fitted in results.values() for name, weight in fitted.weights.items()}
+
+
+def _call_checked(model: nn.Module, number: int, batch: Any) -> Any:
+    try:
+        return _call(model, batch)
+    except (RuntimeError, ValueError, TypeError, LookupError, AttributeError) as error:
+        if isinstance(error, Error | torch.OutOfMemoryError):
+            raise
+        raise InvalidTypeError(
+            f"quantize_model: the model refuses calibration batch {number} ({error})", _FORMS
+        ) from error
 
 
 def _call(model: nn.Module, batch: Any) -> Any:

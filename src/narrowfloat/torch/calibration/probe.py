@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from narrowfloat.torch.calibration.blocks import Blocks, first_float
 from narrowfloat.torch.calibration.layers import is_calibratable
-from narrowfloat.torch.calibration.statistics import non_finite_input
+from narrowfloat.torch.calibration.statistics import non_finite
 
 _SAMPLE_TOKENS = 64
 
@@ -35,16 +35,18 @@ class Wiring:
 def probe(blocks: Blocks, run: Callable[[], Any]) -> Wiring:
     """Watches `run`, which calls the model. Refuses a model whose activations are not finite."""
     wiring = Wiring()
-    inputs: list[tuple[Tensor, nn.Module]] = []  # of the calibratable modules in the current block
+    # The inputs of the calibratable modules in the current block. A copy shows whether one was then changed in place.
+    inputs: list[tuple[Tensor, Tensor, nn.Module]] = []
     outputs: dict[nn.Module, Tensor] = {}  # of the current block's parts, and under the block itself its input
 
     def before_layer(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         if module not in wiring.readers and (x := first_float(args, kwargs)) is not None:
             if not x.isfinite().all():
-                raise non_finite_input(name)
+                raise non_finite(f"the input of {name}")
             wiring.order.setdefault(module, len(wiring.order))
-            wiring.readers[module] = next((reader for tensor, reader in inputs if tensor is x), module)
-            inputs.append((x, module))
+            earlier = (reader for tensor, copy, reader in inputs if tensor is x and torch.equal(copy, x))
+            wiring.readers[module] = next(earlier, module)
+            inputs.append((x, x.clone(), module))
 
     def before_block(block: nn.Module, args: Any, kwargs: Any) -> None:
         wiring.order.setdefault(block, len(wiring.order))

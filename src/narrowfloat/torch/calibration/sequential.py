@@ -72,7 +72,11 @@ class Results(Protocol):
 
 
 class SequentialCalibration:
-    """Calibrates `layers` into `results`, except those that are there already."""
+    """Calibrates `layers` into `results`, except those that are there already.
+
+    Attributes:
+        starved: the linear layers that kept their nearest rounding for lack of tokens.
+    """
 
     def __init__(
         self, blocks: Blocks, layers: Sequence[Layer], wiring: Wiring, fishers: Mapping[str, Tensor], results: Results
@@ -80,6 +84,7 @@ class SequentialCalibration:
         self.blocks, self.layers, self.wiring, self.fishers, self.results = blocks, layers, wiring, fishers, results
         self._pending = {layer for layer in layers if is_observable(blocks.model, layer, wiring)}
         self._in_blocks = {parameter for block in blocks.modules for parameter in block.parameters()}
+        self.starved: list[str] = []
         self._block: nn.Module | None = None
         self._variants: dict[nn.Parameter, dict[Variant, Tensor]] = {}
         self._nearest: dict[str, Quantized] = {}
@@ -178,6 +183,8 @@ class SequentialCalibration:
         group = [layer, *self._readers_beside(layer)]
         if not layer.is_experts:
             weights = fit_linear_layers(group, batches, self._nearest, self.fishers, factor)
+            if weights[layer.weights[0].name] is self._nearest[layer.weights[0].name]:
+                self.starved += [each.name for each in group]
         else:
             weights = fit_experts(layer, batches, self._nearest) if batches else self._nearest
         for each in group:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from narrowfloat.arrays.quantized import Quantized
-from narrowfloat.errors import InvalidValueError, option
+from narrowfloat.errors import InvalidValueError
 from narrowfloat.torch.calibration.gptq import Factor, kernel_block, round_with_feedback
 
 _SMALLEST_TILE = 384
@@ -51,7 +51,7 @@ class InputStatistics:
         total, squares = self._weight_sums.tolist()
         sums = [self.hessian.triu_()] if self.drift is None else [self.hessian.triu_(), self.drift]
         if not all(torch.stack(each.aminmax()).isfinite().all() for each in sums):
-            raise non_finite_input(self.name)
+            raise non_finite(f"the input of {self.name}")
         mean = float(self.hessian.diagonal().double().mean())
         self.tokens = total * total / squares if mean > torch.finfo(torch.float32).tiny else 0.0
         if self.tokens:
@@ -77,9 +77,12 @@ class InputStatistics:
         return round_with_feedback(weight, self._factors[block], nearest, fisher)
 
 
-def non_finite_input(name: str) -> InvalidValueError:
-    return InvalidValueError(
-        f"calibration: the input of {name} holds NaN, infinity or values too large to square",
-        "check the model's weights and the calibration inputs. If the model overflows in float16, use bfloat16 or pass "
-        f"{option('device', 'cpu')}",
+class NonFiniteError(InvalidValueError):
+    """The model computed NaN or infinity."""
+
+
+def non_finite(what: str) -> NonFiniteError:
+    return NonFiniteError(
+        f"calibration: {what} holds NaN, infinity or values too large to square",
+        "check the model's weights and the calibration inputs, and use bfloat16 for a model that overflows in float16",
     )

@@ -56,7 +56,8 @@ def context_length(operation: str, model: Any) -> int | None:
     """Returns a causal language model's context length, or None if its config has none."""
     if not getattr(model, "can_generate", bool)() or model.config.is_encoder_decoder:
         raise InvalidTypeError(f"{operation}: the model is a {type(model).__name__}", "pass a causal language model")
-    length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    config = model.config.get_text_config()
+    length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     return length if length and length > 0 else None
 
 

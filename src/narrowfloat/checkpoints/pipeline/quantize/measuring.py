@@ -66,7 +66,8 @@ def _without_static_inputs(job: Job, unused: set[str]) -> tuple[Job, list[str]]:
     names = [name for name, weight in job.weights.items() if name in unused and weight.has_input_scale]
     if not names:
         return job, []
-    cause = f"Text does not reach {listed([job.weights[name] for name in names])}, so no input scale can be measured"
+    layers = listed([job.weights[name] for name in names])
+    cause = f"Calibration cannot observe the inputs of {layers}, so no input scale can be measured"
     if (weight_only := replace(job, weight_only=names)).is_loaded_like(job):
         return weight_only, [f"{cause}. Only the weights are quantized there."]
     checked(kept := replace(job, overrides=dict.fromkeys(names)))

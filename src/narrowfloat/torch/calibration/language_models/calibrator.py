@@ -26,13 +26,15 @@ from narrowfloat.checkpoints.saving import save
 from narrowfloat.errors import CheckpointError, Error, option
 from narrowfloat.torch.calibration import fisher
 from narrowfloat.torch.calibration.language_models import kv_cache, memory, user_text
-from narrowfloat.torch.calibration.language_models.held_out import HeldOutComparison
+from narrowfloat.torch.calibration.language_models.held_out import HeldOutComparison, check_logits
 from narrowfloat.torch.calibration.language_models.streamed_model import load_streamed, other_ways
 from narrowfloat.torch.calibration.language_models.text import Text, random_tokens, write_text
 from narrowfloat.torch.calibration.layers import SEPARATE_EXPERT, Layer, Weight, group_by_module
 from narrowfloat.torch.calibration.probe import Wiring, probe
 from narrowfloat.torch.calibration.sequential import Fitted, SequentialCalibration, Stream, Variant, is_observable
+from narrowfloat.torch.calibration.statistics import NonFiniteError
 from narrowfloat.torch.decoding.generate import check_tokens, context_length, tokenizer_of
+from narrowfloat.torch.packing import is_finite
 
 _PROBE_TOKENS = 32
 _SENSITIVITY_BATCHES = 12
@@ -45,6 +47,7 @@ class CheckpointCalibrator:
         self._settings, self._device, self._tokens = settings, torch.device(settings.device), settings.tokens or 0
         if self._device.type == "cuda" and self._device.index is None:
             self._device = torch.device("cuda", torch.cuda.current_device())
+        self._checkpoint = replace(checkpoint, framework="torch")
         documents = user_text.read_documents(settings.text) if settings.text else []
         with self._running():
             self._tokenizer = tokenizer_of(checkpoint)
@@ -53,7 +56,7 @@ class CheckpointCalibrator:
                     f"calibration: {checkpoint.path} has no tokenizer for {settings.text}",
                     f"add its tokenizer's files, or pass {option('calibrate')} in place of the text",
                 )
-            self._blocks, self._destinations = load_streamed(replace(checkpoint, framework="torch"), self._device)
+            self._blocks, self._destinations = load_streamed(self._checkpoint, self._device)
             self._model = model = self._blocks.model
             context = context_length("calibration", model)
             self._wiring, cache = self._probe(min(_PROBE_TOKENS, context or _PROBE_TOKENS))
@@ -67,21 +70,14 @@ class CheckpointCalibrator:
 
     def _probe(self, n_tokens: int) -> tuple[Wiring, memory.CacheSize]:
         sample, outputs = random_tokens(self._model, self._tokenizer, n_tokens).to(self._device), []
-        try:
+        with self._calling_the_model():
             wiring = probe(self._blocks, lambda: outputs.append(self._model(input_ids=sample, use_cache=True)))
-        except Exception as error:  # a model's code can raise anything
-            if isinstance(error, Error) or _is_out_of_memory(error):
-                raise
-            raise CheckpointError(
-                f"calibration cannot run {type(self._model).__name__} on text, one block at a time "
-                f"({type(error).__name__}: {_first_line(error)})",
-                other_ways(),
-            ) from error
+        check_logits(outputs[0].logits)
         return wiring, memory.CacheSize.of(outputs[0], n_tokens)
 
     def text(self) -> Text:
         def write() -> dict[str, Tensor]:
-            with self._blocks.loading_on_demand(keep_all=self._sizes.fits_whole):
+            with self._calling_the_model(), self._blocks.loading_on_demand(keep_all=self._sizes.fits_whole):
                 progress = partial(self._progress, "Writing text")
                 text = write_text(
                     self._model, self._tokenizer, self._user, self._sizes.text, self._settings.seed, progress
@@ -140,7 +136,7 @@ class CheckpointCalibrator:
         files = {weight.name: results.path(layer.name) for layer in done for weight in layer.weights}
         divergences = held_out.divergence(Variant.CALIBRATED), held_out.divergence(Variant.NEAREST)
         report = CalibrationReport(*divergences, text.calibration.numel(), text.user_tokens, held_out.tokens)
-        notes += self._notes([request.name for request in requests if request.name not in files])
+        notes += self._notes([request for request in requests if request.name not in files])
         return CalibratedWeights(files, _input_scales(layers), report, tuple(notes))
 
     def _fishers(self, layers: Sequence[Layer], text: Text, notes: list[str]) -> dict[str, Tensor]:
@@ -156,13 +152,15 @@ class CheckpointCalibrator:
             )
             return {}
 
-    def _notes(self, uncalibrated: Sequence[str]) -> Iterator[str]:
+    def _notes(self, requests: Sequence[WeightRequest]) -> Iterator[str]:
         def patterns(names: Sequence[str]) -> str:
             found = list(dict.fromkeys(with_wildcards(name).removesuffix(".weight") for name in names))
             return ", ".join(found[:3]) + f" and {len(found) - 3} more" * (len(found) > 3)
 
-        if uncalibrated:
+        if uncalibrated := [request.name for request in requests]:
             yield f"These were rounded to nearest, because their inputs cannot be observed: {patterns(uncalibrated)}."
+        if rounded := [request.name for request in requests if request.activations]:
+            yield f"The KL leaves out the rounding of the inputs of these: {patterns(rounded)}."
         if moved := [name for name in uncalibrated if name in self._destinations and not self._is_placed(name)]:
             yield f"The KL leaves out the rounding of these, which transformers rearranges: {patterns(moved)}."
 
@@ -203,6 +201,19 @@ class CheckpointCalibrator:
         return load(path, framework="torch", dialect="narrowfloat")
 
     @contextmanager
+    def _calling_the_model(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, ValueError, TypeError, LookupError, AttributeError, StopIteration) as error:
+            if isinstance(error, Error) or _is_out_of_memory(error):
+                raise
+            raise CheckpointError(
+                f"calibration cannot run {type(self._model).__name__} on text, one block at a time "
+                f"({type(error).__name__}: {_first_line(error)})",
+                other_ways(),
+            ) from error
+
+    @contextmanager
     def _running(self) -> Iterator[None]:
         """Sets torch and transformers up for calibration, and turns their errors into ours."""
         from transformers.utils import logging
@@ -218,8 +229,16 @@ class CheckpointCalibrator:
         try:
             # cuDNN's attention is left out, since it would compile a kernel for each length that the text reaches.
             backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-            with torch.no_grad(), sdpa_kernel(backends):
+            with torch.inference_mode(False), torch.no_grad(), sdpa_kernel(backends):
                 yield
+        except NonFiniteError as error:
+            for name, tensor in self._checkpoint.items():
+                if tensor.is_floating_point() and tensor.numel() and not is_finite(torch.atleast_2d(tensor)):
+                    raise CheckpointError(
+                        f"{error.problem}, and so does the tensor {name!r}, so the source is probably damaged",
+                        "repair it",
+                    ) from None
+            raise
         except (RuntimeError, MemoryError) as error:
             if isinstance(error, Error) or not _is_out_of_memory(error):
                 raise

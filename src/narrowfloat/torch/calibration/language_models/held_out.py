@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from narrowfloat.checkpoints.pipeline.calibration.interface import Divergence
-from narrowfloat.errors import InvalidValueError
 from narrowfloat.torch.calibration.sequential import Stream, Variant
+from narrowfloat.torch.calibration.statistics import non_finite
 
 _ROWS = 256  # of the logits, widened at a time
 
@@ -35,11 +35,16 @@ class HeldOutComparison:
         if len(self._finished[number]) < len(Variant):
             return
         logits = self._finished.pop(number)
-        if logits[Variant.ORIGINAL].isnan().any():
-            raise InvalidValueError("calibration: the original model's logits hold NaN", "check the model's weights")
+        check_logits(logits[Variant.ORIGINAL])
         self.tokens += len(logits[Variant.ORIGINAL])
         for kind, sums in self._sums.items():
             for rows in zip(logits[Variant.ORIGINAL].split(_ROWS), logits[kind].split(_ROWS), strict=True):
                 p, q = (each.float().log_softmax(-1) for each in rows)
                 kl = (p.exp() * (p - q)).masked_fill_(p.isneginf(), 0).sum(-1).double().sum()
                 sums += torch.stack([kl, (p.argmax(-1) == q.argmax(-1)).sum()]).cpu()
+
+
+def check_logits(logits: Tensor) -> None:
+    """Minus infinity is allowed, since some models mask tokens with it."""
+    if not logits.amax(-1).isfinite().all():
+        raise non_finite("the model's output")

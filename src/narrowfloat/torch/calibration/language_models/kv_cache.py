@@ -9,7 +9,7 @@ from torch import Tensor
 from narrowfloat.errors import CheckpointError, option
 from narrowfloat.formats.schemes import fp8_tensor
 from narrowfloat.torch.calibration.fitting import static_scale
-from narrowfloat.torch.calibration.statistics import non_finite_input
+from narrowfloat.torch.calibration.statistics import non_finite
 from narrowfloat.torch.integrations.transformers.names import Destination
 
 
@@ -37,7 +37,7 @@ def cache_scales(model: Any, batches: Iterable[Tensor], destinations: Mapping[st
         if index not in names:
             raise _no_scales(model, f"we cannot tell which module is the attention of its layer {index}")
         if not amax.isfinite():
-            raise non_finite_input(f"the cache of {names[index]}")
+            raise non_finite(f"the cache of {names[index]}")
         scales[f"{names[index]}.{kind}_scale"] = static_scale(fp8_tensor, float(amax))
     return scales
 

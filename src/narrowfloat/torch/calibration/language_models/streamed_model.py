@@ -14,7 +14,7 @@ from narrowfloat.errors import CheckpointError, option
 from narrowfloat.torch.calibration.blocks import Blocks, find_blocks, placeholder
 from narrowfloat.torch.integrations.transformers.load import model_class_and_config
 from narrowfloat.torch.integrations.transformers.names import Destination, find_destination
-from narrowfloat.torch.transformers_internals import WeightConversions
+from narrowfloat.torch.transformers_internals import WeightConversions, tied_weights
 
 
 def load_streamed(checkpoint: Checkpoint, device: torch.device) -> tuple[Blocks, dict[str, Destination]]:
@@ -55,6 +55,12 @@ def load_streamed(checkpoint: Checkpoint, device: torch.device) -> tuple[Blocks,
             "wrong shape",
             "check its config and its files",
         )
+
+    for name, source in tied_weights(model).items():
+        # The output keeps both tensors, and they may be quantized differently.
+        if name in parts and source in parts and model.get_parameter(name) is model.get_parameter(source):
+            module, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(module), attribute, nn.Parameter(model.get_parameter(name).detach()))
 
     readers: dict[nn.Parameter, Callable[[], Tensor]] = {}
     for name in sorted(_block_matrices(model), key=lambda name: name not in withheld):
