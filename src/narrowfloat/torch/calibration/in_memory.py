@@ -36,7 +36,9 @@ def calibrate_model(model: nn.Module, weights: Sequence[Weight], batches: Iterab
         wiring, fishers, no_gradients = probe(blocks, runs[0]), {}, None
         try:
             fishers = fisher.output_fishers(blocks, layers, runs[:_GRADIENT_BATCHES], seed=0, keep_all=True)
-        except (RuntimeError, InvalidTypeError) as error:  # If a batch is at fault, it fails again below.
+        except (RuntimeError, InvalidTypeError) as error:
+            for run in runs:  # If a batch is at fault rather than the backward pass, this says which.
+                run()
             no_gradients = str(error.__cause__ or error).partition("\n")[0]
         streams = [
             Stream(run, variant, number, _padding_mask(batches[number]))
