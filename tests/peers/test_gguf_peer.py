@@ -25,7 +25,6 @@ from narrowfloat.checkpoints import compare_checkpoints, convert_checkpoint, qua
 from narrowfloat.checkpoints.containers import gguf as container
 from narrowfloat.checkpoints.dialects.gguf import tokenizer as gguf_tokenizer
 from narrowfloat.checkpoints.dialects.gguf import tokenizer_files
-from narrowfloat.checkpoints.dialects.gguf.write import Encoder
 
 PROSE = (Path(__file__).parents[2] / "LICENSE").read_text()
 AWKWARD = "It's 1234567 o'clock, WE'RE  naïve:\tx=y/2;\n\n  LicensorWork 你好 🦙 (\"the\")...\r\n end "
@@ -127,12 +126,13 @@ def test_variants_compute_the_same(tmp_path, scheme, changes, include):
     assert agreement(first_file(tmp_path / "gguf"), tmp_path) > 35
 
 
-def test_llama_cpp_scales_the_biases_of_an_mlp_which_is_why_nvfp4_is_refused_there(tmp_path, monkeypatch):
+def test_llama_cpp_scales_the_biases_of_an_mlp_which_is_why_nvfp4_is_refused_there(tmp_path):
     source = tiny_llama(tmp_path / "in", byte_level(use_regex=True), mlp_bias=True)
     quantize_checkpoint(source, "mxfp4", tmp_path / "mx", dialect="gguf")
     assert agreement(first_file(tmp_path / "mx"), tmp_path / "mx") > 35
-    monkeypatch.setattr(Encoder, "documents", lambda self, model: {})
-    quantize_checkpoint(source, "nvfp4", tmp_path / "nv", dialect="gguf")
+    with pytest.raises(nf.CheckpointError, match="tensor scale to the bias"):
+        quantize_checkpoint(source, "nvfp4", tmp_path / "nv", dialect="gguf")
+    quantize_checkpoint(source, "nvfp4", tmp_path / "nv", dialect="gguf", loaders=["narrowfloat"])
     assert agreement(first_file(tmp_path / "nv"), tmp_path / "nv") < 10
 
 

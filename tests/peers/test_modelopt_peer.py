@@ -25,8 +25,8 @@ MLP_IN_NVFP4 = [
 ] + [{"quantizer_name": "*mlp.gate.*", "enable": False}]
 
 
-def build(model_type):
-    model = tiny_models.build(model_type, **(LLAMA4 if model_type == "llama4_text" else {}))
+def build(model_type, **changes):
+    model = tiny_models.build(model_type, **(LLAMA4 if model_type == "llama4_text" else {}), **changes)
     model.config.architectures = [type(model).__name__]
     return model
 
@@ -104,10 +104,13 @@ def test_we_read_its_export_and_write_it_again_byte_for_byte(tmp_path, model_typ
     assert (str(ours.entries[small_checkpoints.Q].activations), str(ours.kv_cache)) == (activations, cache)
 
     convert_checkpoint(theirs, "narrowfloat", tmp_path / "between")
-    convert_checkpoint(tmp_path / "between", "modelopt", tmp_path / "ours")
+    loaders = ["narrowfloat"] if model_type == "gpt_oss" else None  # vLLM cannot load its experts
+    convert_checkpoint(tmp_path / "between", "modelopt", tmp_path / "ours", loaders=loaders)
     assert small_checkpoints.stored(tmp_path / "ours") == small_checkpoints.stored(theirs)
     found, expected = (settings(folder)["quantization"] for folder in (tmp_path / "ours", theirs))
     assert set(found.pop("exclude_modules")) >= {"lm_head"} <= set(expected.pop("exclude_modules"))
+    if expected["quant_algo"] == "FP8" and activations == "None":
+        expected["quant_algo"] = "W8A16_FP8"  # under ModelOpt's label, vLLM would expect input scales
     assert found == expected
 
     (theirs / "hf_quant_config.json").unlink()
@@ -120,22 +123,38 @@ def test_we_read_its_export_and_write_it_again_byte_for_byte(tmp_path, model_typ
 )
 def test_its_other_exports_keep_their_values_in_what_we_write(tmp_path, recipe):
     before = check(export(tmp_path, "llama", recipe), tmp_path / "original")
-    convert_checkpoint(before.path, "modelopt", tmp_path / "ours")
+    loaders = ["narrowfloat"] if "BLOCKWISE" in recipe else None  # vLLM misreads the short blocks of k_proj
+    convert_checkpoint(before.path, "modelopt", tmp_path / "ours", loaders=loaders)
     after = check(tmp_path / "ours", tmp_path / "original")
     for name in (name for name, entry in before.entries.items() if entry.scheme):
         np.testing.assert_array_equal(nf.dequantize(after[name]), nf.dequantize(before[name]))
 
 
 @pytest.mark.parametrize(
-    ("model_type", "scheme"),
-    [("llama", scheme) for scheme in ("nvfp4", "fp8_tensor", "fp8_row", "fp8_block", "mxfp8")]
-    + [(model_type, scheme) for model_type in ("gpt_oss", "llama4_text") for scheme in ("nvfp4", "fp8_tensor")],
+    ("model_type", "scheme", "loader"),
+    [
+        *(("llama", scheme, "vllm") for scheme in ("nvfp4", "fp8_tensor", "fp8_row", "fp8_block", "mxfp8")),
+        ("llama", "fp8_block", "narrowfloat"),
+        ("gpt_oss", "nvfp4", "narrowfloat"),
+        ("gpt_oss", "fp8_tensor", "narrowfloat"),
+        ("llama4_text", "nvfp4", "vllm"),
+        ("llama4_text", "fp8_tensor", "narrowfloat"),
+    ],
 )
-def test_it_decodes_what_we_quantize_and_derives_the_same_flat_config(tmp_path, model_type, scheme):
-    build(model_type).save_pretrained(tmp_path / "original")
-    quantize_checkpoint(tmp_path / "original", scheme, tmp_path / "ours", dialect="modelopt")
+def test_it_decodes_what_we_quantize_and_derives_the_same_flat_config(tmp_path, model_type, scheme, loader):
+    whole_blocks = {"num_key_value_heads": 4} if (scheme, loader) == ("fp8_block", "vllm") else {}
+    build(model_type, **whole_blocks).save_pretrained(tmp_path / "original")
+    quantize_checkpoint(tmp_path / "original", scheme, tmp_path / "ours", dialect="modelopt", loaders=[loader])
     ours = check(tmp_path / "ours", tmp_path / "original")
-    assert ours.config["quantization_config"] == convert_hf_quant_config_format(settings(ours.path))
+    expected = convert_hf_quant_config_format(settings(ours.path))
+    if scheme == "fp8_tensor":  # ModelOpt derives no groups for W8A16_FP8, so take its FP8 without the inputs
+        assert expected["quant_algo"] == "W8A16_FP8"
+        groups = convert_hf_quant_config_format({"quantization": {"quant_algo": "FP8"}})["config_groups"]
+        del groups["group_0"]["input_activations"]
+        expected.setdefault("config_groups", groups)
+    if (scheme, loader) == ("fp8_block", "narrowfloat"):  # hidden from vLLM, which would misread the short blocks
+        expected |= {"quant_method": "narrowfloat", "stored_quant_method": expected["quant_method"]}
+    assert json.loads((ours.path / "config.json").read_text())["quantization_config"] == expected
 
 
 @pytest.mark.parametrize("model_type", ["gpt_oss", "llama4_text", "mixtral"])

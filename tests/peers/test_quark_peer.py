@@ -82,7 +82,8 @@ def test_we_read_its_export_and_write_one_that_it_runs_alike(tmp_path, model_typ
     assert ours.kv_cache == (nf.fp8_tensor if "kv_cache_scheme" in options else None)
 
     convert_checkpoint(theirs, "narrowfloat", tmp_path / "between")
-    convert_checkpoint(tmp_path / "between", "quark", tmp_path / "ours")
+    loaders = ["quark"] if model_type == "mixtral" else ["quark", "vllm"]
+    convert_checkpoint(tmp_path / "between", "quark", tmp_path / "ours", loaders=loaders)
     assert small_checkpoints.stored(tmp_path / "ours") == small_checkpoints.stored(theirs)
     assert torch.equal(tiny_models.run(imported(model_type, tmp_path / "ours")), tiny_models.run(model))
 
@@ -95,21 +96,40 @@ def test_we_read_its_export_and_write_one_that_it_runs_alike(tmp_path, model_typ
 )
 def test_it_imports_what_we_quantize(tmp_path, model_type, scheme):
     original = tiny_models.save(tmp_path / "original", model_type)
-    report = quantize_checkpoint(tmp_path / "original", scheme, tmp_path / "ours", dialect="quark")
+    quantize_checkpoint(tmp_path / "original", scheme, tmp_path / "ours", dialect="quark", loaders=["quark"])
     convert_checkpoint(tmp_path / "ours", "bfloat16", tmp_path / "plain")
     expected = tiny_models.run(tiny_models.load(type(original), tmp_path / "plain"))
     models = [imported(model_type, tmp_path / "ours")]
-    if report.notes:
+    if scheme == "nvfp4" or model_type != "llama":
+        with pytest.raises(ValueError, match="transformers would load wrong values"):
+            type(original).from_pretrained(tmp_path / "ours")
+        # Without that protection, transformers does lose tensors.
+        path = tmp_path / "ours" / "config.json"
+        config = json.loads(path.read_text())
+        del config["transformers_weights"]
+        path.write_text(json.dumps(config))
         _, info = type(original).from_pretrained(
             tmp_path / "ours", output_loading_info=True, ignore_mismatched_sizes=True
         )
-        assert "from_pretrained loses" in report.notes[0]
         assert info["missing_keys"] or info["unexpected_keys"]
     else:
         models.append(tiny_models.load(type(original), tmp_path / "ours"))
     for model in models:
         check(model, tmp_path / "ours")
         torch.testing.assert_close(tiny_models.run(model), expected, rtol=0, atol=0.02)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt_oss"])
+@pytest.mark.parametrize("scheme", ["fp8_tensor", "fp8_row"])
+def test_it_imports_the_dynamic_activations_that_we_add_for_vllm(tmp_path, model_type, scheme):
+    original = tiny_models.save(tmp_path / "original", model_type)
+    quantize_checkpoint(tmp_path / "original", scheme, tmp_path / "ours", dialect="quark")
+    model = imported(model_type, tmp_path / "ours")
+    check(model, tmp_path / "ours")
+    layers = [each for each in model.modules() if isinstance(each, QParamsLinear) and each.weight_quantizer is not None]
+    assert all(layer.input_quantizer is not None for layer in layers)
+    found, expected = tiny_models.run(model).float(), tiny_models.run(original).float()
+    assert (found - expected).norm() < 0.15 * expected.norm()
 
 
 @pytest.mark.parametrize("model_type", ["gpt_oss", "qwen3_moe", "mixtral"])
