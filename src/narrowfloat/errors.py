@@ -68,6 +68,11 @@ def option(name: str, value: object = True) -> str:
     return OPTION_SPELLING.get()(name, value)
 
 
+def first_line(error: BaseException) -> str:
+    """Returns the first line of another library's error, to quote in a message of ours."""
+    return str(error).strip().partition("\n")[0]
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Returns the remedy for a misspelt name: the closest choice, or else the list of all choices."""
     import difflib

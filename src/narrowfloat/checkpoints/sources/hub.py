@@ -19,7 +19,7 @@ from narrowfloat.checkpoints.containers import gguf
 from narrowfloat.checkpoints.sources import filenames, manifest
 from narrowfloat.checkpoints.sources.hub_names import HubName
 from narrowfloat.checkpoints.storage import jsonfile, staging
-from narrowfloat.errors import CheckpointError, suggest
+from narrowfloat.errors import CheckpointError, first_line, suggest
 
 _MAIN = "main"
 _PAUSES = (1, 2, 4, 8, 8)  # in seconds, as in the client's own retries
@@ -382,4 +382,4 @@ def _reason(error: BaseException) -> str:
     said = getattr(error, "server_message", None)
     if status := _status(error):
         return f"{status} {said or ''}".strip()
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    return first_line(error) or type(error).__name__

@@ -12,13 +12,14 @@ from torch import Tensor, nn
 
 from narrowfloat import torch_internals
 from narrowfloat.arrays.quantized import Quantized
-from narrowfloat.errors import Error, InvalidTypeError, InvalidValueError
+from narrowfloat.errors import Error, InvalidTypeError, InvalidValueError, first_line
 from narrowfloat.torch.calibration import fisher
 from narrowfloat.torch.calibration.blocks import Blocks
 from narrowfloat.torch.calibration.fitting import FEWEST_TOKENS
 from narrowfloat.torch.calibration.layers import Weight, group_by_module
 from narrowfloat.torch.calibration.probe import probe
 from narrowfloat.torch.calibration.sequential import Fitted, SequentialCalibration, Stream, Variant
+from narrowfloat.torch.decoding.generate import evaluating
 
 _FORMS = "pass a list of the model's inputs: each a tensor, a tuple of arguments or a dict of keyword arguments"
 _GRADIENT_BATCHES = 32
@@ -39,7 +40,7 @@ def calibrate_model(model: nn.Module, weights: Sequence[Weight], batches: Iterab
         except (RuntimeError, InvalidTypeError) as error:
             for run in runs:  # If a batch is at fault rather than the backward pass, this says which.
                 run()
-            no_gradients = str(error.__cause__ or error).partition("\n")[0]
+            no_gradients = first_line(error.__cause__ or error)
         streams = [
             Stream(run, variant, number, _padding_mask(batches[number]))
             for variant in (Variant.ORIGINAL, Variant.CALIBRATED)
@@ -88,13 +89,10 @@ def _padding_mask(batch: Any) -> Tensor | None:
 @contextmanager
 def _frozen(model: nn.Module) -> Iterator[None]:
     """Turns off dropout, running statistics and the parameters' gradients for the time being."""
-    training = [module for module in model.modules() if module.training]
     learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
     try:
-        model.eval().requires_grad_(False)
-        yield
+        with evaluating(model.requires_grad_(False)):
+            yield
     finally:
-        for module in training:
-            module.training = True
         for parameter in learning:
             parameter.requires_grad_()

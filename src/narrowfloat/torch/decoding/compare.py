@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from narrowfloat.errors import InvalidValueError
-from narrowfloat.torch.decoding.generate import check_tokens, context_length
+from narrowfloat.torch.decoding.generate import added_bos, check_tokens, context_length
 
 _CHUNK_ROWS = 64  # rows of logits that are converted to float64 at a time
 _PARTS = 8  # a single window is cut into this many parts to estimate the standard error
@@ -98,7 +98,7 @@ def _standard_error(clusters: list[Tensor]) -> float:
 
 
 def _windows(tokenizer: Any, text: str, max_tokens: int | None, window: int) -> list[Tensor]:
-    start = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
+    start = added_bos(tokenizer)
     tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)[:max_tokens]
     if len(start + tokens) < 2:
         raise InvalidValueError(

@@ -14,7 +14,7 @@ import torch
 from narrowfloat.checkpoints.loading import Checkpoint, open_checkpoint
 from narrowfloat.checkpoints.pipeline import extras
 from narrowfloat.checkpoints.sources import filenames
-from narrowfloat.errors import CheckpointError, InvalidTypeError, InvalidValueError, option, require
+from narrowfloat.errors import CheckpointError, InvalidTypeError, InvalidValueError, first_line, option, require
 from narrowfloat.torch_internals import child_modules, set_child_modules
 
 
@@ -46,7 +46,7 @@ def tokenizer_of(checkpoint: Checkpoint) -> Any:
         try:
             return transformers.AutoTokenizer.from_pretrained(vocabularies[0].parent, trust_remote_code=False)
         except Exception as error:  # the tokenizers package raises Exception itself
-            reason = str(error).strip().partition("\n")[0]
+            reason = first_line(error)
             raise CheckpointError(
                 f"the tokenizer of {checkpoint.path} does not load ({reason})", "replace its files"
             ) from error
@@ -59,6 +59,11 @@ def context_length(operation: str, model: Any) -> int | None:
     config = model.config.get_text_config()
     length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     return length if length and length > 0 else None
+
+
+def added_bos(tokenizer: Any) -> list[int]:
+    """Returns the beginning-of-text token if the tokenizer puts one before a text, and otherwise nothing."""
+    return [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
 
 
 def check_tokens(operation: str, model: Any, tokens: torch.Tensor) -> None:
@@ -120,7 +125,7 @@ def generate_text(
     )
     streamer = _Streamer(tokenizer, on_text)
     tokens = tokens.to(model.device)
-    with _evaluating(model), torch.random.fork_rng([tokens.device] if tokens.is_cuda else [], enabled=seed is not None):
+    with evaluating(model), torch.random.fork_rng([tokens.device] if tokens.is_cuda else [], enabled=seed is not None):
         if seed is not None:
             generator = (
                 torch.cuda.default_generators[tokens.get_device()] if tokens.is_cuda else torch.default_generator
@@ -158,7 +163,7 @@ def _with_generation_config(module: Any, config: Any) -> Any:
 
 
 @contextmanager
-def _evaluating(model: Any) -> Iterator[None]:
+def evaluating(model: Any) -> Iterator[None]:
     """Turns dropout off, and afterwards restores each module's mode."""
     training = [module for module in model.modules() if module.training]
     for module in training:

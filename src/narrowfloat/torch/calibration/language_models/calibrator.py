@@ -23,7 +23,7 @@ from narrowfloat.checkpoints.pipeline.calibration.interface import (
     WeightRequest,
 )
 from narrowfloat.checkpoints.saving import save
-from narrowfloat.errors import CheckpointError, Error, option
+from narrowfloat.errors import CheckpointError, Error, first_line, option
 from narrowfloat.torch.calibration import fisher
 from narrowfloat.torch.calibration.language_models import kv_cache, memory, user_text
 from narrowfloat.torch.calibration.language_models.held_out import HeldOutComparison, check_logits
@@ -148,7 +148,7 @@ class CheckpointCalibrator:
             if _is_out_of_memory(error):
                 raise
             notes.append(
-                f"The model has no backward pass ({_first_line(error)}), so it was calibrated without gradients."
+                f"The model has no backward pass ({first_line(error)}), so it was calibrated without gradients."
             )
             return {}
 
@@ -209,7 +209,7 @@ class CheckpointCalibrator:
                 raise
             raise CheckpointError(
                 f"calibration cannot run {type(self._model).__name__} on text, one block at a time "
-                f"({type(error).__name__}: {_first_line(error)})",
+                f"({type(error).__name__}: {first_line(error)})",
                 other_ways(),
             ) from error
 
@@ -284,7 +284,3 @@ def _input_scales(layers: Sequence[Layer]) -> dict[str, float]:
 
 def _is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
-
-
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0]

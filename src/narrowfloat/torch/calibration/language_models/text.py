@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from narrowfloat.torch.calibration.language_models.user_text import format_chat
+from narrowfloat.torch.decoding.generate import added_bos
 
 _FREE = -1  # marks a place where the model is to choose the token
 _OPENINGS = (
@@ -77,7 +78,7 @@ def write_text(
 def beginning_of_text(model: Any, tokenizer: Any) -> list[int]:
     """Returns the token that every text starts with, if the model has one."""
     if tokenizer is not None:
-        return [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
+        return added_bos(tokenizer)
     config = model.config.get_text_config()
     token = getattr(config, "bos_token_id", None)
     return [token] if isinstance(token, int) and 0 <= token < config.vocab_size else []

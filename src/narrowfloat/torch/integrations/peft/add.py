@@ -14,7 +14,7 @@ from torch import nn
 
 from narrowfloat.architectures.roles import Role, role_by_name
 from narrowfloat.checkpoints.sources import hub_names
-from narrowfloat.errors import CheckpointError, InvalidTypeError, InvalidValueError, require
+from narrowfloat.errors import CheckpointError, InvalidTypeError, InvalidValueError, first_line, require
 from narrowfloat.torch.integrations.peft import internals
 from narrowfloat.torch.nn.experts import Experts
 from narrowfloat.torch.nn.modules import Linear, is_conv1d
@@ -91,7 +91,7 @@ def _download(name: hub_names.HubName) -> Path:
             huggingface_hub.snapshot_download(name.repo, revision=name.revision, allow_patterns=files), name.path
         )
     except Exception as error:  # the client raises its HTTP library's errors too
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         raise CheckpointError(
             f"add_lora: {name} is not a folder, and could not be fetched from the hub ({reason})",
             f"pass the folder that holds {_CONFIG_FILE}",
