@@ -217,6 +217,16 @@ def has_hooks(module: Any) -> bool:
     return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
 
 
+def forward_hooks(module: Any) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def global_forward_hooks() -> list[Callable[..., Any]]:
+    """Returns the hooks that run with the forward pass of every module."""
+    modules = sys.modules["torch"].nn.modules.module
+    return [*modules._global_forward_pre_hooks.values(), *modules._global_forward_hooks.values()]
+
+
 def current_cuda_device() -> Any:
     """Returns `torch.cuda.current_device()`, without its check that CUDA is initialized."""
     return sys.modules["torch"]._C._cuda_getDevice()

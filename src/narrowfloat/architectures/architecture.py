@@ -25,6 +25,8 @@ class Architecture:
         dialect_names: for each dialect that is known to hold the family's tensors, the parts of their names that it
             replaces. GGUF's names are the `gguf` package's, for `gguf_architecture`.
         gguf_architecture: the name of the equivalent architecture in llama.cpp.
+        llama_like_classes: what the names of its transformers classes start with, if its blocks compute what Llama's
+            do, apart from biases, head norms, sliding windows and softmax-routed experts. It then has a fused step.
     """
 
     model_type: str | None
@@ -37,6 +39,7 @@ class Architecture:
     expert_projections: tuple[str, ...] = ()
     dialect_names: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     gguf_architecture: str | None = None
+    llama_like_classes: str | None = None
 
     def role(self, module: str, *, has_conv1d: bool = False, has_row_per_token: bool = False) -> Role:
         """Returns the role of a module whose weight is a matrix. The keywords are those of `role_by_name`."""

@@ -11,16 +11,21 @@ _mixture_of_experts = partial(_mlx_decoder, expert_projections=("gate_proj", "up
 
 _RECORDS = (
     # Dense decoders
-    _mlx_decoder("llama", gguf_architecture="llama"),
-    _mlx_decoder("mistral", gguf_architecture="llama"),
-    *map(_mlx_decoder, ("cohere", "gemma", "gemma2", "granite", "phi3", "qwen2", "qwen3")),
+    _mlx_decoder("llama", gguf_architecture="llama", llama_like_classes="Llama"),
+    _mlx_decoder("mistral", gguf_architecture="llama", llama_like_classes="Mistral"),
+    _mlx_decoder("qwen2", llama_like_classes="Qwen2"),
+    _mlx_decoder("qwen3", llama_like_classes="Qwen3"),
+    *map(_mlx_decoder, ("cohere", "gemma", "gemma2", "granite", "phi3")),
     *map(_decoder, ("bloom", "falcon", "gemma3_text", "glm4", "gpt2", "gpt_bigcode", "gpt_neo", "gpt_neox", "gptj")),
     *map(_decoder, ("olmo2", "opt", "phi", "smollm3", "stablelm", "starcoder2")),
     # Mixtures of experts
-    *map(_mixture_of_experts, ("deepseek_v2", "olmoe", "qwen2_moe", "qwen3_moe")),
+    *map(_mixture_of_experts, ("deepseek_v2", "olmoe")),
+    _mixture_of_experts("qwen2_moe", llama_like_classes="Qwen2Moe"),
+    _mixture_of_experts("qwen3_moe", llama_like_classes="Qwen3Moe"),
     _decoder("deepseek_v3"),
     _decoder(
         "mixtral",
+        llama_like_classes="Mixtral",
         expert_projections=("w1", "w3", "w2"),
         dialect_names={
             "mlx": {},

@@ -73,10 +73,10 @@ def pack_experts(module: nn.Module, weights: Mapping[str, Quantized], dtype: tor
         delattr(module, name)
         if hasattr(module, f"{name}_bias"):
             delattr(module, f"{name}_bias")
-    return Experts(projections, _ExpertActivation(module)).train(module.training)
+    return Experts(projections, ExpertActivation(module)).train(module.training)
 
 
-class _ExpertActivation(nn.Module):
+class ExpertActivation(nn.Module):
     """Keeps transformers' experts, without their weights, because each family has its own activation and gating."""
 
     def __init__(self, original: nn.Module) -> None:

@@ -18,6 +18,15 @@ def has_accelerate_hook(module: nn.Module) -> bool:
     return hasattr(module, "_hf_hook")
 
 
+def is_output_recorder(hook: object) -> bool:
+    """Returns whether transformers has left this hook on a model to collect hidden states. It changes nothing."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
+def attention_implementation(config: Any) -> str | None:
+    return config._attn_implementation
+
+
 def expert_weight_names(module: nn.Module) -> tuple[str, ...]:
     """Returns the names of the two stacked weights, if the module holds experts that `nft.Experts` can replace."""
     if not all(hasattr(module, name) for name in ("_apply_gate", "has_gate", "is_transposed")):
