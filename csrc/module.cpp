@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <deque>
 #include <exception>
 #include <stdexcept>
 #include <string_view>
@@ -291,6 +292,81 @@ void bind_gemm(nb::module_& module) {
   });
 }
 
+// A Llama-like model and its KV cache. The tuples are those of backends/cpu/decoding.py.
+class BoundModel {
+ public:
+  explicit BoundModel(nb::tuple fields) : fields_(fields) {
+    for (nb::handle block : nb::cast<nb::tuple>(fields[1])) {
+      blocks_.push_back({norm(block[0]), attention(block[1]), norm(block[2]), feed_forward(block[3])});
+    }
+    model_ = {projection(fields[0]),     blocks_.data(),           static_cast<int64_t>(blocks_.size()),
+              norm(fields[2]),           projection(fields[3]),    nb::cast<int>(fields[4]),
+              nb::cast<int>(fields[5]),  nb::cast<int>(fields[6]), nb::cast<bool>(fields[7]),
+              cache(fields[8])};
+    check_model(model_);
+  }
+  BoundModel(const BoundModel&) = delete;
+
+  void decode(Machine machine, int64_t token, int64_t position, nb::handle logits, uintptr_t parallel,
+              int team_size) const {
+    Buffers buffers;
+    const Output output = buffers.output(logits);
+    const BorrowedTeam team(reinterpret_cast<BorrowedTeam::Parallel>(machine.n_threads ? 0 : parallel), team_size);
+    without_gil([&] { decode_token(machine, model_, token, position, output); });
+  }
+
+  void head(Machine machine, nb::handle hidden, ValueType type, nb::handle logits, uintptr_t parallel,
+            int team_size) const {
+    Buffers buffers;
+    const Values input{buffers.input(hidden), type};
+    const Output output = buffers.output(logits);
+    const BorrowedTeam team(reinterpret_cast<BorrowedTeam::Parallel>(machine.n_threads ? 0 : parallel), team_size);
+    without_gil([&] { apply_head(machine, model_, input, output); });
+  }
+
+ private:
+  Values values(nb::handle f) {
+    return f.is_none() ? Values{} : Values{buffers_.emplace_back().input(f[0]), nb::cast<ValueType>(f[1])};
+  }
+
+  Norm norm(nb::handle f) { return f.is_none() ? Norm{} : Norm{values(f[0]), nb::cast<float>(f[1])}; }
+
+  Projection projection(nb::handle f) {
+    if (f.is_none()) return {};
+    return {take_operand(buffers_.emplace_back(), nb::cast<nb::tuple>(f[0])), values(f[1]), nb::cast<int64_t>(f[2]),
+            nb::cast<int64_t>(f[3]), nb::cast<int64_t>(f[4]), nb::cast<bool>(f[5])};
+  }
+
+  Attention attention(nb::handle f) {
+    return {projection(f[0]), projection(f[1]), projection(f[2]),      projection(f[3]),
+            norm(f[4]),       norm(f[5]),       nb::cast<float>(f[6]), nb::cast<int64_t>(f[7])};
+  }
+
+  Mlp mlp(nb::handle f) { return f.is_none() ? Mlp{} : Mlp{projection(f[0]), projection(f[1]), projection(f[2])}; }
+
+  FeedForward feed_forward(nb::handle f) {
+    return {mlp(f[0]), mlp(f[1]), projection(f[2]), projection(f[3]), nb::cast<int>(f[4]), nb::cast<bool>(f[5])};
+  }
+
+  KvCache cache(nb::handle f) {
+    Buffers& buffers = buffers_.emplace_back();
+    return {buffers.output(f[0]), nb::cast<ValueType>(f[1]), buffers.input(f[2]), nb::cast<int64_t>(f[3])};
+  }
+
+  nb::tuple fields_;  // keeps the descriptors alive
+  std::deque<Buffers> buffers_;
+  std::vector<DecoderBlock> blocks_;
+  LlamaLike model_;
+};
+
+void bind_decoding(nb::module_& module) {
+  module.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
+  nb::class_<BoundModel>(module, "BoundModel")
+      .def(nb::init<nb::tuple>())
+      .def("decode", &BoundModel::decode)
+      .def("head", &BoundModel::head);
+}
+
 // Reads the settings with getenv, because os.environ takes as long to miss one variable as a small cast takes to run.
 nb::tuple settings() {
   const auto read = [](const char* name) {
@@ -311,6 +387,7 @@ NB_MODULE(_native, module) {
   bind_operations(module);
   bind_gptq(module);
   bind_gemm(module);
+  bind_decoding(module);
 
   nb::list names;
   for (auto* target = supported_targets(); *target; ++target) names.append((*target)->name);

@@ -138,6 +138,47 @@ void check_offsets(Input offsets, int64_t n_groups, int64_t rows) {
   }
 }
 
+void check_projection(const Projection& projection, int64_t n_experts, int64_t n, int64_t k) {
+  require(projection.n_experts == n_experts && projection.n == n && projection.k == k && k <= INT32_MAX / 2,
+          "a projection's shape does not fit the model");
+  check_operand(projection.weight, n_experts, n, k);
+  if (projection.bias.bytes.data) check_values(projection.bias, {n_experts, 1, n});
+}
+
+void check_mlp(const Mlp& mlp, int64_t n_experts, int64_t width) {
+  check_projection(mlp.down, n_experts, width, mlp.down.k);
+  check_projection(mlp.gate, n_experts, mlp.up.n_experts ? mlp.down.k : 2 * mlp.down.k, width);
+  if (mlp.up.n_experts) check_projection(mlp.up, n_experts, mlp.down.k, width);
+}
+
+void check_feed_forward(const FeedForward& mlp, int64_t width) {
+  require(mlp.top_k >= 0 && mlp.top_k <= mlp.router.n, "a token cannot have more experts than there are");
+  if (mlp.top_k) {
+    check_projection(mlp.router, 1, mlp.router.n, width);
+    check_mlp(mlp.experts, mlp.router.n, width);
+  }
+  if (mlp.shared.down.n_experts || !mlp.top_k) check_mlp(mlp.shared, 1, width);
+  if (mlp.shared_gate.n_experts) check_projection(mlp.shared_gate, 1, 1, width);
+}
+
+void check_attention(const Attention& attention, const LlamaLike& model) {
+  const int64_t width = model.head.k, size = model.head_size;
+  check_projection(attention.q, 1, model.n_heads * size, width);
+  check_projection(attention.k, 1, model.n_kv_heads * size, width);
+  check_projection(attention.v, 1, model.n_kv_heads * size, width);
+  check_projection(attention.o, 1, width, model.n_heads * size);
+  for (const Norm& norm : {attention.q_norm, attention.k_norm}) {
+    if (norm.gain.bytes.data) check_values(norm.gain, {1, 1, size});
+  }
+  require(attention.window >= 1, "a token must attend to itself");
+}
+
+float* checked_logits(const LlamaLike& model, Output logits) {
+  check_size("logits", logits, {model.head.n, 4});
+  require(reinterpret_cast<uintptr_t>(logits.data) % 4 == 0, "logits must be aligned to their items");
+  return reinterpret_cast<float*>(logits.data);
+}
+
 }  // namespace
 
 void encode(Machine machine, Values x, const CodeMatrix& matrix, Rounding rounding, bool saturate, Output out) {
@@ -234,6 +275,39 @@ void matmul(Machine machine, const Gemm& gemm, Output out) {
   check_size("values", out, {gemm.m, gemm.n, item_bytes(gemm.type)});
   const DefaultFloatEnvironment environment;
   machine.target->matmul(gemm, out.data, machine.n_threads);
+}
+
+void check_model(const LlamaLike& model) {
+  const int64_t width = model.head.k, size = model.head_size;
+  require(size >= 2 && size <= kMaxHeadSize && size % 2 == 0, "the head size must be even, and at most 512");
+  require(model.n_kv_heads >= 1 && model.n_heads % model.n_kv_heads == 0, "each KV head must have equally many heads");
+  check_projection(model.head, 1, model.head.n, width);
+  check_projection(model.embedding, 1, model.embedding.n, width);
+  require(!model.embedding.weight.transposed, "the embedding cannot be stored transposed");
+  check_values(model.norm.gain, {1, 1, width});
+  for (const DecoderBlock* block = model.blocks; block < model.blocks + model.n_blocks; ++block) {
+    check_values(block->attention_norm.gain, {1, 1, width});
+    check_attention(block->attention, model);
+    check_values(block->mlp_norm.gain, {1, 1, width});
+    check_feed_forward(block->mlp, width);
+  }
+  const KvCache& cache = model.cache;
+  check_size("the cache", cache.entries,
+             {model.n_blocks, 2, model.n_kv_heads, cache.capacity, size, item_bytes(cache.type)});
+  check_size("rotations", cache.rotations, {cache.capacity, size, 4});
+}
+
+void decode_token(Machine machine, const LlamaLike& model, int64_t token, int64_t position, Output logits) {
+  require(token >= 0 && token < model.embedding.n, "the token is not in the vocabulary");
+  require(position >= 0 && position < model.cache.capacity, "the position is not in the cache");
+  const DefaultFloatEnvironment environment;
+  machine.target->decode_token(model, token, position, checked_logits(model, logits), machine.n_threads);
+}
+
+void apply_head(Machine machine, const LlamaLike& model, Values hidden, Output logits) {
+  check_values(hidden, {1, 1, model.head.k});
+  const DefaultFloatEnvironment environment;
+  machine.target->apply_head(model, hidden, checked_logits(model, logits), machine.n_threads);
 }
 
 }  // namespace narrowfloat

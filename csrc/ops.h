@@ -33,4 +33,13 @@ void gptq_panel(Machine machine, const GptqPanel& panel);
 
 void matmul(Machine machine, const Gemm& gemm, Output out);
 
+// Checks a model once, for any number of calls of the two functions below.
+void check_model(const LlamaLike& model);
+
+// Runs a token through the model, stores its keys and values at `position`, and writes float32 logits.
+void decode_token(Machine machine, const LlamaLike& model, int64_t token, int64_t position, Output logits);
+
+// Applies only the final norm and the head.
+void apply_head(Machine machine, const LlamaLike& model, Values hidden, Output logits);
+
 }  // namespace narrowfloat

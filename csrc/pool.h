@@ -31,7 +31,13 @@ class BorrowedTeam {
   const int size;
 };
 
+// Returns whether this thread's tasks go to threads that are awake: a borrowed team, or a crew.
 bool has_borrowed_team();
+
+// Calls lead(context) on one thread, while up to n_threads - 1 others spin. They take the tasks of each run_tasks that
+// it calls, so these start within a microsecond. The leader waits for tasks and never for threads, so it does the work
+// of a thread that has no processor.
+void run_with_crew(int n_threads, void (*lead)(const void* context), const void* context);
 
 // Returns memory that belongs to the calling thread and is the same on each call, aligned to a cache line. Its pages
 // are zero at first, and cost nothing until they are used.

@@ -2,6 +2,7 @@
 // may hold.
 #pragma once
 
+#include "decoding/llama_like.h"
 #include "descriptors.h"
 
 namespace narrowfloat {
@@ -21,6 +22,8 @@ struct Target {
   void (*matmul)(const Gemm& gemm, uint8_t* out, int n_threads);
   const char* (*kernel_name)(const QuantDesc& w, bool transposed, int64_t rows,
                              bool int8);  // for a group of that many rows
+  void (*decode_token)(const LlamaLike& model, int64_t token, int64_t position, float* logits, int n_threads);
+  void (*apply_head)(const LlamaLike& model, Values hidden, float* logits, int n_threads);
 };
 
 // Returns the targets that this processor can run, best last, and then null.

@@ -1,4 +1,5 @@
 // All the kernels of one target. The build compiles this file once for each, with NF_TARGET and its flags.
+#include "decoding/step.h"
 #include "gemm/dispatch.h"
 #include "kernels/cast.h"
 #include "kernels/dequantize.h"
@@ -9,7 +10,7 @@
 
 namespace narrowfloat::NF_TARGET {
 
-extern const Target target = {NF_QUOTE(NF_TARGET), encode,     decode, repack,     tensor_scales, quantize,
-                              dequantize,          gptq_panel, matmul, kernel_name};
+extern const Target target = {NF_QUOTE(NF_TARGET), encode,     decode, repack,      tensor_scales, quantize,
+                              dequantize,          gptq_panel, matmul, kernel_name, decode_token,  apply_head};
 
 }  // namespace narrowfloat::NF_TARGET

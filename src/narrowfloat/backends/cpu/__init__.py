@@ -162,7 +162,9 @@ def matmul(gemm: Gemm) -> Buffer:
         descriptions.value_type(out.dtype),
     )
     cpu, offsets = machine.current(), gemm.offsets
-    _native.multiply(cpu, _operand(x), _operand(w), m, n, k, bias, bias_type, offsets, gemm.int8, out_type, out)
+    _native.multiply(
+        cpu, native_operand(x), native_operand(w), m, n, k, bias, bias_type, offsets, gemm.int8, out_type, out
+    )
     return out
 
 
@@ -173,7 +175,7 @@ def bind_matmul(gemm: Gemm, out_shape: tuple[int, ...]) -> Callable[[Buffer, Buf
     (_, m, k), torch = x.shape, sys.modules["torch"]
     x_type, out_type = descriptions.value_type(x.parts.elements.dtype), getattr(_native.ValueType, gemm.out.name)
     bias_type = _NO_TYPE if bias is None else descriptions.value_type(bias.dtype)
-    bound = _native.BoundProduct(_operand(w), m, w.shape[1], k, x_type, bias_type, out_type).run
+    bound = _native.BoundProduct(native_operand(w), m, w.shape[1], k, x_type, bias_type, out_type).run
     like, team = torch.empty(0, dtype=getattr(torch, gemm.out.name), device="cpu"), machine.torch_team()
     cpu, new_empty, team_size = machine.current(), like.new_empty, torch.get_num_threads
 
@@ -194,7 +196,7 @@ def kernel_name(gemm: Gemm) -> str:
     return "; ".join(dict.fromkeys(names)) or "nothing"
 
 
-def _operand(operand: Operand) -> "_native._Operand":
+def native_operand(operand: Operand) -> "_native._Operand":
     parts, desc, transposed = operand
     if desc is None:
         return None, *parts, descriptions.value_type(parts.elements.dtype), transposed

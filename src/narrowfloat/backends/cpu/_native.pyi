@@ -8,6 +8,7 @@ from narrowfloat.backends.interface import Buffer
 
 TARGETS: tuple[str, ...]
 MAX_THREADS: int
+MAX_HEAD_SIZE: int
 
 class ValueType(enum.Enum):
     float64 = 0
@@ -183,6 +184,16 @@ class BoundProduct:
         `bias` is 0 if there is none. `parallel` is the address of `GOMP_parallel`, or 0. That OpenMP team runs the
         GEMM, unless `machine` sets a number of threads.
         """
+
+class BoundModel:
+    """`model` is a `LlamaLike` of decoding.py. `parallel` and `team_size` are as in `BoundProduct.run`."""
+    def __init__(self, model: tuple[object, ...], /) -> None: ...
+    def decode(
+        self, machine: Machine, token: int, position: int, logits: Buffer, parallel: int, team_size: int, /
+    ) -> None: ...
+    def head(
+        self, machine: Machine, hidden: Buffer, type: ValueType, logits: Buffer, parallel: int, team_size: int, /
+    ) -> None: ...
 
 def settings() -> tuple[str | None, ...]:
     """Returns NARROWFLOAT_CPU_TARGET, NARROWFLOAT_THREADS, NARROWFLOAT_BACKEND and NARROWFLOAT_GPU_KERNEL."""

@@ -1,0 +1,117 @@
+"""Describes a Llama-like model to the fused decoding step in csrc/decoding/, and runs that step.
+
+The tuples mirror csrc/decoding/llama_like.h, field for field. Their buffers are C-contiguous NumPy arrays.
+"""
+
+import sys
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from narrowfloat.backends.cpu import _native, descriptions, machine, native_operand
+from narrowfloat.backends.interface import Buffer, Operand
+
+MAX_HEAD_SIZE = _native.MAX_HEAD_SIZE
+
+Values: TypeAlias = tuple[Buffer, _native.ValueType]
+
+
+def values(buffer: Buffer) -> Values:
+    return buffer, descriptions.value_type(buffer.dtype)
+
+
+class Projection(NamedTuple):
+    weight: "_native._Operand"
+    bias: Values | None
+    n_experts: int
+    n: int
+    k: int
+    int8: bool
+
+    @classmethod
+    def of(cls, weight: Operand, bias: Values | None, int8: bool) -> "Projection":
+        return cls(native_operand(weight), bias, *weight.shape, int8)
+
+
+class Norm(NamedTuple):
+    gain: Values
+    epsilon: float
+
+
+class Attention(NamedTuple):
+    q: Projection
+    k: Projection
+    v: Projection
+    o: Projection
+    q_norm: Norm | None
+    k_norm: Norm | None
+    scaling: float
+    window: int
+
+
+class Mlp(NamedTuple):
+    gate: Projection
+    up: Projection | None
+    down: Projection
+
+
+class FeedForward(NamedTuple):
+    shared: Mlp | None
+    experts: Mlp | None = None
+    shared_gate: Projection | None = None
+    router: Projection | None = None
+    top_k: int = 0
+    normalizes: bool = False
+
+
+class DecoderBlock(NamedTuple):
+    attention_norm: Norm
+    attention: Attention
+    mlp_norm: Norm
+    mlp: FeedForward
+
+
+class KvCache(NamedTuple):
+    entries: Buffer
+    type: _native.ValueType
+    rotations: Buffer
+    capacity: int
+
+
+class LlamaLike(NamedTuple):
+    embedding: Projection
+    blocks: tuple[DecoderBlock, ...]
+    norm: Norm
+    head: Projection
+    n_heads: int
+    n_kv_heads: int
+    head_size: int
+    int16: bool
+    cache: KvCache
+
+
+class Step:
+    """Holds a model's buffers, and runs it on torch's threads unless NARROWFLOAT_THREADS is set.
+
+    Raises:
+        ValueError: if a buffer or a shape does not fit the others.
+    """
+
+    def __init__(self, model: LlamaLike) -> None:
+        self._bound, self._n_logits = _native.BoundModel(model), model.head.n
+
+    def decode(self, token: int, position: int) -> Buffer:
+        """Stores the token's keys and values at `position`, and returns float32 logits."""
+        logits = np.empty(self._n_logits, np.float32)
+        self._bound.decode(machine.current(), token, position, logits, *_team())
+        return logits
+
+    def head(self, hidden: Buffer) -> Buffer:
+        """Applies the final norm and the head, and returns float32 logits."""
+        logits = np.empty(self._n_logits, np.float32)
+        self._bound.head(machine.current(), *values(hidden), logits, *_team())
+        return logits
+
+
+def _team() -> tuple[int, int]:
+    return machine.torch_team(), sys.modules["torch"].get_num_threads()
