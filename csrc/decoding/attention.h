@@ -2,7 +2,7 @@
 // positions. The splits depend only on the number of positions, so the bits do not depend on the number of threads.
 #pragma once
 
-#include "decoding/gemv.h"
+#include "decoding/rows.h"
 
 namespace narrowfloat::NF_TARGET {
 
@@ -16,7 +16,7 @@ class SplitAttention {
         end_(end),
         group_(model.n_heads / model.n_kv_heads),
         pitch_(round_up(model.head_size, kVectors * kLanes)),
-        split_(round_up(ceil_div(end - first, kMaxSplits), 2 * kPiece)),
+        split_(round_up(ceil_div(end - first, kMaxSplits), kPiece)),
         n_splits_(ceil_div(end - first, split_)),
         queries_(model.n_heads * pitch_),
         partials_(n_splits_ * model.n_heads * (pitch_ + kStatistics)) {}
@@ -35,9 +35,9 @@ class SplitAttention {
   }
 
  private:
-  static constexpr int kPiece = 32;  // positions that are widened at a time
-  static constexpr int kVectors = 4, kMaxSplits = 16;
-  static constexpr int kStatistics = 16;  // a cache line for the two below
+  static constexpr int kPiece = 64, kMaxSplits = 16;  // a piece is the positions of one step of the online softmax
+  static constexpr int kVectors = 4, kMaxHeads = kRegisters == 16 ? 3 : 4;  // a register tile
+  static constexpr int kStatistics = 16;                                    // a cache line for the two below
   static constexpr int kLargest = 0, kTotal = 1;
   static_assert(kPiece * kMaxHeadSize <= kMaxBand);
 
@@ -58,49 +58,78 @@ class SplitAttention {
     }
     for (int64_t position = start; position < stop; position += kPiece) {
       const int count = min<int64_t>(kPiece, stop - position);
-      widen<Type>(keys + position * row_bytes, count, work.values);
-      widen<Type>(values + position * row_bytes, count, work.transformed);
-      for (int64_t head = first_head; head < first_head + group_; ++head) {
-        float weights[kPiece];
-        score(queries_ + head * pitch_, work.values, count, weights);
-        const float decay = to_weights(weights, partial(split, head) + pitch_);
-        accumulate(weights, work.transformed, count, decay, partial(split, head));
+      const uint8_t *piece_keys = keys + position * row_bytes, *piece_values = values + position * row_bytes;
+      if (model_.head_size == pitch_) {
+        add_piece<Type>(piece_keys, piece_values, count, split, first_head, group_);
+      } else {
+        add_piece<Float32>(pad<Type>(piece_keys, count, work.values), pad<Type>(piece_values, count, work.transformed),
+                           count, split, first_head, group_);
       }
     }
   }
 
+  // Copies rows of the cache to rows of float32 that are whole register tiles.
   template <class Type>
-  void widen(const uint8_t* from, int count, float* to) const {
-    const int64_t size = model_.head_size, row_bytes = size * Type::kBytes, pitch = pitch_;
-    for (int i = 0; i < count; ++i, from += row_bytes, to += pitch) {
-      for (int at = 0; at < row_bytes; at += 64) prefetch(from + at, kPiece * row_bytes);
-      if (size < pitch) memset(to, 0, pitch * sizeof(float));
-      read_row<Type>(from, size, [=](int64_t at, F32 v) NF_INLINE_LAMBDA { store(to + at, v); });
+  const uint8_t* pad(const uint8_t* from, int count, float* to) const {
+    memset(to, 0, count * pitch_ * sizeof(float));
+    for (int i = 0; i < count; ++i) {
+      read_row<Type>(from + i * model_.head_size * Type::kBytes, model_.head_size,
+                     [row = to + i * pitch_](int64_t at, F32 v) NF_INLINE_LAMBDA { store(row + at, v); });
+    }
+    return reinterpret_cast<const uint8_t*>(to);
+  }
+
+  // Adds `count` positions to the partial results of `n_heads` heads from `head` on.
+  template <class Type, int kHeads = kMaxHeads>
+  void add_piece(const uint8_t* keys, const uint8_t* values, int count, int64_t split, int64_t head,
+                 int n_heads) const {
+    for (; n_heads >= kHeads; n_heads -= kHeads, head += kHeads) {
+      float weights[kHeads][kPiece], decays[kHeads], *outs[kHeads];
+      score<Type>(queries_ + head * pitch_, keys, values, count, weights);
+      for (int h = 0; h < kHeads; ++h) {
+        outs[h] = partial(split, head + h);
+        decays[h] = to_weights(weights[h], count, outs[h] + pitch_);
+      }
+      accumulate<Type>(weights, values, count, decays, outs);
+    }
+    if constexpr (kHeads > 1) {
+      if (n_heads) add_piece<Type, kHeads - 1>(keys, values, count, split, head, n_heads);
     }
   }
 
-  // Rows of `keys` beyond `count` hold anything, and their scores become minus infinity.
-  void score(const float* query, const float* keys, int count, float (&scores)[kPiece]) const {
-    const int64_t pitch = pitch_;
-    memset(scores, 0, sizeof scores);
-    for (int i = 0; i < count; i += kVectors, keys += kVectors * pitch) {
-      F32 sums[kVectors] = {};
-      for (int64_t at = 0; at < pitch; at += kLanes) {
-        const F32 q = load<F32>(query + at);
-        NF_UNROLL for (int j = 0; j < kVectors; ++j) sums[j] =
-            multiply_add(load<F32>(keys + j * pitch + at), q, sums[j]);
+  // It also prefetches the values, and the next piece's keys.
+  template <class Type, int kHeads>
+  void score(const float* queries, const uint8_t* keys, const uint8_t* values, int count,
+             float (&scores)[kHeads][kPiece]) const {
+    const int64_t pitch = pitch_, row_bytes = pitch * Type::kBytes;
+    for (int i = 0; i < count; i += kVectors) {
+      for (int64_t at = i * row_bytes; at < (i + kVectors) * row_bytes; at += 64) {
+        prefetch(values, at), prefetch(keys, at + kPiece * row_bytes);
       }
-      add_lane_sums(sums, scores + i);
+      const uint8_t* rows[kVectors];
+      F32 sums[kHeads][kVectors];
+      NF_UNROLL for (int j = 0; j < kVectors; ++j) {
+        rows[j] = keys + min(i + j, count - 1) * row_bytes;
+        NF_UNROLL for (int h = 0; h < kHeads; ++h) sums[h][j] = F32{};
+      }
+      for (int64_t at = 0; at < pitch; at += kLanes) {
+        NF_UNROLL for (int j = 0; j < kVectors; ++j) {
+          const F32 key = Type::read(rows[j] + at * Type::kBytes);
+          NF_UNROLL for (int h = 0; h < kHeads; ++h) sums[h][j] =
+              multiply_add(key, load<F32>(queries + h * pitch + at), sums[h][j]);
+        }
+      }
+      NF_UNROLL for (int h = 0; h < kHeads; ++h) store(scores[h] + i, sums_of_lanes(sums[h]));
     }
-    for (int i = count; i < kPiece; ++i) scores[i] = -__builtin_inff();
   }
 
   // Takes one step of an online softmax, and returns the factor by which the earlier weights shrink.
-  static float to_weights(float (&scores)[kPiece], float* statistics) {
+  static float to_weights(float (&scores)[kPiece], int count, float* statistics) {
+    for (int i = count; i < kPiece; ++i) scores[i] = -__builtin_inff();
     F32 top = splat(statistics[kLargest]), total{};
-    for (int i = 0; i < kPiece; i += kLanes) top = max(load<F32>(scores + i), top);
+    for (int i = 0; i < count; i += kLanes) top = max(load<F32>(scores + i), top);
     const float largest = max_of_lanes(top), decay = exponential(statistics[kLargest] - largest);
-    for (int i = 0; i < kPiece; i += kLanes) {
+    for (int i = 0; i < count; i += kLanes) {
       const F32 weights = exponential(load<F32>(scores + i) - largest);
       store(scores + i, weights), total += weights;
     }
@@ -108,17 +137,24 @@ class SplitAttention {
     return decay;
   }
 
-  void accumulate(const float* weights, const float* values, int count, float decay, float* out) const {
+  template <class Type, int kHeads>
+  void accumulate(const float (&weights)[kHeads][kPiece], const uint8_t* values, int count, const float* decays,
+                  float* const* outs) const {
     const int64_t pitch = pitch_;
     for (int64_t at = 0; at < pitch; at += kVectors * kLanes) {
-      F32 sums[kVectors];
-      NF_UNROLL for (int j = 0; j < kVectors; ++j) sums[j] = load<F32>(out + at + j * kLanes) * decay;
+      F32 sums[kHeads][kVectors];
+      NF_UNROLL for (int h = 0; h < kHeads; ++h) {
+        NF_UNROLL for (int j = 0; j < kVectors; ++j) sums[h][j] = load<F32>(outs[h] + at + j * kLanes) * decays[h];
+      }
       for (int i = 0; i < count; ++i) {
         NF_UNROLL for (int j = 0; j < kVectors; ++j) {
-          sums[j] = multiply_add(load<F32>(values + i * pitch + at + j * kLanes), splat(weights[i]), sums[j]);
+          const F32 value = Type::read(values + (i * pitch + at + j * kLanes) * Type::kBytes);
+          NF_UNROLL for (int h = 0; h < kHeads; ++h) sums[h][j] = multiply_add(value, splat(weights[h][i]), sums[h][j]);
         }
       }
-      NF_UNROLL for (int j = 0; j < kVectors; ++j) store(out + at + j * kLanes, sums[j]);
+      NF_UNROLL for (int h = 0; h < kHeads; ++h) {
+        NF_UNROLL for (int j = 0; j < kVectors; ++j) store(outs[h] + at + j * kLanes, sums[h][j]);
+      }
     }
   }
 

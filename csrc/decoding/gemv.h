@@ -6,24 +6,28 @@
 
 namespace narrowfloat::NF_TARGET {
 
-constexpr int kGemvAhead = 2048;  // bytes of the weight that are prefetched
-constexpr int kGemvRows = 4;      // this many rows' lanes are summed together
+constexpr int kGemvRows = 4;      // in a tile
+constexpr int kGemvAhead = 2048;  // bytes from the end of a tile to the tile's worth that is prefetched
 
 NF_INLINE void prefetch_to_l1(const void* from, int64_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + offset), 0, 3);
 }
 
-// out[i] = factor * the sum of the lanes of dot(i).
+// out[i] = factor * the sum of the lanes of row i. dot(rows, lanes) gives the lanes of a tile of rows, of which any
+// beyond `n_rows` repeat the last one.
 template <class Dot>
-NF_INLINE void sum_rows(int64_t n_rows, float factor, float* out, Dot dot) {
-  for (int64_t row = 0; row < n_rows; row += kGemvRows) {
-    const int count = min<int64_t>(kGemvRows, n_rows - row);
-    F32 lanes[kGemvRows] = {};
-    _Pragma("GCC unroll 1") for (int i = 0; i < count; ++i) lanes[i] = dot(row + i);
-    float sums[kGemvRows] = {};
-    add_lane_sums(lanes, sums);
-    NF_UNROLL for (int i = 0; i < kGemvRows; ++i) {
-      if (i < count) out[row + i] = sums[i] * factor;
+NF_INLINE void sum_tiles(int64_t n_rows, float factor, float* out, Dot dot) {
+  for (int64_t first = 0; first < n_rows; first += kGemvRows) {
+    int64_t rows[kGemvRows];
+    NF_UNROLL for (int i = 0; i < kGemvRows; ++i) rows[i] = min(first + i, n_rows - 1);
+    F32 lanes[kGemvRows];
+    NF_UNROLL for (int i = 0; i < kGemvRows; ++i) lanes[i] = F32{};
+    dot(rows, lanes);
+    const F32x4 sums = sums_of_lanes(lanes) * factor;
+    if (first + kGemvRows <= n_rows) {
+      store(out + first, sums);
+    } else {
+      NF_UNROLL for (int i = 0; i < kGemvRows; ++i) out[rows[i]] = sums[i];
     }
   }
 }
@@ -31,27 +35,45 @@ NF_INLINE void sum_rows(int64_t n_rows, float factor, float* out, Dot dot) {
 // The weight is ordinary floats, and `x` is followed by zeros.
 template <class Type>
 void plain_gemv(const uint8_t* weight, int64_t n_rows, int64_t k, const float* x, float* out) {
-  constexpr int kVectors = 4, kItems = kVectors * kLanes;
-  sum_rows(n_rows, 1, out, [=](int64_t row) NF_INLINE_LAMBDA {
-    const uint8_t* from = weight + row * k * Type::kBytes;
-    F32 sums[kVectors] = {};
+  constexpr int kItems = 64 / Type::kBytes < kLanes ? kLanes : 64 / Type::kBytes;
+  const int64_t pitch = k * Type::kBytes;
+  sum_tiles(n_rows, 1, out, [=](const auto& rows, auto& sums) NF_INLINE_LAMBDA {
     int64_t at = 0;
-    for (; at + kItems <= k; at += kItems, from += kItems * Type::kBytes) {
-      NF_UNROLL for (int line = 0; line < kItems * Type::kBytes; line += 64) prefetch_to_l1(from + line, kGemvAhead);
-      NF_UNROLL for (int i = 0; i < kVectors; ++i) {
-        sums[i] = multiply_add(Type::read(from + i * kLanes * Type::kBytes), load<F32>(x + at + i * kLanes), sums[i]);
+    for (; at + kItems <= k; at += kItems) {
+      NF_UNROLL for (int i = 0; i < kGemvRows; ++i) {
+        prefetch_to_l1(weight + rows[0] * pitch, kGemvRows * (pitch + at * Type::kBytes) + kGemvAhead + 64 * i);
+        NF_UNROLL for (int v = 0; v < kItems; v += kLanes) {
+          const F32 values = Type::read(weight + rows[i] * pitch + (at + v) * Type::kBytes);
+          sums[i] = multiply_add(values, load<F32>(x + at + v), sums[i]);
+        }
       }
     }
-    read_row<Type>(from, k - at, [&](int64_t i, F32 v) NF_INLINE_LAMBDA {
-      sums[0] = multiply_add(v, load<F32>(x + at + i), sums[0]);
-    });
-    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    NF_UNROLL for (int i = 0; i < kGemvRows; ++i) {
+      read_row<Type>(weight + rows[i] * pitch + at * Type::kBytes, k - at, [&](int64_t v, F32 values) NF_INLINE_LAMBDA {
+        sums[i] = multiply_add(values, load<F32>(x + at + v), sums[i]);
+      });
+    }
   });
 }
 
 #if NF_HAS_BYTE_DOTS
-// These two decode the scales of a step's runs in registers, divided by kUnit. They are right for codes up to kMaxCode,
-// and load at most 2 * kLanes bytes.
+// Returns the run of a step that a lane sums. UnzipQuads leaves the runs in this order.
+constexpr int run_of_lane(int lane) { return lane / 4 * 2 + lane % 2 + lane % 4 / 2 * (kLanes / 2); }
+
+// Packs a row, which is followed by zeros, as steps whose runs are in that order. Returns false if they cannot hold it.
+template <class Step>
+bool pack_for_gemv(const float* x, int64_t k, float* steps) {
+  const int64_t length = round_up(k, kRunStep);
+  for (int64_t at = 0; at < length; at += kRunStep) {
+    NF_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+      memcpy(steps + at + lane * kRun, x + at + run_of_lane(lane) * kRun, kRun * sizeof(float));
+    }
+  }
+  return pack_steps<Step>(steps, length);
+}
+
+// These two decode the scales of a step's lanes in registers, divided by kUnit. They are right for codes up to
+// kMaxCode, and load 16 bytes.
 struct Nvfp4Scales {
   static constexpr int kBlock = 16, kMaxCode = 0x7E;
   static constexpr float kUnit = 256;
@@ -59,7 +81,11 @@ struct Nvfp4Scales {
   static bool reads(const Format& scale) {
     return scale.mantissa_bits == 3 && scale.bias == 7 && scale.max_code == 0x7E;
   }
-  NF_INLINE static F32 read(const uint8_t* from) { return widen_float16<0>(load_u8_as_u16(from) << 7); }
+  NF_INLINE static F32 read(const uint8_t* from) {
+    U16 to_high_byte{};
+    NF_UNROLL for (int lane = 0; lane < kLanes; ++lane) to_high_byte[lane] = run_of_lane(lane) << 8 | 0x80;
+    return widen_float16<0>((U16)look_up_bytes(load_tables(from, from), (U8)to_high_byte) >> 1);
+  }
 };
 
 struct Mxfp4Scales {
@@ -68,10 +94,9 @@ struct Mxfp4Scales {
 
   static bool reads(const Format& scale) { return scale.mantissa_bits == 0 && scale.bias == kBias; }
   NF_INLINE static F32 read(const uint8_t* from) {
-    U32 to_third_byte{};
-    NF_UNROLL for (int lane = 0; lane < kLanes; ++lane) to_third_byte[lane] = lane / 2 << 16 | 0x80008080;
-    const I32 codes = (I32)look_up_bytes((U8)(load<uint64_t>(from) + U64{}), (U8)to_third_byte);
-    return from_bits(max(codes << 7, splat(1 << 22)));  // code 0 is subnormal in float32
+    U32 to_high_byte{};
+    NF_UNROLL for (int lane = 0; lane < kLanes; ++lane) to_high_byte[lane] = run_of_lane(lane) / 2 << 24 | 0x808080;
+    return (F32)((U32)look_up_bytes(load_tables(from, from), (U8)to_high_byte) >> 1);  // 2^-127 becomes zero
   }
 };
 
@@ -94,20 +119,30 @@ struct Fp4Rows {
 // Returns false, and leaves anything in `out`, if a scale is one that `Scales` cannot read.
 template <class Step, class Scales>
 bool multiply_fp4_rows(const Fp4Rows rows, const Step* x, int64_t n_steps, float factor, float* out) {
-  sum_rows(rows.count, factor, out, [=](int64_t row) NF_INLINE_LAMBDA {
-    const uint8_t *from = rows.elements + row * rows.element_pitch, *scales = rows.scales + row * rows.scale_pitch;
-    for (int64_t at = 0; at < rows.scale_pitch; at += 64) prefetch_to_l1(scales + at, kGemvAhead / 4);
-    F32 sum{};
-    for (const Step* step = x; step < x + n_steps; ++step, from += kRunStep / 2, scales += kRunStep / Scales::kBlock) {
-      NF_UNROLL for (int line = 0; line < kRunStep / 2; line += 64) prefetch_to_l1(from + line, kGemvAhead);
-      U32 words[2];
-      load_unzipped(from, words);
-      const Step* steps[1] = {step};
-      F32 dots[1];
-      Step::dot(words, steps, dots);
-      sum = multiply_add(dots[0], Scales::read(scales), sum);
+  constexpr int kBytes = kRunStep / 2, kScales = kRunStep / Scales::kBlock;
+  sum_tiles(rows.count, factor, out, [=](const auto& tile, auto& sums) NF_INLINE_LAMBDA {
+    const uint8_t *elements[kGemvRows], *scales[kGemvRows];
+    NF_UNROLL for (int i = 0; i < kGemvRows; ++i) {
+      elements[i] = rows.elements + tile[i] * rows.element_pitch, scales[i] = rows.scales + tile[i] * rows.scale_pitch;
     }
-    return sum;
+    const uint8_t *next_elements = elements[0] + kGemvRows * rows.element_pitch,
+                  *next_scales = scales[0] + kGemvRows * rows.scale_pitch;
+    for (int64_t step = 0; step < n_steps; ++step) {
+      prefetch_to_l1(next_scales, step * kGemvRows * kScales + kGemvAhead / 4);
+      NF_UNROLL for (int line = 0; line < kGemvRows * kBytes; line += 64)
+          prefetch_to_l1(next_elements, step * kGemvRows * kBytes + line + kGemvAhead);
+      NF_UNROLL for (int i = 0; i < kGemvRows; ++i) {
+        const F32 first = load_once(elements[i] + step * kBytes),
+                  second = load_once(elements[i] + step * kBytes + kVectorBytes);
+        const U32 words[2] = {(U32)shuffle<UnzipQuads<0>>(first, second), (U32)shuffle<UnzipQuads<1>>(first, second)};
+        const Step* steps[1] = {x + step};
+        // With few registers, loading x again for each row is faster than the spills that keeping it would cause.
+        if constexpr (kRegisters < 32) asm volatile("" : "+r"(steps[0]));
+        F32 dots[1];
+        Step::dot(words, steps, dots);
+        sums[i] = multiply_add(dots[0], Scales::read(scales[i] + step * kScales), sums[i]);
+      }
+    }
   });
   U8 largest{};
   for (int64_t at = 0; at < rows.count * rows.scale_pitch + kLanes; at += kVectorBytes) {

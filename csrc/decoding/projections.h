@@ -90,8 +90,7 @@ class Projections {
     } else {
       const int64_t k = job.projection->k;
       job.steps = *(job.own_steps = new Row(k));
-      memcpy(*job.own_steps, job.x, k * sizeof(float));
-      if (!pack_steps<Step>(*job.own_steps, k)) return;
+      if (!pack_for_gemv<Step>(job.x, k, *job.own_steps)) return;
     }
     job.kernel = run_fp4<Step, Scales>;
   }

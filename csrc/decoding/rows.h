@@ -35,6 +35,25 @@ class Row {
   HeapArray<F32> vectors_;
 };
 
+using F32x4 = float __attribute__((vector_size(16)));
+
+// Takes the even (0) or odd (1) 32-bit lanes of each 16 bytes of two vectors. No lane leaves its 16 bytes, so this is
+// one cheap instruction on every target.
+template <int kParity>
+struct UnzipQuads {
+  static constexpr int source(int i, int n) { return i / 4 * 4 + i % 2 * 2 + kParity + i % 4 / 2 * n; }
+};
+
+// Returns the sum of the lanes of each of four vectors.
+NF_INLINE F32x4 sums_of_lanes(const F32 (&v)[4]) {
+  const auto pairs = [](F32 a, F32 b)
+                         NF_INLINE_LAMBDA { return shuffle<UnzipQuads<0>>(a, b) + shuffle<UnzipQuads<1>>(a, b); };
+  const F32 quads = pairs(pairs(v[0], v[1]), pairs(v[2], v[3]));
+  F32x4 sums{quads[0], quads[1], quads[2], quads[3]};
+  NF_UNROLL for (int i = 4; i < kLanes; i += 4) sums += F32x4{quads[i], quads[i + 1], quads[i + 2], quads[i + 3]};
+  return sums;
+}
+
 NF_INLINE float sum_of_lanes(F32 v) {
   NF_UNROLL for (int n = kLanes; n > 1; n /= 2) v = shuffle<Unzip<0>>(v, v) + shuffle<Unzip<1>>(v, v);
   return v[0];

@@ -41,7 +41,7 @@ class IntegerStep {
     const U8 weights[4] = {decode(words[0]), decode(words[0] >> 4), decode(words[1]), decode(words[1] >> 4)};
     NF_UNROLL for (int i = 0; i < kRows; ++i) {
       I32 sum = dot_bytes(weights, x[i]->codes_[0]) + x[i]->correction_;
-      if constexpr (kPlanes == 2) sum += dot_bytes(weights, x[i]->codes_[1]) * 256;
+      if constexpr (kPlanes == 2) sum += dot_bytes<256>(weights, x[i]->codes_[1]);
       out[i] = __builtin_convertvector(sum, F32) * x[i]->scales_;
     }
   }

@@ -70,9 +70,11 @@ NF_INLINE void load_unzipped(const uint8_t* from, U32 (&out)[2]) {
   out[1] = (U32)_mm256_shuffle_ps(a, b, _MM_SHUFFLE(3, 1, 3, 1));
 }
 NF_INLINE U8 look_up_bytes(U8 table, U8 index) { return (U8)_mm256_shuffle_epi8((__m256i)table, (__m256i)index); }
+template <int kFactor = 1>
 NF_INLINE I32 dot_bytes(const U8 (&a)[4], const I8 (&b)[4]) {
   const auto pairs = [&](int i) NF_INLINE_LAMBDA { return (I16)_mm256_maddubs_epi16((__m256i)a[i], (__m256i)b[i]); };
-  return (I32)_mm256_madd_epi16((__m256i)((pairs(0) + pairs(1)) + (pairs(2) + pairs(3))), _mm256_set1_epi16(1));
+  return (I32)_mm256_madd_epi16((__m256i)((pairs(0) + pairs(1)) + (pairs(2) + pairs(3))),
+                                _mm256_set1_epi16(kFactor));
 }
 
 NF_INLINE void look_up_nibbles(const float (&table)[16], const uint8_t* from, const float* factors, F32* out) {

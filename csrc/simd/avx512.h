@@ -74,9 +74,11 @@ NF_INLINE void load_unzipped(const uint8_t* from, U32 (&out)[2]) {
   out[0] = shuffle<Unzip<0>>(a, b), out[1] = shuffle<Unzip<1>>(a, b);
 }
 NF_INLINE U8 look_up_bytes(U8 table, U8 index) { return (U8)_mm512_shuffle_epi8((__m512i)table, (__m512i)index); }
+template <int kFactor = 1>
 NF_INLINE I32 dot_bytes(const U8 (&a)[4], const I8 (&b)[4]) {
   const auto pairs = [&](int i) NF_INLINE_LAMBDA { return (I16)_mm512_maddubs_epi16((__m512i)a[i], (__m512i)b[i]); };
-  return (I32)_mm512_madd_epi16((__m512i)((pairs(0) + pairs(1)) + (pairs(2) + pairs(3))), _mm512_set1_epi16(1));
+  return (I32)_mm512_madd_epi16((__m512i)((pairs(0) + pairs(1)) + (pairs(2) + pairs(3))),
+                                _mm512_set1_epi16(kFactor));
 }
 
 NF_INLINE F32 look_up_floats(F32 table, U32 index) { return _mm512_permutexvar_ps((__m512i)index, table); }

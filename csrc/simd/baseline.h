@@ -60,7 +60,8 @@ NF_INLINE void look_up_nibbles(const float (&table)[16], const uint8_t* from, co
 //   look_up_bytes(tables, index) each 16 bytes are a table and its indices, which are below 16, or 128 for a zero
 //   load_tables(low, high)       a table for each half of a vector; they are the same if it holds only one
 //   load_unzipped(from, out)     the even and the odd 32-bit words of two vectors
-//   dot_bytes(a, b)              each lane's 16 products, from four pairs of vectors, summed; `a` is at most 32
+//   dot_bytes<factor>(a, b)      each lane's 16 products, from four pairs of vectors, summed and multiplied by the
+//                                factor; `a` is at most 32
 // A target with 16 lanes also has look_up_floats(table, index), which sees the low four bits of each index.
 
 }  // namespace narrowfloat::baseline

@@ -56,13 +56,14 @@ NF_INLINE void load_unzipped(const uint8_t* from, U32 (&out)[2]) {
   out[0] = shuffle<Unzip<0>>(a, b), out[1] = shuffle<Unzip<1>>(a, b);
 }
 NF_INLINE U8 look_up_bytes(U8 table, U8 index) { return (U8)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)index); }
+template <int kFactor = 1>
 NF_INLINE I32 dot_bytes(const U8 (&a)[4], const I8 (&b)[4]) {
   int16x8_t low{}, high{};
   NF_UNROLL for (int i = 0; i < 4; ++i) {
     low = vmlal_s8(low, vget_low_s8((int8x16_t)a[i]), vget_low_s8((int8x16_t)b[i]));
     high = vmlal_high_s8(high, (int8x16_t)a[i], (int8x16_t)b[i]);
   }
-  return (I32)vpaddlq_s16(vpaddq_s16(low, high));
+  return (I32)vpaddlq_s16(vpaddq_s16(low, high)) * kFactor;
 }
 
 NF_INLINE void look_up_nibbles(const float (&table)[16], const uint8_t* from, const float* factors, F32* out) {
