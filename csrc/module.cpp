@@ -295,36 +295,48 @@ void bind_gemm(nb::module_& module) {
 // A Llama-like model and its KV cache. The tuples are those of backends/cpu/decoding.py.
 class BoundModel {
  public:
+  using Team = std::pair<uintptr_t, int>;  // the address of GOMP_parallel, and the number of threads
+
   explicit BoundModel(nb::tuple fields) : fields_(fields) {
     for (nb::handle block : nb::cast<nb::tuple>(fields[1])) {
       blocks_.push_back({norm(block[0]), attention(block[1]), norm(block[2]), feed_forward(block[3])});
     }
-    model_ = {projection(fields[0]),     blocks_.data(),           static_cast<int64_t>(blocks_.size()),
-              norm(fields[2]),           projection(fields[3]),    nb::cast<int>(fields[4]),
-              nb::cast<int>(fields[5]),  nb::cast<int>(fields[6]), nb::cast<bool>(fields[7]),
+    model_ = {projection(fields[0]),    blocks_.data(),           static_cast<int64_t>(blocks_.size()),
+              norm(fields[2]),          projection(fields[3]),    nb::cast<int>(fields[4]),
+              nb::cast<int>(fields[5]), nb::cast<int>(fields[6]), nb::cast<bool>(fields[7]),
               cache(fields[8])};
     check_model(model_);
   }
   BoundModel(const BoundModel&) = delete;
 
-  void decode(Machine machine, int64_t token, int64_t position, nb::handle logits, uintptr_t parallel,
-              int team_size) const {
+  void decode(Machine machine, int64_t token, int64_t position, nb::handle screen, nb::handle logits, Team team) const {
     Buffers buffers;
+    const Input input = buffers.input(screen);
     const Output output = buffers.output(logits);
-    const BorrowedTeam team(reinterpret_cast<BorrowedTeam::Parallel>(machine.n_threads ? 0 : parallel), team_size);
-    without_gil([&] { decode_token(machine, model_, token, position, output); });
+    run_on(machine, team, [&] { decode_token(machine, model_, token, position, input, output); });
   }
 
-  void head(Machine machine, nb::handle hidden, ValueType type, nb::handle logits, uintptr_t parallel,
-            int team_size) const {
+  void build_screen(Machine machine, nb::handle screen, Team team) const {
+    Buffers buffers;
+    const Output output = buffers.output(screen);
+    run_on(machine, team, [&] { build_head_screen(machine, model_, output); });
+  }
+
+  void head(Machine machine, nb::handle hidden, ValueType type, nb::handle logits, Team team) const {
     Buffers buffers;
     const Values input{buffers.input(hidden), type};
     const Output output = buffers.output(logits);
-    const BorrowedTeam team(reinterpret_cast<BorrowedTeam::Parallel>(machine.n_threads ? 0 : parallel), team_size);
-    without_gil([&] { apply_head(machine, model_, input, output); });
+    run_on(machine, team, [&] { apply_head(machine, model_, input, output); });
   }
 
  private:
+  template <class Function>
+  static void run_on(Machine machine, Team team, Function function) {
+    const auto parallel = reinterpret_cast<BorrowedTeam::Parallel>(machine.n_threads ? 0 : team.first);
+    const BorrowedTeam borrowed(parallel, team.second);
+    without_gil(function);
+  }
+
   Values values(nb::handle f) {
     return f.is_none() ? Values{} : Values{buffers_.emplace_back().input(f[0]), nb::cast<ValueType>(f[1])};
   }
@@ -333,8 +345,12 @@ class BoundModel {
 
   Projection projection(nb::handle f) {
     if (f.is_none()) return {};
-    return {take_operand(buffers_.emplace_back(), nb::cast<nb::tuple>(f[0])), values(f[1]), nb::cast<int64_t>(f[2]),
-            nb::cast<int64_t>(f[3]), nb::cast<int64_t>(f[4]), nb::cast<bool>(f[5])};
+    return {take_operand(buffers_.emplace_back(), nb::cast<nb::tuple>(f[0])),
+            values(f[1]),
+            nb::cast<int64_t>(f[2]),
+            nb::cast<int64_t>(f[3]),
+            nb::cast<int64_t>(f[4]),
+            nb::cast<bool>(f[5])};
   }
 
   Attention attention(nb::handle f) {
@@ -363,7 +379,8 @@ void bind_decoding(nb::module_& module) {
   module.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
   nb::class_<BoundModel>(module, "BoundModel")
       .def(nb::init<nb::tuple>())
-      .def("decode", &BoundModel::decode)
+      .def("decode", &BoundModel::decode, "machine"_a, "token"_a, "position"_a, "screen"_a.none(), "logits"_a, "team"_a)
+      .def("build_screen", &BoundModel::build_screen)
       .def("head", &BoundModel::head);
 }
 

@@ -173,6 +173,12 @@ void check_attention(const Attention& attention, const LlamaLike& model) {
   require(attention.window >= 1, "a token must attend to itself");
 }
 
+template <class Buffer>
+void check_screen(const Projection& head, Buffer screen) {
+  require(!head.weight.desc && !head.bias.bytes.data, "only a head of ordinary floats with no bias has a screen");
+  check_size("the screen", screen, {head.n, 4 + head.k});
+}
+
 float* checked_logits(const LlamaLike& model, Output logits) {
   check_size("logits", logits, {model.head.n, 4});
   require(reinterpret_cast<uintptr_t>(logits.data) % 4 == 0, "logits must be aligned to their items");
@@ -297,11 +303,19 @@ void check_model(const LlamaLike& model) {
   check_size("rotations", cache.rotations, {cache.capacity, size, 4});
 }
 
-void decode_token(Machine machine, const LlamaLike& model, int64_t token, int64_t position, Output logits) {
+void decode_token(Machine machine, const LlamaLike& model, int64_t token, int64_t position, Input screen,
+                  Output logits) {
   require(token >= 0 && token < model.embedding.n, "the token is not in the vocabulary");
   require(position >= 0 && position < model.cache.capacity, "the position is not in the cache");
+  if (screen.data) check_screen(model.head, screen);
   const DefaultFloatEnvironment environment;
-  machine.target->decode_token(model, token, position, checked_logits(model, logits), machine.n_threads);
+  machine.target->decode_token(model, token, position, screen.data, checked_logits(model, logits), machine.n_threads);
+}
+
+void build_head_screen(Machine machine, const LlamaLike& model, Output screen) {
+  check_screen(model.head, screen);
+  const DefaultFloatEnvironment environment;
+  machine.target->build_head_screen(model.head, screen.data, machine.n_threads);
 }
 
 void apply_head(Machine machine, const LlamaLike& model, Values hidden, Output logits) {

@@ -33,11 +33,16 @@ void gptq_panel(Machine machine, const GptqPanel& panel);
 
 void matmul(Machine machine, const Gemm& gemm, Output out);
 
-// Checks a model once, for any number of calls of the two functions below.
+// Checks a model once, for any number of calls of the functions below.
 void check_model(const LlamaLike& model);
 
-// Runs a token through the model, stores its keys and values at `position`, and writes float32 logits.
-void decode_token(Machine machine, const LlamaLike& model, int64_t token, int64_t position, Output logits);
+// Runs a token through the model, stores its keys and values at `position`, and writes float32 logits. With a screen,
+// those that cannot be the largest may be minus infinity.
+void decode_token(Machine machine, const LlamaLike& model, int64_t token, int64_t position, Input screen,
+                  Output logits);
+
+// Writes the screen (see decoding/head_screen.h) of a head of ordinary floats that has no bias.
+void build_head_screen(Machine machine, const LlamaLike& model, Output screen);
 
 // Applies only the final norm and the head.
 void apply_head(Machine machine, const LlamaLike& model, Values hidden, Output logits);

@@ -22,7 +22,9 @@ struct Target {
   void (*matmul)(const Gemm& gemm, uint8_t* out, int n_threads);
   const char* (*kernel_name)(const QuantDesc& w, bool transposed, int64_t rows,
                              bool int8);  // for a group of that many rows
-  void (*decode_token)(const LlamaLike& model, int64_t token, int64_t position, float* logits, int n_threads);
+  void (*decode_token)(const LlamaLike& model, int64_t token, int64_t position, const uint8_t* screen, float* logits,
+                       int n_threads);
+  void (*build_head_screen)(const Projection& head, uint8_t* screen, int n_threads);
   void (*apply_head)(const LlamaLike& model, Values hidden, float* logits, int n_threads);
 };
 

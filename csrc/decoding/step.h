@@ -3,6 +3,7 @@
 #pragma once
 
 #include "decoding/attention.h"
+#include "decoding/head_screen.h"
 #include "decoding/projections.h"
 
 namespace narrowfloat::NF_TARGET {
@@ -32,8 +33,10 @@ class DecodingStep {
     }
   }
 
-  void write_logits(float* logits) {
+  // `screen` may be null.
+  void write_logits(const uint8_t* screen, float* logits) {
     normalize(hidden_, width_, model_.norm, normed_);
+    if (screen && write_screened_logits(model_.head, screen, normed_, logits, n_threads_)) return;
     project(model_.head, normed_, logits);
   }
 
@@ -162,18 +165,19 @@ void with_decoding_step(const LlamaLike& model, int n_threads, Run run) {
   run_with_crew(n_threads, [](const void* context) { (*static_cast<decltype(&lead)>(context))(); }, &lead);
 }
 
-inline void decode_token(const LlamaLike& model, int64_t token, int64_t position, float* logits, int n_threads) {
+inline void decode_token(const LlamaLike& model, int64_t token, int64_t position, const uint8_t* screen, float* logits,
+                         int n_threads) {
   with_decoding_step(model, n_threads, [&](DecodingStep& step) {
     step.embed(token);
     step.run_blocks(position);
-    step.write_logits(logits);
+    step.write_logits(screen, logits);
   });
 }
 
 inline void apply_head(const LlamaLike& model, Values hidden, float* logits, int n_threads) {
   with_decoding_step(model, n_threads, [&](DecodingStep& step) {
     step.set_hidden(hidden);
-    step.write_logits(logits);
+    step.write_logits(nullptr, logits);
   });
 }
 

@@ -11,6 +11,7 @@
 namespace narrowfloat::NF_TARGET {
 
 extern const Target target = {NF_QUOTE(NF_TARGET), encode,     decode, repack,      tensor_scales, quantize,
-                              dequantize,          gptq_panel, matmul, kernel_name, decode_token,  apply_head};
+                              dequantize,          gptq_panel, matmul, kernel_name, decode_token,  build_head_screen,
+                              apply_head};
 
 }  // namespace narrowfloat::NF_TARGET

@@ -11,6 +11,7 @@ import torch
 import narrowfloat as nf
 import narrowfloat.torch as nft
 from narrowfloat.backends import cpu as backend
+from narrowfloat.backends.cpu import decoding
 from narrowfloat.torch.decoding.declining import Declined
 from narrowfloat.torch.decoding.fused.cpu import CpuStep, check
 from narrowfloat.torch.decoding.fused.kv_cache import KvCache
@@ -52,8 +53,8 @@ def start(model, capacity, is_greedy=False):
     return parts, cache, CpuStep(parts, cache, is_greedy)
 
 
-def decoded(model, tokens):
-    _, _, step = start(model, len(tokens))
+def decoded(model, tokens, is_greedy=False):
+    _, _, step = start(model, len(tokens), is_greedy)
     return torch.stack([step(token, position) for position, token in enumerate(tokens.tolist())])
 
 
@@ -155,6 +156,65 @@ def test_nan_activations_give_nan(family):
     model = build(family, dtype=torch.bfloat16)
     model.model.embed_tokens.weight[7, 3] = torch.nan
     assert start(model, 1)[2](7, 0).isnan().all()
+
+
+@pytest.fixture
+def screens_early(monkeypatch):
+    monkeypatch.setattr(decoding, "TOKENS_BEFORE_SCREEN", 2)
+    monkeypatch.setattr(decoding, "MIN_SCREENED_WEIGHTS", 0)
+    monkeypatch.setattr(decoding, "SCREENED_TARGETS", backend.targets())
+
+
+def assert_screen_is_exact(model):
+    """Returns the share of the logits that the screen ruled out."""
+    tokens = some_tokens(12)
+    for target in backend.targets():
+        with backend.use_target(target):
+            whole, screened = decoded(model, tokens), decoded(model, tokens, is_greedy=True)
+        is_kept = screened != -torch.inf
+        torch.testing.assert_close(screened[is_kept], whole[is_kept], rtol=0, atol=0, equal_nan=True)
+        assert torch.equal(screened.argmax(-1), whole.argmax(-1)), target
+    return 1 - is_kept[2:].float().mean()
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("sizes", [{}, ODD_SIZES])
+def test_the_screened_head_has_the_same_argmax_and_maximum(dtype, sizes, screens_early):
+    assert assert_screen_is_exact(build(dtype=dtype, **sizes)) > 0.9
+
+
+@pytest.mark.parametrize("spread", [0, 1e-6, 1e-4, 1e-3])
+def test_the_screen_keeps_rows_that_8_bits_cannot_tell_apart(spread, screens_early):
+    model = build()
+    head = model.lm_head.weight
+    head.copy_(head[0] + spread * torch.randn_like(head))
+    assert_screen_is_exact(model)
+
+
+def test_the_screen_allows_for_every_weight_rounding_the_same_way(screens_early):
+    """Row 1 has the largest logit, but all its small weights round to zero, so the screen prefers row 0."""
+    model = build(scheme=None, num_hidden_layers=1)
+    model.model.layers[0].self_attn.o_proj.weight.zero_()
+    model.model.layers[0].mlp.down_proj.weight.zero_()
+    model.model.embed_tokens.weight.fill_(1)
+    model.model.norm.weight.fill_(1)
+    head = model.lm_head.weight.zero_()
+    head[:2, 0], head[0, 1:], head[0, 1], head[1, 1:] = 127, 0.48, 0.51, 0.49
+    assert assert_screen_is_exact(model) > 0.9
+    assert decoded(model, some_tokens(3), is_greedy=True)[-1].argmax() == 1
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e30, 1e-42])
+@pytest.mark.parametrize("name", ["lm_head", "model.norm"])
+def test_the_screen_with_extreme_values(name, value, screens_early):
+    model = build()
+    weight = model.get_submodule(name).weight
+    (weight if abs(value) < 1 else weight[5:6]).mul_(value)
+    assert_screen_is_exact(model)
+
+
+def test_a_packed_head_is_not_screened(screens_early):
+    assert assert_screen_is_exact(build(options={"include": ["lm_head"]})) == 0
 
 
 @pytest.mark.parametrize("threads", ["1", "3", "17"])

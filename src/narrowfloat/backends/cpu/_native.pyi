@@ -186,13 +186,14 @@ class BoundProduct:
         """
 
 class BoundModel:
-    """`model` is a `LlamaLike` of decoding.py. `parallel` and `team_size` are as in `BoundProduct.run`."""
+    """`model` is a `LlamaLike` of decoding.py. A team is the `parallel` and `team_size` of `BoundProduct.run`."""
     def __init__(self, model: tuple[object, ...], /) -> None: ...
     def decode(
-        self, machine: Machine, token: int, position: int, logits: Buffer, parallel: int, team_size: int, /
+        self, machine: Machine, token: int, position: int, screen: Buffer | None, logits: Buffer, team: tuple[int, int]
     ) -> None: ...
+    def build_screen(self, machine: Machine, screen: Buffer, team: tuple[int, int], /) -> None: ...
     def head(
-        self, machine: Machine, hidden: Buffer, type: ValueType, logits: Buffer, parallel: int, team_size: int, /
+        self, machine: Machine, hidden: Buffer, type: ValueType, logits: Buffer, team: tuple[int, int], /
     ) -> None: ...
 
 def settings() -> tuple[str | None, ...]:

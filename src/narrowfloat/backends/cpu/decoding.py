@@ -13,6 +13,11 @@ from narrowfloat.backends.interface import Buffer, Operand
 
 MAX_HEAD_SIZE = _native.MAX_HEAD_SIZE
 
+# Building the head's screen takes about as long as it saves in this many tokens, so a short reply goes without it.
+TOKENS_BEFORE_SCREEN = 16
+MIN_SCREENED_WEIGHTS = 1 << 22  # a smaller head costs little
+SCREENED_TARGETS = ("avx2", "avx512")  # narrower vectors cannot convert bytes as fast as memory delivers them
+
 Values: TypeAlias = tuple[Buffer, _native.ValueType]
 
 
@@ -93,24 +98,40 @@ class LlamaLike(NamedTuple):
 class Step:
     """Holds a model's buffers, and runs it on torch's threads unless NARROWFLOAT_THREADS is set.
 
+    If `is_greedy`, a long run of `decode` builds a screen for the head (csrc/decoding/head_screen.h), which takes a
+    byte for each weight. From then on, logits that cannot be the largest may be minus infinity.
+
     Raises:
         ValueError: if a buffer or a shape does not fit the others.
     """
 
-    def __init__(self, model: LlamaLike) -> None:
-        self._bound, self._n_logits = _native.BoundModel(model), model.head.n
+    def __init__(self, model: LlamaLike, is_greedy: bool) -> None:
+        self._bound, self._head = _native.BoundModel(model), model.head
+        self._wants_screen, self._n_tokens = is_greedy and _gains_from_screen(model.head), 0
+        self._screen: Buffer | None = None
 
     def decode(self, token: int, position: int) -> Buffer:
         """Stores the token's keys and values at `position`, and returns float32 logits."""
-        logits = np.empty(self._n_logits, np.float32)
-        self._bound.decode(machine.current(), token, position, logits, *_team())
+        cpu, head = machine.current(), self._head
+        if self._wants_screen and self._screen is None and self._n_tokens >= TOKENS_BEFORE_SCREEN:
+            screen = np.empty(head.n * (4 + head.k), np.uint8)
+            self._bound.build_screen(cpu, screen, _team())
+            self._screen = screen
+        self._n_tokens += 1
+        logits = np.empty(head.n, np.float32)
+        self._bound.decode(cpu, token, position, self._screen, logits, _team())
         return logits
 
     def head(self, hidden: Buffer) -> Buffer:
         """Applies the final norm and the head, and returns float32 logits."""
-        logits = np.empty(self._n_logits, np.float32)
-        self._bound.head(machine.current(), *values(hidden), logits, *_team())
+        logits = np.empty(self._head.n, np.float32)
+        self._bound.head(machine.current(), *values(hidden), logits, _team())
         return logits
+
+
+def _gains_from_screen(head: Projection) -> bool:
+    is_plain = head.weight[0] is None and head.bias is None
+    return is_plain and head.n * head.k >= MIN_SCREENED_WEIGHTS and machine.current_target() in SCREENED_TARGETS
 
 
 def _team() -> tuple[int, int]:

@@ -44,6 +44,10 @@ def current() -> _native.Machine:
     return _machine(_native.settings())
 
 
+def current_target() -> str:
+    return _parse(*_native.settings()[:2])[0]
+
+
 @cache
 def torch_team() -> int:
     """Returns the address of `GOMP_parallel` in the OpenMP library that torch runs on, or 0 if it has none."""

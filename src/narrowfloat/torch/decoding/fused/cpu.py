@@ -59,7 +59,8 @@ class CpuStep:
                 model.head_size,
                 int16=model.dtype != torch.float32,
                 cache=decoding.KvCache(*_values(cache.entries), _values(cache.rotations)[0], cache.capacity),
-            )
+            ),
+            is_greedy,
         )
 
     def logits_of(self, hidden: Tensor) -> Tensor:
@@ -67,7 +68,10 @@ class CpuStep:
         return torch.from_numpy(self._step.head(frameworks.as_numpy(hidden.contiguous())))
 
     def __call__(self, token: int, position: int) -> Tensor:
-        """Writes the cache at `position`, and returns float32 logits [vocabulary]."""
+        """Writes the cache at `position`, and returns float32 logits [vocabulary].
+
+        If the step is greedy, only their argmax and their maximum are sure to be right.
+        """
         return torch.from_numpy(self._step.decode(token, position))
 
 
