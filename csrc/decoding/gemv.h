@@ -136,8 +136,6 @@ bool multiply_fp4_rows(const Fp4Rows rows, const Step* x, int64_t n_steps, float
                   second = load_once(elements[i] + step * kBytes + kVectorBytes);
         const U32 words[2] = {(U32)shuffle<UnzipQuads<0>>(first, second), (U32)shuffle<UnzipQuads<1>>(first, second)};
         const Step* steps[1] = {x + step};
-        // With few registers, loading x again for each row is faster than the spills that keeping it would cause.
-        if constexpr (kRegisters < 32) asm volatile("" : "+r"(steps[0]));
         F32 dots[1];
         Step::dot(words, steps, dots);
         sums[i] = multiply_add(dots[0], Scales::read(scales[i] + step * kScales), sums[i]);
