@@ -213,6 +213,11 @@ def set_child_modules(module: Any, children: dict[str, Any]) -> None:
     vars(module)["_modules"] = children
 
 
+def own_buffers(module: Any) -> dict[str, Any]:
+    buffers: dict[str, Any] = module._buffers
+    return buffers
+
+
 def has_hooks(module: Any) -> bool:
     return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
 
@@ -235,6 +240,11 @@ def current_cuda_device() -> Any:
 def current_cuda_stream(index: int) -> Any:
     """Returns `torch.cuda.current_stream(index).cuda_stream`, without building a `Stream`."""
     return sys.modules["torch"]._C._cuda_getCurrentRawStream(index)
+
+
+def empty_strided_cuda() -> Any:
+    """Returns Inductor's allocator for the current GPU. It takes a shape, strides and a dtype, and parses nothing."""
+    return sys.modules["torch"]._C._dynamo.guards._empty_strided_cuda
 
 
 def scaled_mm(*operands: Any, **options: Any) -> Any:

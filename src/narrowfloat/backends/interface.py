@@ -196,8 +196,9 @@ class Backend(Protocol):
     def kernel_name(self, gemm: Gemm) -> str:
         """Returns a short name for the kernel that `matmul` would run."""
 
-    def bind_matmul(self, gemm: Gemm, out_shape: tuple[int, ...]) -> Callable[[Buffer, Buffer], Buffer] | None:
+    def bind_matmul(self, gemm: Gemm, out_shape: tuple[int, ...]) -> Callable[..., Buffer | None] | None:
         """Returns a cached launch of `matmul` under the current settings, or None if that would save no time.
 
-        The launch takes torch tensors with the shapes and dtypes of this x and bias.
+        The launch takes torch tensors with the shapes and dtypes of this x and bias, and of any offsets. On a GPU, x's
+        leading axes may have any lengths, and the launch returns None if another kernel should take that many rows.
         """

@@ -9,7 +9,7 @@ from narrowfloat.errors import InvalidTypeError
 from narrowfloat.formats.schemes import Scheme
 from narrowfloat.formats.spellings import DTypeLike
 from narrowfloat.ops.eager import gemm as eager
-from narrowfloat.ops.eager.caches import find_linear
+from narrowfloat.ops.eager.caches import run_linear
 from narrowfloat.ops.torch_tensors import needs_gradient
 from narrowfloat.torch_internals import torch_mode
 
@@ -41,8 +41,8 @@ def linear(
         If both are narrow, it is float32 in the framework of `x`.
     """
     mode = torch_mode("linear", x, w)
-    if not mode and activations is accumulate is out_dtype is None and (launch := find_linear(x, w, bias)):
-        return launch(x, bias)
+    if not mode and activations is accumulate is out_dtype is None and (result := run_linear(x, w, bias)) is not None:
+        return result
     return _dispatch(mode, "linear", x, w, bias, None, activations, accumulate, out_dtype)
 
 
@@ -98,6 +98,9 @@ def grouped_linear(
         An array of shape [M, N], with its framework and dtype chosen as in `linear`.
     """
     mode = torch_mode("grouped_linear", x, w)
+    may_be_cached = not mode and activations is accumulate is out_dtype is None and offsets is not None
+    if may_be_cached and (result := run_linear(x, w, bias, offsets)) is not None:
+        return result
     return _dispatch(mode, "grouped_linear", x, w, bias, offsets, activations, accumulate, out_dtype)
 
 

@@ -198,3 +198,34 @@ def test_other_threads_and_devices():
         assert torch.equal(pool.submit(nf.linear, x, on_gpu).result(), expected)
     with pytest.raises(nf.Error, match=r"on cuda:0 and w is mxfp4 \(64, 128\) on cpu"):
         nf.linear(x, w)
+
+
+@pytest.mark.parametrize("m", [150, 900, 3000])
+@pytest.mark.parametrize("scheme", TUNED)
+def test_experts_with_many_rows(scheme, m):
+    offsets = np.sort(np.random.default_rng(0).integers(9, m - 9, 41)).astype(np.int64)
+    offsets[3:6] = offsets[3]
+    check_grouped(GPU, normal(m, 288, dtype=BF16), weight(scheme, 40, 200, 288), offsets, normal(40, 200, dtype=BF16))
+
+
+def test_block_scales_of_any_size_with_many_rows():
+    exponents = np.random.default_rng(0).integers(-75, 25, (34, 9)).repeat(128, 0).repeat(128, 1)
+    w = narrow((normal(4352, 1152) * 2.0**exponents * (exponents % 7 > 0)).astype(np.float32), "fp8_block")
+    check_linear(GPU, normal(256, 1152, dtype=BF16), w, out_dtype="float32")
+    check_linear(GPU, np.eye(1152, dtype=BF16), w, out_dtype="float32")
+
+
+@pytest.mark.parametrize("scheme", TUNED)
+def test_cached_launches_take_any_number_of_rows_and_new_offsets(scheme):
+    stack, bias = weight(scheme, 3, 1024, 256).to("cuda"), torch.randn(3, 1024, device="cuda").half()
+    w, values = stack[0], nf.dequantize(stack).double()
+    for shape in [(1, 1), (2, 9), (1, 300), (0, 4), (2, 1600), (1, 1), (3, 3), (5,), (40,), (200,), (5,), (700,)]:
+        x = torch.randn(*shape, 256, device="cuda").half()
+        found, expected = nf.linear(x, w, bias[0]), x.double() @ values[0].T + bias[0]
+        assert found.is_contiguous()
+        torch.testing.assert_close(found.double(), expected, rtol=2e-3, atol=2e-2)
+        if len(shape) == 1:
+            cut = shape[0] // 3
+            found = nf.grouped_linear(x, stack, torch.tensor([0, cut, cut, shape[0]], device="cuda"), bias)
+            expected[cut:] = x[cut:].double() @ values[2].T + bias[2]
+            torch.testing.assert_close(found.double(), expected, rtol=2e-3, atol=2e-2)

@@ -12,7 +12,7 @@ from narrowfloat.backends.gpu.runtime.arguments import descriptor_slice, pack, s
 
 
 def test_fields_are_packed_where_their_names_say():
-    maps = TensorMaps(codes=(-1,) * 16, scales=(-2,) * 16, x=(-3,) * 16)
+    maps = TensorMaps(codes=(101,) * 16, scales=(102,) * 16, x=(103,) * 16)
     words = pack(arguments := Arguments(*range(1, len(Arguments._fields) + 1)), maps)
     assert all(words[scalar_index(Arguments, name)] == value for name, value in arguments._asdict().items())
     for name, descriptor in maps._asdict().items():
@@ -27,4 +27,4 @@ def test_the_structs_have_the_packed_sizes():
         f"static_assert(sizeof(Parameters) == {8 * descriptor_slice(Arguments, TensorMaps, 'x').stop});"
     )
     macros = launch.macros(config, weight_like("mxfp4", 256, 4096), torch.bfloat16)
-    assert nvrtc.build(launch.source(config.files) + checks, macros, 90, as_ptx=True)
+    assert nvrtc.build(nvrtc.source_of(*launch.paths(config.files)) + checks, macros, 90, as_ptx=True)

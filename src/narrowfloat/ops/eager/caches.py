@@ -22,7 +22,7 @@ from narrowfloat.formats.spellings import DTypeLike, parse_dtype
 from narrowfloat.ops.eager.arguments import check_rounding
 from narrowfloat.ops.torch_tensors import tensors_of
 
-Launch = Callable[[Buffer, Buffer], Buffer]  # takes x and the bias
+Launch = Callable[..., Buffer | None]  # what `Backend.bind_matmul` returns
 _Address = tuple[Callable[[], int], int]  # a tensor's `data_ptr` method, and what it returned
 
 _MAX_LAUNCHES_PER_WEIGHT = 64
@@ -58,39 +58,63 @@ class WeightCache:
 _LAUNCHES = WeightCache()
 
 
-def find_linear(x: Any, w: Any, bias: Any) -> Launch | None:
-    """Returns the cached launch of `linear` for this weight and for torch tensors of these shapes and dtypes."""
+def run_linear(x: Any, w: Any, bias: Any, offsets: Any = None) -> Buffer | None:
+    """Runs `linear` or `grouped_linear` by a cached launch. Returns None if there is none for these arguments."""
     launches = _LAUNCHES.find(w)
-    return None if launches is None else launches.get(_linear_key(x, bias))
+    if launches is None or (launch := launches.get(linear_key(x, bias, offsets))) is None:
+        return None
+    return launch(x, bias) if offsets is None else launch(x, bias, offsets)
 
 
-def add_linear(x: Any, bias: Any, w: Any, bind: Callable[[], Launch | None]) -> None:
+def add_linear(x: Any, bias: Any, offsets: Any, w: Any, bind: Callable[[], Launch | None]) -> None:
     """Caches the launch that `bind` returns, unless the arguments or the back end do not allow it."""
-    if torch_internals.has_torch() and (key := _linear_key(x, bias)) and (launch := bind()):
+    if torch_internals.has_torch() and (key := linear_key(x, bias, offsets)) and (launch := bind()):
         launches = _LAUNCHES.find_or_add(w)
         if len(launches) >= _MAX_LAUNCHES_PER_WEIGHT:  # prompts of many lengths must not crowd out decoding's one row
             launches.clear()
         launches[key] = launch
 
 
-def _linear_key(x: Any, bias: Any) -> tuple[Any, ...]:
+def linear_key(x: Any, bias: Any, offsets: Any) -> tuple[Any, ...]:
     """Returns the cache key, or () if an argument needs a gradient or cannot be read in place."""
+    if not is_readable(x):
+        return ()
+    shape = x.shape
+    key: tuple[Any, ...]
+    if x.is_cuda:  # a GPU's launch takes any number of rows
+        key = (
+            cpu.settings(),
+            x.dtype,
+            len(shape),
+            shape and shape[-1],
+            x.get_device(),
+            torch_internals.current_cuda_device(),
+        )
+    else:
+        key = (cpu.settings(), x.dtype, shape) if x.is_cpu else ()
+    if bias is None and offsets is None:
+        return key
+    if offsets is not None and not (x.is_cuda and is_readable(offsets)):  # on the host, their values are checked
+        return ()
+    if not key or not (bias is None or is_readable(bias)):
+        return ()
+    return *key, *(each if each is None else (each.shape, each.dtype, each.device) for each in (bias, offsets))
+
+
+def is_readable(tensor: Any) -> bool:
+    """Returns whether a kernel may read this argument at its address, and autograd need not know."""
     torch = torch_internals.torch
-    key: tuple[Any, ...] = cpu.settings()
-    for tensor in (x,) if bias is None else (x, bias):
-        is_plain = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
-        if not is_plain or tensor.layout != torch.strided or tensor.is_nested or not tensor.is_contiguous():
-            return ()
-        if tensor.requires_grad and torch.is_grad_enabled():
-            return ()
-        try:
-            address = tensor.data_ptr()
-        except RuntimeError:  # it wraps another tensor, and has no memory of its own
-            return ()
-        if not (tensor.is_cpu or tensor.is_cuda) or tensor.is_neg() or not address or address % 16:
-            return ()
-        key += (tensor.shape, tensor.dtype, tensor.get_device())
-    return (*key, torch_internals.current_cuda_device()) if x.is_cuda else key
+    if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
+        return False
+    if tensor.layout is not torch.strided or tensor.is_nested or not tensor.is_contiguous() or tensor.is_neg():
+        return False
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return False
+    try:
+        address = tensor.data_ptr()
+    except RuntimeError:  # it wraps another tensor, and has no memory of its own
+        return False
+    return bool(address) and address % 16 == 0
 
 
 @lru_cache(maxsize=256)

@@ -40,7 +40,7 @@ class Call(NamedTuple):
     narrow_dtype: DTypeLike  # what the result is then cast to, if anything
     is_swapped: bool  # the operands changed places, so the result is then transposed
     is_vector: bool  # b became a column, so the result then loses its last axis
-    cache_under: tuple[Any, Any] | None  # the caller's x and bias, if the launch may be cached
+    cache_under: tuple[Any, Any, Any] | None  # the caller's x, bias and offsets, if the launch may be cached
 
 
 def gemm(
@@ -48,8 +48,8 @@ def gemm(
 ) -> Any:
     """Runs "linear", "matmul" or "grouped_linear", by a cached launch if there is one."""
     may_cache = operation == "linear" and activations is accumulate is out_dtype is None
-    if may_cache and (launch := caches.find_linear(x, w, bias)):
-        return launch(x, bias)
+    if may_cache and (result := caches.run_linear(x, w, bias)) is not None:
+        return result
     return run(check(operation, x, w, bias, offsets, activations, accumulate, out_dtype))
 
 
@@ -68,8 +68,8 @@ def check(
     names, w_axis = (("a", "b"), -2) if is_matmul else (("x", "w"), -1)
     x, w = check_input(operation, names[0], first), check_input(operation, names[1], second)
     _check_ranks(operation, x, w)
-    may_cache = operation == "linear" and activations is accumulate is out_dtype is None
-    cache_under = (first, bias) if may_cache else None
+    may_cache = not is_matmul and activations is accumulate is out_dtype is None
+    cache_under = (first, bias, offsets) if may_cache else None
     if operation == "grouped_linear":
         offsets = _check_offsets(offsets, x, w)
     if is_vector := is_matmul and len(w.shape) == 1:
@@ -130,7 +130,7 @@ def kernel_name(call: Call) -> str:
     if _is_empty(call):
         return "nothing"
     parts = [call] if _is_one_gemm(call) else [part for _, part in _split_batch(call)]
-    return "; ".join(dict.fromkeys(adapter.backend.kernel_name(each) for adapter, each in map(_to_gemm, parts)))
+    return "; ".join(dict.fromkeys(adapter.backend.kernel_name(each) for adapter, each in map(to_gemm, parts)))
 
 
 def transpose(x: Any) -> Any:
@@ -148,14 +148,14 @@ def offsets_buffer(offsets: Any) -> Buffer:
 
 
 def _launch(call: Call) -> Buffer:
-    adapter, gemm = _to_gemm(call)
-    if call.cache_under and is_cached(call.w):
+    adapter, gemm = to_gemm(call)
+    if call.cache_under and is_cached(call.w) and (call.offsets is None or frameworks.on_gpu(call.x.buffer)):
         caches.add_linear(*call.cache_under, call.w.value, lambda: adapter.backend.bind_matmul(gemm, call.shape))
     values = adapter.receive(adapter.backend.matmul(gemm))
     return values if len(call.shape) == 2 else values.reshape(call.shape)
 
 
-def _to_gemm(call: Call) -> tuple[dispatch.BackendAdapter, Gemm]:
+def to_gemm(call: Call) -> tuple[dispatch.BackendAdapter, Gemm]:
     """Chooses the back end, and describes the call in its terms."""
     x, w, w_axis, bias, offsets, activations, float32_sums, shape, out = call[:9]
     adapter = dispatch.adapter_for(x.buffer)

@@ -1,15 +1,18 @@
 """`GroupedLinear` and `Experts`: a mixture of experts, with each projection's weights stacked and packed."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.errors import InvalidValueError
+from narrowfloat.ops.eager.indexed import indexed_linear
 from narrowfloat.ops.gemm import grouped_linear
 from narrowfloat.torch.nn.modules import as_bias
 from narrowfloat.torch.nn.packed_weight import PackedWeight, as_weight, under_autocast
+from narrowfloat.torch_internals import child_modules, has_hooks
 
 _INPUT_PROJECTIONS = (("gate_up_proj",), ("gate_proj", "up_proj"), ("up_proj",))
 
@@ -68,6 +71,8 @@ class Experts(nn.Module):
             top_k_index: each token's experts [tokens, k]. An index that is out of range contributes nothing.
             top_k_weights: the router's weights [tokens, k].
         """
+        if (y := self._unsorted(hidden_states, top_k_index, top_k_weights)) is not None:
+            return y.sum(-2).to(hidden_states.dtype)
         experts, order = torch.sort(top_k_index.reshape(-1), stable=True)
         offsets = torch.searchsorted(experts, torch.arange(self.num_experts + 1, device=experts.device))
         x = hidden_states[order // top_k_index.shape[-1]]
@@ -77,3 +82,21 @@ class Experts(nn.Module):
         # An unused slot is masked and not multiplied by zero, because its weight or gradient may not be finite.
         weights = top_k_weights.where((top_k_index >= 0) & (top_k_index < self.num_experts), 0)
         return (y * weights[..., None]).sum(-2).to(hidden_states.dtype)
+
+    def _unsorted(self, x: Tensor, index: Tensor, weights: Tensor) -> Tensor | None:
+        """Returns the weighted results [tokens, k, hidden] for a few tokens on a GPU, and otherwise None."""
+        if not x.is_cuda or torch.compiler.is_compiling() or torch.is_grad_enabled():
+            return None
+        children = child_modules(self)
+        results: list[Any] = [_indexed(children[name], x, index) for name in self.input_projections]
+        if any(each is None for each in results):
+            return None
+        hidden = self.activation((results[0] if len(results) == 1 else torch.cat(results, -1)).flatten(0, 1))
+        return _indexed(children["down_proj"], hidden.reshape(*index.shape, -1), index, weights)
+
+
+def _indexed(layer: nn.Module, x: Tensor, index: Tensor, weights: Tensor | None = None) -> Tensor | None:
+    if type(layer) is not GroupedLinear or has_hooks(layer):  # whatever wraps or watches a layer expects its forward
+        return None
+    x, bias = under_autocast(x, layer.bias)
+    return indexed_linear(x, layer.weight.value, bias, index, weights)

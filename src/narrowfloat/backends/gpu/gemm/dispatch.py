@@ -3,6 +3,7 @@
 Each implementation is a module with `matmul` and `kernel_name`. The latter returns None to decline a GEMM.
 """
 
+import math
 import os
 from collections.abc import Callable
 from typing import Any
@@ -17,8 +18,6 @@ from narrowfloat.backends.interface import Buffer, Gemm
 from narrowfloat.errors import check_choice
 from narrowfloat.torch_internals import current_cuda_device
 
-_CUBLAS_FIRST_M = 3072  # from this M on, cuBLAS beats wgmma even though the weight must be dequantized for it
-
 
 def matmul(gemm: Gemm) -> Buffer:
     implementation, _, target = _choose(gemm)
@@ -28,24 +27,45 @@ def matmul(gemm: Gemm) -> Buffer:
         return implementation.matmul(gemm, target)
 
 
-def bind_matmul(gemm: Gemm, out_shape: tuple[int, ...]) -> Callable[[Buffer, Buffer], Buffer] | None:
-    """Returns a cached launch that repeats `gemm` on another contiguous x and bias. Only the CUDA kernels have one."""
+def bind_matmul(gemm: Gemm, out_shape: tuple[int, ...]) -> Callable[..., Buffer | None] | None:
+    """Returns a launch that repeats `gemm` on any number of rows. Only the CUDA kernels have one."""
+    bound = _bind(gemm)
+    return bound.run if bound else None
+
+
+def bind_indexed(gemm: Gemm) -> Callable[..., Buffer] | None:
+    """Returns `BoundGemm.run_indexed` for a grouped GEMM's weight, or None if no CUDA kernel accepts that."""
+    bound = _bind(gemm)
+    return bound.run_indexed if bound else None
+
+
+def _bind(gemm: Gemm) -> cuda_gemm.BoundGemm | None:
     implementation, _, target = _choose(gemm)
-    can_bind = implementation is cuda_gemm and target.index == current_cuda_device()
-    return cuda_gemm.bind_matmul(gemm, target, out_shape) if can_bind else None
+    if implementation is not cuda_gemm or target.index != current_cuda_device():
+        return None
+    return cuda_gemm.BoundGemm(gemm, target, _cublas_first_m(gemm) - 1 if gemm.offsets is None else math.inf)
 
 
 def kernel_name(gemm: Gemm) -> str:
     return _choose(gemm)[1]
 
 
+def is_triton_forced() -> bool:
+    if forced := os.environ.get("NARROWFLOAT_GPU_KERNEL"):
+        check_choice("NARROWFLOAT_GPU_KERNEL", "kernel", forced, ("triton",))
+    return bool(forced)
+
+
+def _cublas_first_m(gemm: Gemm) -> int:
+    """Returns the M from which cuBLAS beats wgmma. The first must dequantize the weight, and the second rearrange x."""
+    return max(3072, gemm.w.shape[1] // 6)
+
+
 def _choose(gemm: Gemm) -> tuple[Any, str, Target]:
     """Returns the implementation, the name of its kernel, and the device."""
     target = target_of(gemm.x.parts.elements)
-    if forced := os.environ.get("NARROWFLOAT_GPU_KERNEL"):
-        check_choice("NARROWFLOAT_GPU_KERNEL", "kernel", forced, ("triton",))
-    preferred = (cuda_gemm, cublas) if gemm.x.shape[1] < _CUBLAS_FIRST_M else (cublas, cuda_gemm)
-    for implementation in () if forced else preferred:
+    preferred = (cuda_gemm, cublas) if gemm.x.shape[1] < _cublas_first_m(gemm) else (cublas, cuda_gemm)
+    for implementation in () if is_triton_forced() else preferred:
         if name := implementation.kernel_name(gemm, target):
             return implementation, name, target
     return triton_gemm, triton_gemm.kernel_name(gemm, target), target

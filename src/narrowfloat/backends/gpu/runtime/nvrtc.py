@@ -2,13 +2,17 @@
 
 import os
 from array import array
-from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from narrowfloat.backends.gpu.runtime import disk_cache
+from narrowfloat.backends.gpu.runtime.device import Target
 from narrowfloat.errors import UnavailableError
+
+_FLAGS = ("-std=c++17",)
 
 
 @cache
@@ -35,7 +39,7 @@ def build(source: str, macros: dict[str, object], capability: int, as_ptx: bool 
 
     source = "".join(f"#define {name} {value}\n" for name, value in macros.items()) + source
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"narrowfloat.cu", 0, [], []))
-    flags = [f"-arch={'compute' if as_ptx else 'sm'}_{capability}{'a' * (capability == 90)}", "-std=c++17"]
+    flags = [f"-arch={'compute' if as_ptx else 'sm'}_{capability}{'a' * (capability == 90)}", *_FLAGS]
 
     def read(size: Any, contents: Any) -> bytes:
         result = b" " * int(_checked(size(program)))
@@ -55,11 +59,18 @@ def build(source: str, macros: dict[str, object], capability: int, as_ptx: bool 
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def load(source: str, macros: dict[str, object], capability: int) -> Any:
-    """Compiles the source, and loads it as a module on the current device."""
-    from cuda.bindings import driver
+def source_of(*files: Path) -> str:
+    """Returns the text of a kernel's files, after the prelude that every kernel starts with."""
+    return "".join(path.read_text(encoding="utf-8") for path in (Path(__file__).with_name("prelude.cuh"), *files))
 
-    image = build(source, macros, capability, as_ptx="TRITON_OVERRIDE_ARCH" in os.environ)
+
+@cache
+def load(files: tuple[Path, ...], macros: tuple[tuple[str, object], ...], target: Target) -> Any:
+    """Loads a module on the current device, which is `target`. It is compiled unless it is in the disk cache."""
+    from cuda.bindings import driver, nvrtc
+
+    request = source_of(*files), dict(macros), target.capability, "TRITON_OVERRIDE_ARCH" in os.environ
+    image = disk_cache.find_or_build(repr((request, _FLAGS, nvrtc.nvrtcVersion()[1:])), lambda: build(*request))
     _use_primary_context()
     return _checked(driver.cuModuleLoadData(image))
 
@@ -100,14 +111,15 @@ class Launch:
         cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = 1, 1, grid[2]
         self._attributes = [overlap, cluster][: (capability >= 90) + (grid[2] > 1)]
+        self._launch = driver.cuLaunchKernelEx
         self._by_stream: dict[int, Any] = {}
 
-    def __call__(self, stream: int, words: Sequence[int]) -> None:
+    def __call__(self, stream: int, words: "array[int]") -> None:
         configuration = self._by_stream.get(stream) or self._configure(stream)
-        parameters = array("Q", (0, *words))  # a list of one pointer, followed by what it points to
-        address = parameters.buffer_info()[0]
-        parameters[0] = address + parameters.itemsize
-        call(self._driver.cuLaunchKernelEx, configuration, self._function, address, 0)
+        parameters = array("Q", (words.buffer_info()[0],))
+        arguments = configuration, self._function, parameters.buffer_info()[0], 0
+        if self._launch(*arguments)[0]:
+            call(self._launch, *arguments)
 
     def _configure(self, stream: int) -> Any:
         configuration = self._driver.CUlaunchConfig()

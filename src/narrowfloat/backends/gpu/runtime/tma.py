@@ -1,15 +1,16 @@
 """Builds TMA descriptors (tensor maps) for sm_90."""
 
 import ctypes
+from array import array
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from narrowfloat.backends.gpu.runtime import nvrtc
 
 SWIZZLE_BYTES = 128
-Descriptor = tuple[int, ...]  # a CUtensorMap, as 64-bit words
+Descriptor: TypeAlias = "array[int]"  # a CUtensorMap, as 64-bit words. Cached ones are shared, so do not write to one.
 ALIGNMENT_WORDS = 8
-UNUSED: Descriptor = (0,) * 16
+UNUSED = array("Q", [0] * 16)
 
 
 class Box(NamedTuple):
@@ -44,4 +45,4 @@ def describe(address: int, rows: int, width: int, box: Box) -> Descriptor:
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    return tuple((ctypes.c_uint64 * len(UNUSED)).from_address(encoded.getPtr()))
+    return array("Q", ctypes.string_at(encoded.getPtr(), len(UNUSED) * UNUSED.itemsize))

@@ -127,6 +127,8 @@ class Sm90WgmmaConfig(Config):
     stages: int  # chunks of x in shared memory
     prefetch_depth: int  # chunks of weights in flight
     blocks_per_sm: int
+    grouped: bool = False
+    rescales: bool = False  # whether float scales that vary along K are applied without a second set of sums
 
     def macros(self, w: WeightDesc) -> dict[str, object]:
         """Adds the parts of the wgmma instruction that depend on the number of accumulators."""
@@ -141,10 +143,14 @@ class Sm90WgmmaConfig(Config):
         }
 
     def scratch_bytes(self, m: int, w: WeightDesc) -> int:
-        return 2 * (m + -m % self.tokens) * (w.k + -w.k % CHUNK)
+        return self.token_tiles(m, w) * (2 * self.tokens * (w.k + -w.k % CHUNK) + 16 * self.grouped)
+
+    def token_tiles(self, m: int, w: WeightDesc) -> int:
+        """Each expert's rows may end in a partial tile, and so may the rows before and after all experts'."""
+        return m // self.tokens + w.groups + 2 if self.grouped else -(-m // self.tokens)
 
     def grids(self, m: int, w: WeightDesc) -> list[Grid]:
-        rows, token_tiles, chunks = 16 * _WGMMA_WARPS, -(-m // self.tokens), -(-w.k // CHUNK)
+        rows, token_tiles, chunks = 16 * _WGMMA_WARPS, self.token_tiles(m, w), -(-w.k // CHUNK)
         ring_bytes = (self.stages * self.tokens * 16 + self.prefetch_depth * rows * w.bits) * CHUNK // 8
         # Reserving so much that one more thread block cannot fit spreads the blocks evenly over the SMs.
         shared_bytes = max(ring_bytes, self.tokens * (rows + 4) * 4, _SHARED_BYTES // (self.blocks_per_sm + 1))

@@ -6,6 +6,7 @@ from narrowfloat.backends.gpu.gemm.cuda.configs import Config, Sm75MmaConfig, Sm
 from narrowfloat.backends.gpu.gemm.cuda.weights import WeightDesc
 from narrowfloat.backends.gpu.runtime.device import Target
 
+MAX_INDEXED_ROWS = 128  # up to here a grouped GEMM runs on the mma kernel, which also takes unsorted rows
 _MAX_SCRATCH_BYTES = 120_000_000
 
 
@@ -14,15 +15,17 @@ def choose_config(
     w: WeightDesc, m: int, x_is_fp16: bool, grouped: bool, scales_aligned: bool, target: Target
 ) -> Config | None:
     """Returns None where cuBLAS or the Triton kernel is faster."""
+    has_wgmma = target.capability == 90 and not (x_is_fp16 and w.is_mx)
+    if grouped and m <= MAX_INDEXED_ROWS:
+        return Sm75MmaConfig(row_tiles=1, token_tiles=1, warps=8, grouped=True)
     if grouped:
-        return Sm75MmaConfig(row_tiles=1, token_tiles=1, warps=8, grouped=True) if m <= 128 else None
+        return _grouped_wgmma_config(w, m) if has_wgmma else None
     rows_per_sm = w.n / target.n_sms
     if target.capability == 90:
-        has_wgmma = not (x_is_fp16 and w.is_mx)
         if scales_aligned and Sm90TmaConfig.accepts(w) and m <= (_max_tma_tokens(w, rows_per_sm) if has_wgmma else 64):
             return _tma_config(w, m, target)
         if has_wgmma and m > (8 if rows_per_sm > 128 and not w.is_mx else 16):
-            return _wgmma_config(w, m, target)
+            return _wgmma_config(w, m, x_is_fp16, target)
     return _mma_config(w, m, rows_per_sm) if m <= 32 else None
 
 
@@ -68,9 +71,11 @@ def _mma_config(w: WeightDesc, m: int, rows_per_sm: float) -> Sm75MmaConfig:
     return Sm75MmaConfig(row_tiles=1, token_tiles=1, warps=8)
 
 
-def _wgmma_config(w: WeightDesc, m: int, target: Target) -> Sm90WgmmaConfig | None:
+def _wgmma_config(w: WeightDesc, m: int, x_is_fp16: bool, target: Target) -> Sm90WgmmaConfig | None:
     row_tiles = -(-w.n // 128)
-    max_tokens = 128 if w.float_scales_vary or 4 * row_tiles * -(-m // 256) <= target.n_sms else 256
+    # Rescaling the sums is slow enough that it pays only if it saves a wave of thread blocks.
+    needs_chunk_sums = w.float_scales_vary and (x_is_fp16 or row_tiles * -(-m // 128) <= target.n_sms)
+    max_tokens = 128 if needs_chunk_sums or 4 * row_tiles * -(-m // 256) <= target.n_sms else 256
     tokens = next(size for size in (16, 64, 128, 256) if m <= size or size == max_tokens)
     n_tiles = row_tiles * -(-m // tokens)
     if tokens <= 64 and not target.n_sms // 3 < n_tiles <= target.n_sms:
@@ -81,10 +86,24 @@ def _wgmma_config(w: WeightDesc, m: int, target: Target) -> Sm90WgmmaConfig | No
         blocks_per_sm = 1
     split_k = _split_k(blocks_per_sm * target.n_sms, n_tiles, limit=8)
     config = Sm90WgmmaConfig(
-        tokens=tokens, stages=stages, prefetch_depth=depth, blocks_per_sm=blocks_per_sm, split_k=split_k
+        tokens=tokens,
+        stages=stages,
+        prefetch_depth=depth,
+        blocks_per_sm=blocks_per_sm,
+        split_k=split_k,
+        rescales=w.float_scales_vary and tokens == 256,
     )
     m_is_too_large = config.scratch_bytes(m, w) > _MAX_SCRATCH_BYTES or (w.float_scales_vary and m > 512) or m > 65535
     return None if m_is_too_large else config
+
+
+def _grouped_wgmma_config(w: WeightDesc, m: int) -> Sm90WgmmaConfig | None:
+    """Two thread blocks share an SM, because an expert's K is often too short to hide their starts and ends."""
+    tokens = 16 if m <= 12 * w.groups else 64 if m <= 64 * w.groups or w.float_scales_vary else 128
+    stages, depth = (2, 2) if tokens == 128 else (3, 3)
+    config = Sm90WgmmaConfig(tokens=tokens, stages=stages, prefetch_depth=depth, blocks_per_sm=2, grouped=True)
+    fits = config.scratch_bytes(m, w) <= _MAX_SCRATCH_BYTES + 2 * m * w.k and config.token_tiles(m, w) <= 65535
+    return config if fits else None
 
 
 def _split_k(resident_blocks: int, n_tiles: int, limit: int) -> int:

@@ -4,30 +4,6 @@
 
 constexpr int ROWS = 2 * ROW_TILES, TOKENS = 8 * TOKEN_TILES;  // weight rows per thread; tokens per thread block
 
-__device__ __forceinline__ void mma(float* d, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-#define SUMS "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-#if __CUDA_ARCH__ >= 800
-#define MMA(TYPE)                                                  \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE       \
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : SUMS                                                       \
-      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
-  if constexpr (X_IS_FP16) MMA("f16");
-  else MMA("bf16");
-#else
-#define MMA(UPPER, LOWER, B)                                                                          \
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};" \
-      : SUMS                                                                                          \
-      : "r"(UPPER), "r"(LOWER), "r"(B))
-  MMA(a0, a1, b0);
-  MMA(a2, a3, b1);
-#endif
-}
-
-__device__ __forceinline__ float power_of_two(u32 e8m0) {
-  return __uint_as_float(e8m0 == 255 ? 0x7FC00000 : max(e8m0 << 23, 1u << 22));
-}
-
 // Returns the token that this thread's accumulator t of a weight row belongs to.
 __device__ __forceinline__ int token_of(int t) { return t / 2 * 8 + 2 * (threadIdx.x % 4) + t % 2; }
 
@@ -81,6 +57,8 @@ template <typename Read>
 __device__ __forceinline__ void add_chunk(const Fragment* fragments, Read read, Accumulators& sums) {
 #pragma unroll
   for (int r = 0; r < ROWS; r++) detect_nans(fragments[r], sums.nans[r]);
-  if (has_large_scale<ROWS>(fragments)) add_runs<true>(fragments, read, sums);
-  else add_runs<false>(fragments, read, sums);
+  if (has_large_scale<ROWS>(fragments))
+    add_runs<true>(fragments, read, sums);
+  else
+    add_runs<false>(fragments, read, sums);
 }

@@ -6,17 +6,11 @@ from narrowfloat.backends.gpu.runtime.arguments import Int64, TensorMap
 
 
 class Arguments(NamedTuple):
-    """What every kernel takes. Strides count items, and a `*_type` is a `Type` of common.cuh."""
+    """What every kernel takes. Strides count items, and a `*_type` is a `Type` of prelude.cuh."""
 
-    x: Annotated[int, "const uint4*"]
-    packed_x: Annotated[int, "uint4*"]  # scratch memory for x in the order that the wgmma kernel reads it
-    bias: Annotated[int, "const void*"]  # may be null
-    out: Annotated[int, "void*"]
     codes: Annotated[int, "const u8*"]
     scales: Annotated[int, "const u8*"]
     tensor_scale: Annotated[int, "const float*"]  # may be null
-    offsets: Annotated[int, "const void*"]  # null unless the GEMM is grouped
-    M: Int64
     bias_type: Int64
     bias_stride: Int64
     offsets_type: Int64
@@ -29,6 +23,16 @@ class Arguments(NamedTuple):
     scale_row_stride: Int64
     scale_row_shift: Int64
     scale_k_shift: Int64
+    # Each call fills in the rest.
+    M: Int64 = 0
+    x: Annotated[int, "const uint4*"] = 0
+    packed_x: Annotated[int, "uint4*"] = 0  # scratch memory for x in the order that the wgmma kernel reads it
+    bias: Annotated[int, "const void*"] = 0  # may be null
+    out: Annotated[int, "void*"] = 0
+    offsets: Annotated[int, "const void*"] = 0  # null unless the GEMM is grouped
+    repeats: Int64 = 0  # if not 0, `offsets` holds each row's expert, and this many rows in turn share a row of x
+    row_weights: Annotated[int, "const void*"] = 0  # may be null. Only with `repeats`
+    row_weights_type: Int64 = 0
 
 
 class TensorMaps(NamedTuple):

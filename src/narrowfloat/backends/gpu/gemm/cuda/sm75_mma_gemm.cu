@@ -3,19 +3,6 @@
 // The warps of a thread block share the same weight rows, split K, and load straight into registers. The host defines
 // WARPS, PREFETCH_DEPTH and GROUPED from Sm75MmaConfig.
 
-__device__ __forceinline__ uint4 load_streaming(const u8* from) {
-  uint4 v;
-  asm volatile(
-#if __CUDA_ARCH__ >= 800
-      "ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-#else
-      "ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
-#endif
-      : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-      : "l"(from));
-  return v;
-}
-
 __device__ __forceinline__ Fragment fetch(const u8* codes, const u8* scales, u32 scale_shift, u32 K, u32 k,
                                           int quad_lane) {
   Fragment fragment = {};
@@ -41,14 +28,14 @@ __device__ __forceinline__ Fragment fetch(const u8* codes, const u8* scales, u32
 
 // Returns the group that holds row `row` of x, or -1 if none does. Sets [start, stop) to the group's rows.
 __device__ __forceinline__ int find_group(const Arguments& a, int row, int& start, int& stop) {
-  const auto edge = [&](int g) {
-    const i64 value =
-        a.offsets_type == INT64 ? static_cast<const i64*>(a.offsets)[g] : static_cast<const int*>(a.offsets)[g];
-    return int(min(max(value, 0ll), a.M));
-  };
+  if (a.repeats) {  // every row is a group of its own
+    const i64 expert = load_offset(a, row);
+    start = row, stop = row + 1;
+    return expert >= 0 && expert < a.groups ? expert : -1;
+  }
   for (int first = 0; first < a.groups; first += 32) {
     const int g = min(first + int(threadIdx.x % 32), int(a.groups) - 1);
-    start = edge(g), stop = edge(g + 1);
+    start = group_start(a, g), stop = group_start(a, g + 1);
     if (const u32 found = __ballot_sync(~0u, start <= row && row < stop)) {
       const int lane = __ffs(found) - 1;
       start = __shfl_sync(~0u, start, lane), stop = __shfl_sync(~0u, stop, lane);
@@ -74,10 +61,11 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) sm75_mma_gemm(const Arg
   const int n_tokens = min(stop - first_token, TOKENS);
 
   // Tokens beyond the end are clamped to the last one, and their sums are not stored.
+  const int first_in_x = GROUPED && a.repeats ? first_token / int(a.repeats) : first_token;
   const uint4* tokens[TOKEN_TILES];
 #pragma unroll
   for (int t = 0; t < TOKEN_TILES; t++)
-    tokens[t] = keep_in_register(a.x + i64(first_token + min(8 * t + quad, n_tokens - 1)) * (K / 8));
+    tokens[t] = keep_in_register(a.x + i64(first_in_x + min(8 * t + quad, n_tokens - 1)) * (K / 8));
   Row rows[ROWS];
 #pragma unroll
   for (int r = 0; r < ROWS; r++) rows[r] = find_row(a, expert, first_row + 8 * r + quad);
@@ -128,6 +116,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) sm75_mma_gemm(const Arg
     for (int w = 0; w < WARPS; w++) total += partial[w][token][row - first_row];
     total = total * DECODE_CORRECTION * tensor_scale;
     if (a.bias) total += load_float(a.bias, expert * a.bias_stride + row, a.bias_type);
+    if (GROUPED && a.row_weights) total *= load_float(a.row_weights, first_token, a.row_weights_type);
     store_float(a.out, i64(first_token + token) * N + row, a.out_type, total);
   }
 }

@@ -64,19 +64,21 @@ struct Epilogue {
     if (a.tensor_scale && i == 0) prefetch_l2(a.tensor_scale);
   }
 
-  __device__ void fetch(const Arguments& a, int i) {
+  __device__ void fetch(const Arguments& a, int i, int expert = 0) {
     const int row = min(blockIdx.x * N_ROWS + i, u32(a.N) - 1);
-    scales[i] = FLOAT_SCALES && !SCALE_PER_CHUNK ? load_float(find_row(a, 0, row).scales, 0, SCALE_TYPE) : 1;
-    bias[i] = a.bias ? load_float(a.bias, row, a.bias_type) : 0;
-    if (i == 0) tensor_scale = a.tensor_scale ? *a.tensor_scale : 1;
+    scales[i] = FLOAT_SCALES && !SCALE_PER_CHUNK ? load_float(find_row(a, expert, row).scales, 0, SCALE_TYPE) : 1;
+    bias[i] = a.bias ? load_float(a.bias, expert * a.bias_stride + row, a.bias_type) : 0;
+    if (i == 0) tensor_scale = a.tensor_scale ? a.tensor_scale[expert * a.tensor_scale_stride] : 1;
   }
 
   // Every thread of the cluster calls this after writing its part of `sums`, which is [N_SLICES][N_TOKENS][PITCH].
   template <int N_SLICES, int N_TOKENS>
-  __device__ void store(const Arguments& a, const float* sums) const {
-    if (gridDim.z == 1) __syncthreads();
-    else asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-    const u32 first_token = blockIdx.y * N_TOKENS, count = min(int(a.M - first_token), N_TOKENS) * (N_ROWS / 4);
+  __device__ void store(const Arguments& a, const float* sums, u32 first_token, int stop) const {
+    if (gridDim.z == 1)
+      __syncthreads();
+    else
+      asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+    const u32 count = min(stop - int(first_token), N_TOKENS) * (N_ROWS / 4);
 #pragma unroll(N_TOKENS > 64 ? 2 : 1)
     for (u32 i = blockIdx.z * blockDim.x + threadIdx.x; i < count; i += gridDim.z * blockDim.x) {
       const u32 token = i / (N_ROWS / 4), tile_row = i % (N_ROWS / 4) * 4;

@@ -66,7 +66,7 @@ struct Parameters {
 __device__ __forceinline__ void prefetch_scales(const Arguments& a, u32 row) {
   const u32 first = row >> SCALE_ROW_SHIFT, last = min(row + BLOCK_ROWS, u32(a.N)) - 1 >> SCALE_ROW_SHIFT;
   const u32 pitch = a.scale_row_stride * SCALE_SIZE, bytes = (last + 1 - first) * pitch;
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(a.scales + i64(first) * pitch), "r"(bytes));
+  prefetch_range(a.scales + i64(first) * pitch, bytes);
 }
 
 __device__ __forceinline__ void produce(const Parameters& p, const Ring& ring) {
@@ -135,18 +135,24 @@ struct StageOffsets {
 #pragma unroll
     for (int i = 0; i < LOADS; i++) {
       const u32 offset = codes[i] + 128 * rows_down;
-      if constexpr (BITS == 8) set_words(fragment, i, at<uint4>(stage, offset));
-      else if constexpr (SCALE_PER_RUN) fragment.words[i] = at<u32>(stage, offset);
+      if constexpr (BITS == 8)
+        set_words(fragment, i, at<uint4>(stage, offset));
+      else if constexpr (SCALE_PER_RUN)
+        fragment.words[i] = at<u32>(stage, offset);
       else {
         const uint2 words = at<uint2>(stage, offset);
         fragment.words[2 * i] = words.x, fragment.words[2 * i + 1] = words.y;
       }
     }
     const u32 offset = scales + k_tile * CHUNKS * SCALE_BYTES % 16 + SCALE_PITCH * (rows_down >> SCALE_ROW_SHIFT);
-    if (SCALE_TYPE == E4M3) fragment.scales = __byte_perm(at<u16>(stage, offset), 0, threadIdx.x & 2 ? 0x01 : 0x10);
-    else if (SCALE_IN_DECODE) fragment.scales = at<u8>(stage, offset);
-    else if (SCALE_PER_RUN) fragment.scales = at<u32>(stage, offset);
-    else if (SCALE_PER_CHUNK) fragment.scales = __float_as_uint(load_float(&at<u8>(stage, offset), 0, SCALE_TYPE));
+    if (SCALE_TYPE == E4M3)
+      fragment.scales = __byte_perm(at<u16>(stage, offset), 0, threadIdx.x & 2 ? 0x01 : 0x10);
+    else if (SCALE_IN_DECODE)
+      fragment.scales = at<u8>(stage, offset);
+    else if (SCALE_PER_RUN)
+      fragment.scales = at<u32>(stage, offset);
+    else if (SCALE_PER_CHUNK)
+      fragment.scales = __float_as_uint(load_float(&at<u8>(stage, offset), 0, SCALE_TYPE));
     return fragment;
   }
 };
@@ -210,5 +216,5 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 32, BLOCKS_PER_SM)
 #pragma unroll
     for (int t = 0; t < 2 * TOKEN_TILES; t++) partial[k_warp][token_of(t)][row + 8 * r] = sums.of(r, t);
   }
-  epilogue.store<K_WARPS, TOKENS>(a, partial[0][0]);
+  epilogue.store<K_WARPS, TOKENS>(a, partial[0][0], blockIdx.y * TOKENS, a.M);
 }

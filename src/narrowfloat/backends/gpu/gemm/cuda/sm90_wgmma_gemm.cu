@@ -3,27 +3,70 @@
 // wgmma takes the weights from registers, where they are decoded, and the tokens from shared memory. `pack_x` first
 // rewrites x in its shared memory layout, so that one bulk copy loads a chunk.
 //
-// The host defines TOKENS, STAGES, PREFETCH_DEPTH and BLOCKS_PER_SM from Sm90WgmmaConfig, and the parts of the wgmma
-// instruction that depend on TOKENS.
+// The host defines TOKENS, STAGES, PREFETCH_DEPTH, BLOCKS_PER_SM, GROUPED and RESCALES from Sm90WgmmaConfig, and the
+// parts of the wgmma instruction that depend on TOKENS.
 
 constexpr int WARPS = 8;          // _WGMMA_WARPS in configs.py
 constexpr int ROWS = 16 * WARPS;  // a warpgroup takes 64 weight rows
 constexpr int SLOTS = 4 * RUNS;   // a chunk of x is [SLOTS][TOKENS] of 16 bytes: one pair for each lane of a quad
 constexpr int SUMS = TOKENS / 2;
 using Stage = uint4[SLOTS * TOKENS];
-static_assert(!SCALE_PER_RUN);
+static_assert(!SCALE_PER_RUN && !(RESCALES && X_IS_FP16));
 
-// The grid is (chunks, token tiles). Tokens beyond M and values beyond K are zero.
+// Float scales that change along K need a second set of sums, for one chunk. RESCALES does without: a scale's power of
+// two multiplies the weights, and the sums are kept in units of the rest of it.
+constexpr bool CHUNK_SUMS = SCALE_PER_CHUNK && !RESCALES;
+
+// Up to TOKENS rows of x, from `first`. In a grouped GEMM they belong to one expert, or to none if that is out of
+// range.
+struct alignas(16) TokenTile {
+  int expert, first, stop;
+};
+
+// In a grouped GEMM, `pack_x` lists the tiles after the chunks of x.
+__device__ __forceinline__ TokenTile* listed_tile(const Arguments& a) {
+  const i64 chunks = gridDim.y * ((a.K + CHUNK - 1) / CHUNK);
+  return reinterpret_cast<TokenTile*>(a.packed_x + chunks * SLOTS * TOKENS) + blockIdx.y;
+}
+
+// Counts each group's tiles up to tile `blockIdx.y`, which may be beyond the last and then has no rows. The rows before
+// the first expert and after the last are groups too.
+__device__ __forceinline__ TokenTile find_tile(const Arguments& a) {
+  const int lane = threadIdx.x % 32, groups = a.groups;
+  int index = blockIdx.y;
+  for (int first = -1; first <= groups; first += 32) {
+    const int g = first + lane;
+    const int start = g < 0 ? 0 : g > groups ? a.M : group_start(a, g), stop = g < groups ? group_start(a, g + 1) : a.M;
+    const int own = (max(stop - start, 0) + TOKENS - 1) / TOKENS;
+    int so_far = own;
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const int lower = __shfl_up_sync(~0u, so_far, distance);
+      if (lane >= distance) so_far += lower;
+    }
+    if (const int found = __ffs(__ballot_sync(~0u, index < so_far))) {
+      const int row = start + (index - so_far + own) * TOKENS;
+      return {first + found - 1, __shfl_sync(~0u, row, found - 1), __shfl_sync(~0u, stop, found - 1)};
+    }
+    index -= __shfl_sync(~0u, so_far, 31);
+  }
+  return {};
+}
+
+// The grid is (chunks, token tiles). Tokens beyond the tile's and values beyond K are zero.
 extern "C" __global__ void pack_x(const Arguments a) {
   let_next_kernel_start();
   wait_for_previous_kernel();
+  const TokenTile tile = GROUPED ? find_tile(a) : TokenTile{0, int(blockIdx.y * TOKENS), int(a.M)};
+  if (GROUPED && blockIdx.x == 0 && threadIdx.x == 0) *listed_tile(a) = tile;
+  if (tile.first >= tile.stop) return;
   uint4* image = a.packed_x + (i64(blockIdx.y) * gridDim.x + blockIdx.x) * SLOTS * TOKENS;
-  const int j = threadIdx.x % RUNS, tile_token = threadIdx.x / RUNS, token = blockIdx.y * TOKENS + tile_token;
+  const int j = threadIdx.x % RUNS, tile_token = threadIdx.x / RUNS, token = tile.first + tile_token;
   u32 pairs[4][4];
 #pragma unroll
   for (int quad_lane = 0; quad_lane < 4; quad_lane++) {
     const int start = blockIdx.x * CHUNK + run_start(quad_lane, j);
-    permute_x(token < a.M && start < a.K ? a.x[(token * a.K + start) / 8] : uint4{}, pairs[quad_lane]);
+    permute_x(token < tile.stop && start < a.K ? a.x[(token * a.K + start) / 8] : uint4{}, pairs[quad_lane]);
   }
 #pragma unroll
   for (int i = 0; i < 4; i++)
@@ -35,8 +78,10 @@ template <int N, typename T>
 __device__ __forceinline__ void fence_registers(T* values) {
 #pragma unroll
   for (int i = 0; i < N; i++) {
-    if constexpr (T(0.5) == 0) asm volatile("" : "+r"(values[i]));
-    else asm volatile("" : "+f"(values[i]));
+    if constexpr (T(0.5) == 0)
+      asm volatile("" : "+r"(values[i]));
+    else
+      asm volatile("" : "+f"(values[i]));
   }
 }
 
@@ -49,11 +94,13 @@ __device__ __forceinline__ void wgmma(float* d, const u32 (*w)[4], int i, unsign
       ".f32." TYPE "." TYPE " " SUM_NAMES ", " INPUT_NAMES ", adds, 1, 1, 0; }"                                \
       : SUM_OPERANDS                                                                                           \
       : "r"(w[0][i]), "r"(w[1][i]), "r"(w[0][i + 1]), "r"(w[1][i + 1]), "l"(descriptor), "r"(int(accumulate)))
-  if constexpr (X_IS_FP16) WGMMA("f16");
-  else WGMMA("bf16");
+  if constexpr (X_IS_FP16)
+    WGMMA("f16");
+  else
+    WGMMA("bf16");
 }
 
-// Adds a chunk's dot products to the sums. If SCALE_PER_CHUNK, it overwrites the sums instead.
+// Adds a chunk's dot products to the sums. If CHUNK_SUMS, it overwrites the sums instead.
 __device__ __forceinline__ void multiply_chunk(float* sums, u32 (*w)[2][4], u32 image) {
   // Matrices of 8 tokens by 16 bytes lie TOKENS * 16 bytes apart along K and 128 along the tokens, in units of 16.
   const u32 low = (image & 0x3FFFF) >> 4 | TOKENS << 16;
@@ -61,7 +108,7 @@ __device__ __forceinline__ void multiply_chunk(float* sums, u32 (*w)[2][4], u32 
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
   for (int slot = 0; slot < SLOTS; slot += 2)
-    wgmma(sums, w[slot / 4], slot % 4, 8ull << 32 | (low + slot * TOKENS), !SCALE_PER_CHUNK || slot > 0);
+    wgmma(sums, w[slot / 4], slot % 4, 8ull << 32 | (low + slot * TOKENS), !CHUNK_SUMS || slot > 0);
   asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
   fence_registers<SUMS>(sums);
 }
@@ -131,9 +178,32 @@ __device__ __forceinline__ void decode_rows(const Fragment* fragments, u32 (*w)[
   for (int i = 0; i < 2 * RUNS; i++) decode<LARGE>(fragments[i % 2], i / 2, w[i / 2][i % 2]);
 }
 
+// Decodes the weights with as much of their scales as is exact in bfloat16, and converts the sums to the new units.
+__device__ __forceinline__ void decode_and_rescale(const Fragment* fragments, u32 (*w)[2][4], float* units,
+                                                   float* sums) {
+  float ratios[2];
+#pragma unroll
+  for (int h = 0; h < 2; h++) {
+    const float scale = __uint_as_float(fragments[h].scales);
+    const u32 exponent = min(max(fragments[h].scales >> 23 & 0xFF, 64u), 134u);  // from 2^-63 to 2^7
+    const bool is_ordinary = scale != 0 && isfinite(scale);
+    const float unit = is_ordinary ? scale * __uint_as_float(254 - exponent << 23) : units[h];
+    const u32 multiplier = is_ordinary ? (exponent + 120) * 0x00800080 : pack_pair(scale, scale);
+    ratios[h] = units[h] / unit, units[h] = unit;
+#pragma unroll
+    for (int j = 0; j < RUNS; j++) {
+      unpack_run(fragments[h], j, w[j][h]);
+#pragma unroll
+      for (int i = 0; i < 4; i++) w[j][h][i] = mul_x2(w[j][h][i], multiplier);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < SUMS; i++) sums[i] *= ratios[i / 2 % 2];
+}
+
 // Accumulates this thread's two weight rows, starting at chunk `first`. Sum i belongs to row i / 2 % 2.
 __device__ __forceinline__ void mainloop(const Pipeline& pipeline, const WeightRing& weights, int first, float* sums) {
-  float chunk_sums[SCALE_PER_CHUNK ? SUMS : 1] = {}, scales[2] = {};
+  float chunk_sums[CHUNK_SUMS ? SUMS : 1] = {}, scales[2] = {}, units[2] = {1, 1};
   u32 nans[2] = {}, next_scales[2], stage = 0, parity = 0, slot = 0;
   weights.load(first * CHUNK, next_scales);
 #pragma unroll 1
@@ -144,25 +214,36 @@ __device__ __forceinline__ void mainloop(const Pipeline& pipeline, const WeightR
     weights.take(slot, fragments);
     fragments[0].scales = next_scales[0], fragments[1].scales = next_scales[1];
     weights.load((first + min(c + 1, pipeline.n_chunks - 1)) * CHUNK, next_scales);
-    if (has_large_scale<2>(fragments)) decode_rows<true>(fragments, w);
-    else decode_rows<false>(fragments, w);
+    if (RESCALES)
+      decode_and_rescale(fragments, w, units, sums);
+    else if (has_large_scale<2>(fragments))
+      decode_rows<true>(fragments, w);
+    else
+      decode_rows<false>(fragments, w);
 #pragma unroll
     for (int h = 0; h < 2; h++) detect_nans(fragments[h], nans[h]), scales[h] = __uint_as_float(fragments[h].scales);
     weights.request(slot, (first + c + PREFETCH_DEPTH) * CHUNK, c + PREFETCH_DEPTH < pipeline.n_chunks);
 
     pipeline.full[stage].wait(parity);
-    multiply_chunk(SCALE_PER_CHUNK ? chunk_sums : sums, w, shared_address(pipeline.stages[stage]));
+    multiply_chunk(CHUNK_SUMS ? chunk_sums : sums, w, shared_address(pipeline.stages[stage]));
     pipeline.release(c, stage);
 #pragma unroll
-    for (int i = 0; i < (SCALE_PER_CHUNK ? SUMS : 0); i++) sums[i] += chunk_sums[i] * scales[i / 2 % 2];
+    for (int i = 0; i < (CHUNK_SUMS ? SUMS : 0); i++) sums[i] += chunk_sums[i] * scales[i / 2 % 2];
     if (++stage == STAGES) stage = 0, parity ^= 1;
     if (++slot == PREFETCH_DEPTH) slot = 0;
   }
 #pragma unroll
-  for (int i = 0; i < SUMS; i++) sums[i] = propagate_nans(nans[i / 2 % 2], sums[i]);
+  for (int i = 0; i < SUMS; i++) sums[i] = propagate_nans(nans[i / 2 % 2], sums[i] * units[i / 2 % 2]);
 }
 
-// The grid is (weight tiles, token tiles, split-K). Each split has at least one chunk.
+__device__ __forceinline__ void store_zeros(const Arguments& a, const TokenTile& tile) {
+  for (int i = threadIdx.x; i < min(tile.stop - tile.first, TOKENS) * ROWS; i += 32 * WARPS) {
+    const int row = blockIdx.x * ROWS + i % ROWS;
+    if (row < a.N) store_float(a.out, (tile.first + i / ROWS) * a.N + row, a.out_type, 0);
+  }
+}
+
+// The grid is (weight tiles, token tiles, split-K). Each split has at least one chunk. A grouped GEMM has one split.
 extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) sm90_wgmma_gemm(const Arguments a) {
   extern __shared__ __align__(128) Stage stages[];  // followed by the weight ring; reused for the sums
   __shared__ Barrier full[STAGES];
@@ -172,10 +253,18 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) sm90_wgm
   const Pipeline pipeline = {a.packed_x + (i64(blockIdx.y) * chunks + first) * SLOTS * TOKENS,
                              int(chunks * (blockIdx.z + 1) / gridDim.z - first), stages, full, n_finished};
   const int row = 16 * (threadIdx.x / 32) + threadIdx.x % 32 / 4;
-  const WeightRing weights = {reinterpret_cast<WeightRing::Slot*>(stages + STAGES),
-                              {find_row(a, 0, blockIdx.x * ROWS + row), find_row(a, 0, blockIdx.x * ROWS + row + 8)},
-                              K,
-                              u32(a.scale_k_shift)};
+  TokenTile tile = {0, int(blockIdx.y * TOKENS), int(a.M)};
+  if (GROUPED) {
+    wait_for_previous_kernel();
+    tile = *listed_tile(a);
+    if (tile.first >= tile.stop) return;
+    if (tile.expert < 0 || tile.expert >= a.groups) return store_zeros(a, tile);
+  }
+  const WeightRing weights = {
+      reinterpret_cast<WeightRing::Slot*>(stages + STAGES),
+      {find_row(a, tile.expert, blockIdx.x * ROWS + row), find_row(a, tile.expert, blockIdx.x * ROWS + row + 8)},
+      K,
+      u32(a.scale_k_shift)};
 
   wait_for_previous_kernel();
   if (threadIdx.x == 0) {
@@ -184,7 +273,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) sm90_wgm
   }
 #pragma unroll
   for (int d = 0; d < PREFETCH_DEPTH; d++) weights.request(d, (first + d) * CHUNK, d < pipeline.n_chunks);
-  if (threadIdx.x < ROWS) epilogue.fetch(a, threadIdx.x);
+  if (threadIdx.x < ROWS) epilogue.fetch(a, threadIdx.x, tile.expert);
   __syncthreads();
 
   float sums[SUMS] = {};
@@ -194,5 +283,5 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) sm90_wgm
   auto partial = reinterpret_cast<float (*)[epilogue.PITCH]>(stages);
 #pragma unroll
   for (int i = 0; i < SUMS; i++) partial[i / 4 * 8 + 2 * (threadIdx.x % 4) + i % 2][row + 8 * (i / 2 % 2)] = sums[i];
-  epilogue.store<1, TOKENS>(a, partial[0]);
+  epilogue.store<1, TOKENS>(a, partial[0], tile.first, tile.stop);
 }
