@@ -2,9 +2,12 @@
 
 import math
 
+import tiny_models
 import torch
-from tokenizers import Tokenizer, decoders, models, processors
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
+
+import narrowfloat.torch as nft
 
 LETTERS = [chr(code) for code in (*range(32, 127), *range(0x410, 0x44E))]
 TEXT = "The quick brown fox jumps over the lazy dog. " * 3
@@ -19,6 +22,39 @@ def make_tokenizer(letters=LETTERS, adds_start=True, **options):
         inner.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
     special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
     return PreTrainedTokenizerFast(tokenizer_object=inner, **special, **options)
+
+
+def numbers_tokenizer(size=tiny_models.VOCABULARY):
+    """Each token is its own number, as a word."""
+    inner = Tokenizer(models.WordLevel({str(token): token for token in range(size)}, "0"))
+    inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=inner)
+
+
+NUMBERS = numbers_tokenizer()
+
+
+def generate_tokens(model, tokens, count, **options):
+    text = nft.generate_text(model, NUMBERS, " ".join(map(str, tokens)), max_tokens=count, **options)
+    return list(map(int, text.split()))
+
+
+def varied_model(model_type, dtype, **changes):
+    """A tiny model with no end token, in which every gain and bias matters and attention is far from uniform."""
+    model = tiny_models.build(model_type, dtype, **{"initializer_range": 0.1, "eos_token_id": None} | changes)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    return model
+
+
+@torch.no_grad()
+def assert_greedy(model, prompt, tokens, tolerance):
+    """Each token must be the likeliest by one pass without a cache, within this share of the logits' deviation."""
+    text = torch.tensor([[*prompt, *tokens[:-1]]], device=model.device)
+    logits = model(text, use_cache=False).logits[0, len(prompt) - 1 :].float()
+    shortfall = (logits.amax(-1) - logits[range(len(tokens)), tokens]) / logits.std(-1)
+    assert shortfall.max() <= tolerance, shortfall
 
 
 def ids(text):

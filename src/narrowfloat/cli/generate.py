@@ -22,6 +22,8 @@ def generate(
     top_k: Annotated[int, typer.Option(help="Sample among this many of the likeliest tokens; 0 for all.")] = 0,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     chat: Annotated[bool, typer.Option(help="Use the chat template, if there is one.")] = True,
+    decoder: Annotated[str | None, typer.Option(help="fused, graph or eager; by default the first that can.")] = None,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Say which decoder the model gets, and why.")] = False,
     scheme: Annotated[str | None, typer.Option(help="Quantize a plain checkpoint while loading it.")] = None,
     device: options.Device = "cpu",
     dtype: models.Dtype = None,
@@ -31,8 +33,10 @@ def generate(
     nft = models.import_torch_api("generate")
     tokenizer = models.tokenizer_of(source, dialect)
     model = nft.from_pretrained(source, scheme=scheme, device=device, dtype=dtype, dialect=dialect)
-    sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
-    nft.generate_text(model, tokenizer, prompt, max_tokens=max_tokens, chat=chat, on_text=_write, **sampling)
+    settings = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed, "decoder": decoder}
+    if verbose:
+        print(f"default decoder: {display.printable(nft.which_decoder(model))}", file=sys.stderr)
+    nft.generate_text(model, tokenizer, prompt, max_tokens=max_tokens, chat=chat, on_text=_write, **settings)
     print()
 
 

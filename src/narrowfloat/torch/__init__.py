@@ -6,7 +6,8 @@ require("torch", "narrowfloat.torch")
 
 from narrowfloat.ops.torch import operators  # noqa: E402, F401
 from narrowfloat.torch.decoding.compare import TextComparison, compare_models  # noqa: E402
-from narrowfloat.torch.decoding.generate import generate_text, load_tokenizer  # noqa: E402
+from narrowfloat.torch.decoding.generate import generate_text, which_decoder  # noqa: E402
+from narrowfloat.torch.decoding.tokenizer import load_tokenizer  # noqa: E402
 from narrowfloat.torch.integrations.peft.add import add_lora  # noqa: E402
 from narrowfloat.torch.integrations.peft.merge import merge_lora  # noqa: E402
 from narrowfloat.torch.integrations.transformers.load import from_pretrained  # noqa: E402
@@ -37,4 +38,5 @@ __all__ = [
     "merge_lora",
     "quantize_model",
     "save_pretrained",
+    "which_decoder",
 ]

@@ -24,7 +24,13 @@ def is_output_recorder(hook: object) -> bool:
 
 
 def attention_implementation(config: Any) -> str | None:
-    return config._attn_implementation
+    name: str | None = config._attn_implementation
+    return name
+
+
+def supports_static_cache(model: Any) -> bool:
+    """Returns whether transformers promises that the model is right on a cache that is longer than its text."""
+    return bool(model._can_compile_fullgraph)
 
 
 def expert_weight_names(module: nn.Module) -> tuple[str, ...]:

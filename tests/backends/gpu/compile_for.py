@@ -15,10 +15,12 @@ import user_kernels
 from cuda_cases import weight_like
 
 import narrowfloat as nf
+from narrowfloat.backends.gpu.decoding import attention, gemv
 from narrowfloat.backends.gpu.gemm.cuda import launch
 from narrowfloat.backends.gpu.gemm.cuda.configs import Sm75MmaConfig, Sm90TmaConfig, Sm90WgmmaConfig
 from narrowfloat.backends.gpu.quantize.gptq import gptq_panel
 from narrowfloat.backends.gpu.runtime import nvrtc
+from narrowfloat.backends.gpu.runtime.arguments import TORCH_TYPES, TYPES
 from narrowfloat.backends.interface import GptqPanel
 
 
@@ -36,12 +38,29 @@ def build_cuda_kernels(capability):
     configs = [Sm75MmaConfig(row_tiles=2, token_tiles=1, warps=8, grouped=True)]
     if capability == 90:
         configs.append(Sm90WgmmaConfig(tokens=64, stages=4, prefetch_depth=4, blocks_per_sm=1))
+        configs.append(Sm90WgmmaConfig(tokens=16, stages=3, prefetch_depth=3, blocks_per_sm=2, grouped=True))
         configs.append(Sm90TmaConfig(row_tiles=2, token_tiles=2, row_warps=2, k_warps=4, blocks_per_sm=2))
     for scheme in (nf.mxfp4, nf.nvfp4, nf.fp8_row, nf.fp8_block):
         dtype = torch.float16 if scheme == nf.nvfp4 or capability < 80 else torch.bfloat16
         for config in configs:
             w = weight_like(scheme, 256, 4096 if isinstance(config, Sm90TmaConfig) else 4128)
-            assert nvrtc.build(launch.source(config.files), launch.macros(config, w, dtype), capability)
+            assert nvrtc.build(
+                nvrtc.source_of(*launch.paths(config.files)), launch.macros(config, w, dtype), capability
+            )
+
+
+def build_decoding_kernels(capability):
+    dtype = torch.float16 if capability < 80 else torch.bfloat16
+    assert nvrtc.build(nvrtc.source_of(*attention.FILES), attention.macros(dtype, 96, 12), capability)
+    for bits, scale, ending, experts in [
+        (4, "float8_e4m3fn", gemv.Ending.GATE, 0),
+        (4, "float8_e8m0fnu", gemv.Ending.ADD, 60),
+        (8, "float32", gemv.Ending.GATE, 60),
+        (16, "float32", gemv.Ending.STORE, 0),
+    ]:
+        types, top_k = (TYPES.index(scale), TORCH_TYPES[dtype]), 4 if experts else 1
+        shape = gemv.Shape(bits, *types, 960, ending != gemv.Ending.ADD, ending, experts, top_k, 32)
+        assert nvrtc.build(nvrtc.source_of(*gemv.FILES), shape.macros(), capability)
 
 
 def main(target, is_whole):
@@ -87,6 +106,7 @@ def main(target, is_whole):
         used[label] = nf.which_kernel(nf.linear, a, b)
     if target.startswith("sm_"):
         build_cuda_kernels(int(target.removeprefix("sm_")))
+        build_decoding_kernels(int(target.removeprefix("sm_")))
     print(json.dumps(used))
 
 

@@ -19,7 +19,7 @@ from narrowfloat.torch.calibration.fitting import FEWEST_TOKENS
 from narrowfloat.torch.calibration.layers import Weight, group_by_module
 from narrowfloat.torch.calibration.probe import probe
 from narrowfloat.torch.calibration.sequential import Fitted, SequentialCalibration, Stream, Variant
-from narrowfloat.torch.decoding.generate import evaluating
+from narrowfloat.torch.decoding.models import evaluating
 
 _FORMS = "pass a list of the model's inputs: each a tensor, a tuple of arguments or a dict of keyword arguments"
 _GRADIENT_BATCHES = 32

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from narrowfloat.errors import InvalidValueError
-from narrowfloat.torch.decoding.generate import added_bos, check_tokens, context_length
+from narrowfloat.torch.decoding.models import check_tokens, context_length
+from narrowfloat.torch.decoding.tokenizer import added_bos
 
 _CHUNK_ROWS = 64  # rows of logits that are converted to float64 at a time
 _PARTS = 8  # a single window is cut into this many parts to estimate the standard error

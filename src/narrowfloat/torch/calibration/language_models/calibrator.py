@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from narrowfloat.architectures.names import with_wildcards
 from narrowfloat.checkpoints.loading import Checkpoint, load
@@ -33,7 +32,8 @@ from narrowfloat.torch.calibration.layers import SEPARATE_EXPERT, Layer, Weight,
 from narrowfloat.torch.calibration.probe import Wiring, probe
 from narrowfloat.torch.calibration.sequential import Fitted, SequentialCalibration, Stream, Variant, is_observable
 from narrowfloat.torch.calibration.statistics import NonFiniteError
-from narrowfloat.torch.decoding.generate import check_tokens, context_length, tokenizer_of
+from narrowfloat.torch.decoding.models import check_tokens, context_length, without_cudnn_attention
+from narrowfloat.torch.decoding.tokenizer import tokenizer_of
 from narrowfloat.torch.packing import is_finite
 
 _PROBE_TOKENS = 32
@@ -227,9 +227,7 @@ class CheckpointCalibrator:
         logging.set_verbosity_error()
         logging.disable_progress_bar()
         try:
-            # cuDNN's attention is left out, since it would compile a kernel for each length that the text reaches.
-            backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-            with torch.inference_mode(False), torch.no_grad(), sdpa_kernel(backends):
+            with torch.inference_mode(False), torch.no_grad(), without_cudnn_attention():
                 yield
         except NonFiniteError as error:
             for name, tensor in self._checkpoint.items():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from narrowfloat.torch.calibration.language_models.user_text import format_chat
-from narrowfloat.torch.decoding.generate import added_bos
+from narrowfloat.torch.decoding.tokenizer import added_bos
 
 _FREE = -1  # marks a place where the model is to choose the token
 _OPENINGS = (

@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from narrowfloat import architectures
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.formats.schemes import Scheme
-from narrowfloat.torch.decoding.declining import Declined
+from narrowfloat.torch.decoding.declining import Declined, decline_hooks
 from narrowfloat.torch.nn.experts import Experts, GroupedLinear
 from narrowfloat.torch.nn.modules import Embedding, Linear
 from narrowfloat.torch.nn.packed_weight import PackedWeight
 from narrowfloat.torch.packing import ExpertActivation
-from narrowfloat.torch.transformers_internals import attention_implementation, is_output_recorder
-from narrowfloat.torch_internals import child_modules, forward_hooks, global_forward_hooks
+from narrowfloat.torch.transformers_internals import attention_implementation
+from narrowfloat.torch_internals import child_modules
 
 # The config fields whose effect is either read from the modules below, or is none when decoding.
 _UNDERSTOOD_FIELDS = frozenset(
@@ -138,6 +138,7 @@ def take_apart(model: Any) -> LlamaLike:
     if prefix is None:
         raise Declined(f"{config.model_type} has no fused step")
     _check_modules(model, prefix)
+    decline_hooks(model)
     _check_config(config)
     body = model.model
     reader = _Reader(config, body.norm.weight.dtype, body.norm.weight.device)
@@ -175,14 +176,10 @@ def _check_modules(model: nn.Module, prefix: str) -> None:
     stock = {prefix + suffix for suffix in (*_DENSE_CLASSES, *_EXPERT_CLASSES)}
     common = {nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU, ACT2CLS["silu"]}
     common |= {Linear, Embedding, Experts, GroupedLinear, ExpertActivation, PackedWeight}
-    if global_forward_hooks():
-        raise Declined("a forward hook is registered for all modules")
     for name, module in model.named_modules():
         kind = type(module)
         if kind not in common and not (kind.__name__ in stock and kind.__module__.startswith(package)):
             raise Declined(f"{name or 'the model'} is a {kind.__name__}")
-        if "forward" in vars(module) or not all(map(is_output_recorder, forward_hooks(module))):
-            raise Declined(f"{name or 'the model'} has a hook or a replaced forward method")
         if not getattr(kind.forward, "__module__", "").startswith(("torch.", "transformers.", "narrowfloat.")):
             raise Declined(f"{kind.__name__}.forward has been replaced")
 

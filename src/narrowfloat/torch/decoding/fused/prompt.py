@@ -5,7 +5,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention.bias import causal_lower_right
 
 from narrowfloat.ops.gemm import linear
 from narrowfloat.torch.decoding.fused.kv_cache import KvCache
@@ -47,7 +46,7 @@ def read_prompt(model: LlamaLike, cache: KvCache, tokens: Tensor, store: RotateA
             if block is model.blocks[-1]:  # nothing reads the last block's output for the other tokens
                 x, q = x[-1:], q[-1:]
             x += project(_attend(attention, q, entries, stop), attention.o)
-            x += _feed_forward(normalized(x, block.mlp_norm), block.mlp)
+            x += feed_forward(normalized(x, block.mlp_norm), block.mlp)
     return x
 
 
@@ -63,6 +62,8 @@ def normalized(x: Tensor, norm: Norm) -> Tensor:
 
 def _attend(attention: Attention, q: Tensor, entries: Tensor, stop: int) -> Tensor:
     """Attends from the `len(q)` positions before `stop`, and returns [tokens, heads * head size]."""
+    from torch.nn.attention.bias import causal_lower_right  # it imports Dynamo
+
     count, window = len(q), attention.window or stop
     first = max(stop - count + 1 - window, 0)
     keys, values = entries[:, None, :, first:stop]
@@ -85,7 +86,7 @@ def _attend(attention: Attention, q: Tensor, entries: Tensor, stop: int) -> Tens
     return mixed[0].transpose(0, 1).reshape(count, -1)
 
 
-def _feed_forward(x: Tensor, mlp: Mlp | Mixture) -> Tensor:
+def feed_forward(x: Tensor, mlp: Mlp | Mixture) -> Tensor:
     if isinstance(mlp, Mixture):
         return mlp.module(x[None])[0]
     return project(functional.silu(project(x, mlp.gate), inplace=True).mul_(project(x, mlp.up)), mlp.down)

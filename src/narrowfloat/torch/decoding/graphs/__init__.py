@@ -1,0 +1,1 @@
+"""Decoding from a CUDA graph, with the sampling and the stop check on the device."""
