@@ -51,5 +51,6 @@ nav:
   - Internals:
       - architecture.md
       - internals/kernels.md
+      - internals/decoding.md
       - internals/calibration.md
       - internals/development.md

@@ -8,6 +8,7 @@ from report import HEADS, parse
 
 PAGE = Path(__file__).parents[1] / "docs/reference/scoreboard.md"
 CHART = PAGE.with_suffix(".svg")
+TITLES = {device: (f"Your commands on a {device}", f"{device} kernels") for device in ("GPU", "CPU")}
 WIN, LOSS = "#1f6fb5", "#d1452e"
 
 
@@ -19,7 +20,7 @@ def sections() -> dict[str, str]:
 def speed_ups(section: str) -> dict[str, list[float]]:
     """Returns each benchmark's speed-ups, under a label that names its peers."""
     ratios, peers = defaultdict(list), defaultdict(dict)
-    for row in (dict(zip(HEADS, cells, strict=True)) for cells in parse(section)):
+    for row in (dict(zip(HEADS, cells, strict=False)) for cells in parse(section)):
         if row["speed-up"] and row["unit"] not in ("MB", "GB"):
             ratios[row["benchmark"]].append(float(row["speed-up"]))
             peers[row["benchmark"]][row["best peer"].rpartition(" ")[0].removesuffix(", amax")] = None
@@ -30,9 +31,9 @@ def draw(path: Path = CHART) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    devices = {title: speed_ups(sections()[title]) for title in ("GPU", "CPU")}
+    devices = {device: speed_ups("".join(sections()[title] for title in titles)) for device, titles in TITLES.items()}
     with rc_context({"svg.hashsalt": "narrowfloat", "svg.fonttype": "none", "font.size": 9}):
-        figure = Figure(figsize=(11, 5.4), layout="constrained")
+        figure = Figure(figsize=(11, 6.4), layout="constrained")
         for axes, (title, jobs) in zip(figure.subplots(1, len(devices)), devices.items(), strict=True):
             for line, (label, ratios) in enumerate(jobs.items()):
                 heights = line + 0.5 * ((np.arange(len(ratios)) * 0.618 + 0.5) % 1 - 0.5)

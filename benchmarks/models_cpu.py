@@ -114,12 +114,21 @@ def measure(scheme: str, folder: Path, options: argparse.Namespace, tokenizer: A
         seconds = best_seconds({name: partial(call, text, count) for name, call in contenders.items()}, options.rounds)
         rates = {name[0]: n_timed / seconds[name] for name in sorted(seconds, key=seconds.__getitem__, reverse=True)}
         goal = 1.2 if job == "decoding" else 0.85
-        rows.append(Row("models", f"{case}, {title}", "tokens/s", rates.pop("ours"), rates, {BEST: goal}))
+        rows.append(
+            Row(
+                "generate_text" if job == "decoding" else "prompt",
+                f"{case}, {title}",
+                "tokens/s",
+                rates.pop("ours"),
+                rates,
+                {BEST: goal},
+            )
+        )
 
     held, marks = weight_bytes(model) / 1e6, {"its file": (packed / "model.safetensors").stat().st_size / 1e6}
     return [
         *rows,
-        Row("models", f"{case}, weights after generating", "MB", held, {}, {"its file": 1 / 1.05}, marks=marks),
+        Row("memory", f"{case}, weights after generating", "MB", held, {}, {"its file": 1 / 1.05}, marks=marks),
     ]
 
 

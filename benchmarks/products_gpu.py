@@ -24,7 +24,9 @@ HUMMING = {
     "fp8_row": {"dtype": "float8e4m3"},
     "fp8_block": {"dtype": "float8e4m3", "group_size": 128, "group_size_n": 128},
 }
-GOALS = {1: 1.1, 8: 1.1, 16: 0.95, 64: 0.85, 256: 0.85, 4096: 0.95}  # against humming, by M
+GOALS = {1: 1.1, 8: 1.1, 16: 0.95, 64: 0.85, 256: 0.95, 4096: 0.95}  # against humming, by M
+SHAPES = ("8192x8192", "28672x8192", "4096x14336")
+UNTUNED_SHAPES = ("10240x5120", "3584x18944")  # from Qwen3-32B and Qwen2-7B. No heuristic was fitted to them.
 ROTATED_BYTES = 1e9  # our kernel's cache hints would keep a useful share of a smaller set in L2
 
 
@@ -75,13 +77,13 @@ def humming_layer(scheme: str, w: torch.Tensor) -> Any:
     return layer
 
 
-def weight_only(scheme: str, n: int, k: int, ceiling: float) -> list[Row]:
+def weight_only(scheme: str, n: int, k: int, ceiling: float, heights: list[int] | None) -> list[Row]:
     w = random(n, k)
     weights = [nf.quantize(w, scheme)]
     weights += [nf.quantize(w, scheme) for _ in range(int(ROTATED_BYTES // weights[0].nbytes) or 1)]
     layers, expanded, rows = [humming_layer(scheme, w) for _ in weights], nf.dequantize(weights[0], w.dtype), []
     name = f"{scheme} {n}x{k}"
-    for m in GOALS:
+    for m in heights or GOALS:
         x = random(m, k)
         check(nf.linear(x, weights[0]), x @ expanded.T)
         check(layers[0](x), x @ w.T, tolerance=0.2)  # it quantizes by its own rule
@@ -89,6 +91,8 @@ def weight_only(scheme: str, n: int, k: int, ceiling: float) -> list[Row]:
         theirs = microseconds(lambda layer, x=x: layer(x), layers)
         least = (weights[0].nbytes + 2 * m * (n + k)) / ceiling * 1e6
         rows.append(weight_only_row(scheme, name, m, ours, theirs, least))
+    if heights:
+        return rows
 
     x, g, plain = random(4096, k), random(4096, n), [expanded, w]
     ours, theirs = (
@@ -146,12 +150,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", action="append", choices=[*HUMMING, "fp8", "experts"])
     parser.add_argument("--shape", action="append", help="N x K, such as 8192x8192")
+    parser.add_argument("--rows", action="append", type=int, choices=GOALS, help="times only the GEMMs with this M")
     arguments = parser.parse_args()
-    shapes = [tuple(map(int, text.split("x"))) for text in arguments.shape or ("8192x8192", "28672x8192", "4096x14336")]
+    shapes = [tuple(map(int, text.split("x"))) for text in arguments.shape or SHAPES + UNTUNED_SHAPES]
     ceiling = memory_ceiling()
     for part in arguments.only or [*HUMMING, "fp8", "experts"]:
         if part in HUMMING:
-            rows = [each for n, k in shapes for each in weight_only(part, n, k, ceiling)]
+            rows = [each for n, k in shapes for each in weight_only(part, n, k, ceiling, arguments.rows)]
         else:
             rows = fp8_by_fp8() if part == "fp8" else experts()
         print_table(rows)

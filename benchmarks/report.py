@@ -57,6 +57,8 @@ def markdown(heads: Sequence[str], rows: Sequence[Sequence[str]], aligned: bool 
 
 
 def parse(text: str) -> list[list[str]]:
-    """The cells of every row that `print_table` wrote in `text`."""
+    """The cells of every row that `print_table` wrote in `text`, with or without the last column."""
     lines = ([cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines())
-    return [cells for cells in lines if len(cells) == len(HEADS) and cells != HEADS and cells[0].strip("-")]
+    return [
+        cells for cells in lines if len(HEADS) - len(cells) in (0, 1) and cells[0] != HEADS[0] and cells[0].strip("-")
+    ]

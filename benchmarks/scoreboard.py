@@ -1,7 +1,7 @@
 """Runs every benchmark of one device, each in a process of its own, and prints their rows as one table.
 
 python benchmarks/scoreboard.py cpu
-python benchmarks/scoreboard.py gpu --write    also replaces that half of docs/reference/scoreboard.md, and its chart
+python benchmarks/scoreboard.py gpu --write    also replaces its tables in docs/reference/scoreboard.md, and the chart
 """
 
 import argparse
@@ -26,6 +26,7 @@ COMMANDS = {
     ],
     "gpu": ["gpu.py", "products_gpu.py", "exchange.py --device cuda", "models_gpu.py", "training_gpu.py"],
 }
+COMMAND_JOBS = ("generate_text", "model.generate", "prompt", "first token", "memory", "checkpoints")
 PEERS = {
     "cpu": ["torch", "jax", "ml_dtypes", "torchao", "llama-cpp-python", "transformers", "compressed-tensors"],
     "gpu": ["torch", "triton", "torchao", "humming-kernels", "transformers"],
@@ -44,8 +45,13 @@ def setting(device: str) -> str:
     return f"`make bench{'-gpu' * (device == 'gpu')}` on {hardware}, with {', '.join(versions)}."
 
 
-def write(device: str, section: str) -> None:
-    sections = chart.sections() | {device.upper(): section}
+def write(device: str, rows: list[list[str]]) -> None:
+    """Replaces the tables of the device's two sections, and keeps the text around them. Goals stay off the page."""
+    sections = chart.sections()
+    for title, is_for_commands in zip(chart.TITLES[device.upper()], (True, False), strict=True):
+        own = [cells[: len(HEADS) - 1] for cells in rows if (cells[0] in COMMAND_JOBS) == is_for_commands]
+        table = markdown(HEADS[:-1], own, aligned=False)
+        sections[title] = re.sub(r"(?m)(^\|.*\n)+", table.replace("\\", r"\\"), sections[title], count=1)
     introduction = chart.PAGE.read_text().partition("\n## ")[0]
     chart.PAGE.write_text(introduction + "".join(f"\n## {title}\n\n{text}" for title, text in sections.items()))
     chart.draw()
@@ -71,7 +77,7 @@ def main() -> int:
     if failed:
         print(f"The table is incomplete, and was not written. These failed: {'; '.join(failed)}", file=sys.stderr)
     elif options.write:
-        write(options.device, f"{setting(options.device)}\n\n{markdown(HEADS, rows, aligned=False)}")
+        write(options.device, rows)
     return int(bool(failed))
 
 
