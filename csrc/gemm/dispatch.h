@@ -53,16 +53,16 @@ inline const char* kernel_name(const QuantDesc& w, bool transposed, int64_t rows
   return choose_kernel(w, transposed, rows, int8).name;
 }
 
-// Each kBlockRows rows of a group have a slot. Leaving a few slots empty lets them be numbered without a table.
+// Each `block_rows` rows of a group have a slot. Leaving a few slots empty lets them be numbered without a table.
 class Groups {
  public:
-  explicit Groups(const Gemm& gemm) : count(gemm.w.desc->shape.batch), gemm_(gemm) {}
+  Groups(const Gemm& gemm, int block_rows) : count(gemm.w.desc->shape.batch), gemm_(gemm), block_rows_(block_rows) {}
 
   int64_t start(int64_t g) const {
     return gemm_.offsets.data ? load<int64_t>(gemm_.offsets.data + 8 * g) : g * gemm_.m;
   }
   int64_t rows(int64_t g) const { return start(g + 1) - start(g); }
-  int64_t first_slot(int64_t g) const { return (start(g) - start(0)) / kBlockRows + g; }
+  int64_t first_slot(int64_t g) const { return (start(g) - start(0)) / block_rows_ + g; }
 
   int64_t of_slot(int64_t slot) const {
     int64_t low = 0;
@@ -77,10 +77,19 @@ class Groups {
 
  private:
   const Gemm& gemm_;
+  int block_rows_;
 };
 
-inline void matmul(const Gemm& gemm, uint8_t* out, int n_threads) {
-  const Groups groups(gemm);
+struct Blocking {
+  int rows, columns;  // the most that a block has
+  int column_unit;
+  int blocks_per_thread;
+};
+
+// Calls multiply(block, the rows of its group) for each block of the result, and clears the rows that are in no group.
+template <class Multiply>
+void for_each_block(const Gemm& gemm, Blocking blocking, uint8_t* out, int n_threads, Multiply multiply) {
+  const Groups groups(gemm, blocking.rows);
   const int64_t first = groups.start(0), end = groups.start(groups.count);
   const int64_t row_bytes = gemm.n * item_bytes(gemm.type);
   memset(out, 0, first * row_bytes);
@@ -88,24 +97,38 @@ inline void matmul(const Gemm& gemm, uint8_t* out, int n_threads) {
   if (first == end) return;
 
   int64_t n_down = 0;
-  for (int64_t g = 0; g < groups.count; ++g) n_down += ceil_div(groups.rows(g), kBlockRows);
+  for (int64_t g = 0; g < groups.count; ++g) n_down += ceil_div(groups.rows(g), blocking.rows);
   const double work = static_cast<double>(end - first + kDecodeWork * n_down) * gemm.n * gemm.k;
   const int worthwhile = clamp<double>(work / (has_borrowed_team() ? kTeamWork : kThreadWork), 1, kMaxGemmThreads);
   n_threads = worthwhile == 1 ? 1 : min(worthwhile, n_threads ? n_threads : available_threads());
 
   // Wide blocks decode x less often, and a few for each thread let them all finish together.
-  const int64_t wanted = max(ceil_div(gemm.n, kBlockColumns), n_threads == 1 ? 1 : ceil_div(4 * n_threads, n_down));
-  const int64_t width = round_up(ceil_div(gemm.n, wanted), kColumnUnit), n_across = ceil_div(gemm.n, width);
+  const int64_t wanted = max(ceil_div(gemm.n, blocking.columns),
+                             n_threads == 1 ? 1 : ceil_div(blocking.blocks_per_thread * n_threads, n_down));
+  const int64_t width = round_up(ceil_div(gemm.n, wanted), blocking.column_unit), n_across = ceil_div(gemm.n, width);
 
   const OperandView x(gemm.x, gemm.k), w(gemm.w, gemm.k);
   parallel_for(groups.first_slot(groups.count) * n_across, n_threads, [&](int64_t task) {
     const int64_t slot = task / n_across, n = task % n_across * width, g = groups.of_slot(slot);
-    const int64_t m = groups.start(g) + (slot - groups.first_slot(g)) * kBlockRows;
-    const int rows = min<int64_t>(kBlockRows, groups.start(g + 1) - m), columns = min(width, gemm.n - n);
+    const int64_t m = groups.start(g) + (slot - groups.first_slot(g)) * blocking.rows;
+    const int rows = min<int64_t>(blocking.rows, groups.start(g + 1) - m), columns = min(width, gemm.n - n);
     if (rows <= 0) return;
-    choose_kernel(*gemm.w.desc, w.transposed(), groups.rows(g), gemm.int8)
-        .matmul({gemm, x, w, g, m, n, rows, columns, out, GemmScratch::of_this_thread()});
+    multiply(OutputBlock{gemm, x, w, g, m, n, rows, columns, out, GemmScratch::of_this_thread()}, groups.rows(g));
   });
+}
+
+inline void multiply_block(const OutputBlock& block, int64_t group_rows) {
+  choose_kernel(*block.gemm.w.desc, block.w.transposed(), group_rows, block.gemm.int8).matmul(block);
+}
+
+inline void matmul(const Gemm& gemm, uint8_t* out, int n_threads) {
+  // Each block of panels transposes its rows of x again, so those blocks are fewer, and are cut more evenly instead.
+  constexpr Blocking kOfPanels{kBlockRows, kBlockColumns, kColumnUnit / 2, 2},
+      kOfAny{kBlockRows, kBlockColumns, kColumnUnit, 4};
+  const bool only_panels =
+      !gemm.offsets.data &&
+      choose_kernel(*gemm.w.desc, gemm.w.transposed, gemm.m, gemm.int8).matmul == multiply_by_panels;
+  for_each_block(gemm, only_panels ? kOfPanels : kOfAny, out, n_threads, multiply_block);
 }
 
 }  // namespace narrowfloat::NF_TARGET

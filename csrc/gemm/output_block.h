@@ -39,13 +39,30 @@ NF_INLINE void deinterleave(F32 (&v)[kN]) {
   }
 }
 
+// Of two vectors cut into pieces of kPiece lanes, alternates between their even (0) or odd (1) pieces.
+template <int kPiece, int kParity>
+struct Trade {
+  static constexpr int source(int i, int n) { return (i & ~kPiece) + kParity * kPiece + (i & kPiece ? n : 0); }
+};
+
+// Transposes a square of vectors. Unlike those of `deinterleave`, few of its shuffles cross a vector's halves.
+template <int kPiece = kLanes / 2>
+NF_INLINE void transpose_square(F32 (&v)[kLanes]) {
+  NF_UNROLL for (int i = 0; i < kLanes; ++i) {
+    if (i & kPiece) continue;
+    const F32 a = v[i], b = v[i + kPiece];
+    v[i] = shuffle<Trade<kPiece, 0>>(a, b), v[i + kPiece] = shuffle<Trade<kPiece, 1>>(a, b);
+  }
+  if constexpr (kPiece > 1) transpose_square<kPiece / 2>(v);
+}
+
 // Transposes a matrix. Both dimensions are rounded up to whole vectors.
 inline void transpose(const float* from, int64_t from_pitch, int rows, int columns, float* to, int64_t to_pitch) {
   for (int row = 0; row < rows; row += kLanes) {
     for (int column = 0; column < columns; column += kLanes) {
       F32 v[kLanes];
       for (int i = 0; i < kLanes; ++i) v[i] = load<F32>(from + (row + i) * from_pitch + column);
-      deinterleave(v);
+      transpose_square(v);
       for (int i = 0; i < kLanes; ++i) store(to + (column + i) * to_pitch + row, v[i]);
     }
   }
@@ -81,17 +98,21 @@ struct OutputBlock {
     for (int i = 0; i < rows; ++i) memset(scratch.sums + i * kSumsPitch, 0, round_up(columns, kStep) * sizeof(float));
   }
 
+  // Reads the bias from this column of the block on, in whole vectors. Returns false if there is none.
+  bool read_bias(int column, int count, float* to) const {
+    if (!gemm.bias.bytes.data) return false;
+    with_type(gemm.bias.type, [&](auto tag) {
+      const bool shared = gemm.bias.bytes.n_bytes == gemm.n * tag.kBytes;
+      read_row<decltype(tag)>(gemm.bias.bytes.data + ((shared ? 0 : group * gemm.n) + n + column) * tag.kBytes, count,
+                              [&](int64_t at, F32 v) NF_INLINE_LAMBDA { store(to + at, v); });
+    });
+    return true;
+  }
+
   // Adds the bias to rows of sums that are kSumsPitch apart, and stores them from `row` of the block on.
   void finish(int row, int n_rows, const float* sums) const {
     float bias[kBlockColumns];
-    const bool has_bias = gemm.bias.bytes.data;
-    if (has_bias) {
-      with_type(gemm.bias.type, [&](auto tag) {
-        const bool shared = gemm.bias.bytes.n_bytes == gemm.n * tag.kBytes;
-        read_row<decltype(tag)>(gemm.bias.bytes.data + ((shared ? 0 : group * gemm.n) + n) * tag.kBytes, columns,
-                                [&](int64_t at, F32 v) NF_INLINE_LAMBDA { store(bias + at, v); });
-      });
-    }
+    const bool has_bias = read_bias(0, columns, bias);
     for (int i = 0; i < n_rows; ++i, sums += kSumsPitch) {
       uint8_t* to = out + ((m + row + i) * gemm.n + n) * item_bytes(gemm.type);
       write_row(gemm.type, to, columns, [&](int64_t at) NF_INLINE_LAMBDA {

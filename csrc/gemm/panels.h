@@ -11,7 +11,7 @@ namespace narrowfloat::NF_TARGET {
 constexpr int kStrip = 2 * kLanes;                 // a register tile's width
 constexpr int kTileRows = kRegisters * 3 / 8;      // so its sums take three quarters of the registers
 constexpr int kDepth = 512, kPitch = kDepth + 16;  // of the broadcast operand, whose tile stays in the L1 cache
-static_assert(kBlockRows * kPitch <= GemmScratch::kX && kColumnUnit % kTileRows == 0);
+static_assert(kBlockRows * kPitch <= GemmScratch::kX && kColumnUnit / 2 % kTileRows == 0);
 
 // c[i, j] += the sum over k of a[i, k] * b[k, j], for kVectors vectors of j. The rows of `a` are kPitch apart.
 template <int kVectors, int kRows = kTileRows>
