@@ -37,6 +37,15 @@ add_kernels(baseline)
 if(architecture MATCHES "^(x86_64|amd64|AMD64)$")
   add_kernels(avx2 -mavx2 -mfma -mf16c -mbmi2)
   add_kernels(avx512 -mavx2 -mfma -mf16c -mbmi2 -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+
+  # The avx512_bf16 and amx targets are avx512's kernels with another GEMM, whose instructions the assembler must know.
+  include(CheckCXXSourceCompiles)
+  check_cxx_source_compiles([[int main() { asm("vdpbf16ps %zmm0, %zmm1, %zmm2"); asm("tdpbf16ps %tmm0, %tmm1, %tmm2"); }]]
+                            NF_HAS_BFLOAT16)
+  if(NF_HAS_BFLOAT16)
+    target_compile_definitions(kernels_avx512 PRIVATE NF_HAS_BFLOAT16=1)
+    target_compile_definitions(narrowfloat_core PRIVATE NF_HAS_BFLOAT16=1)
+  endif()
 elseif(architecture MATCHES "^(aarch64|arm64)$")
   add_kernels(neon)
 else()

@@ -287,9 +287,11 @@ void bind_gemm(nb::module_& module) {
       "machine"_a, "x"_a, "w"_a, "m"_a, "n"_a, "k"_a, "bias"_a.none(), "bias_type"_a, "offsets"_a.none(), "int8"_a,
       "type"_a, "out"_a);
 
-  module.def("name_path", [](Machine machine, const QuantDesc& w, bool transposed, int64_t rows, bool int8) {
-    return nb::str("{} {}").format(machine.target->name, machine.target->kernel_name(w, transposed, rows, int8));
-  });
+  module.def("name_path",
+             [](Machine machine, const QuantDesc& w, bool transposed, int64_t rows, bool int8, bool bfloat16_x) {
+               const char* kernel = machine.target->kernel_name(w, transposed, rows, int8, bfloat16_x);
+               return nb::str("{} {}").format(machine.target->name, kernel);
+             });
 }
 
 // A Llama-like model and its KV cache. The tuples are those of backends/cpu/decoding.py.

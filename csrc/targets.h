@@ -20,8 +20,8 @@ struct Target {
                      ValueType type, uint8_t* out, int n_threads);
   void (*gptq_panel)(const GptqPanel& panel, int n_threads);
   void (*matmul)(const Gemm& gemm, uint8_t* out, int n_threads);
-  const char* (*kernel_name)(const QuantDesc& w, bool transposed, int64_t rows,
-                             bool int8);  // for a group of that many rows
+  // Names the GEMM kernel for a group of that many rows.
+  const char* (*kernel_name)(const QuantDesc& w, bool transposed, int64_t rows, bool int8, bool bfloat16_x);
   void (*decode_token)(const LlamaLike& model, int64_t token, int64_t position, const uint8_t* screen, float* logits,
                        int n_threads);
   void (*build_head_screen)(const Projection& head, uint8_t* screen, int n_threads);
@@ -30,5 +30,9 @@ struct Target {
 
 // Returns the targets that this processor can run, best last, and then null.
 const Target* const* supported_targets();
+
+// Asks the operating system, once, to let this process use AMX's tile registers, and returns whether it may. That
+// enlarges the process's signal frames, so it waits for the first GEMM that needs them.
+bool request_tile_registers();
 
 }  // namespace narrowfloat

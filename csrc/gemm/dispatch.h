@@ -49,7 +49,7 @@ inline GemmKernel choose_kernel(const QuantDesc& w, bool transposed, int64_t row
           multiply_by_dots<add_exact_dots>};
 }
 
-inline const char* kernel_name(const QuantDesc& w, bool transposed, int64_t rows, bool int8) {
+inline const char* kernel_name(const QuantDesc& w, bool transposed, int64_t rows, bool int8, bool /*bfloat16_x*/) {
   return choose_kernel(w, transposed, rows, int8).name;
 }
 
@@ -103,8 +103,9 @@ void for_each_block(const Gemm& gemm, Blocking blocking, uint8_t* out, int n_thr
   n_threads = worthwhile == 1 ? 1 : min(worthwhile, n_threads ? n_threads : available_threads());
 
   // Wide blocks decode x less often, and a few for each thread let them all finish together.
-  const int64_t wanted = max(ceil_div(gemm.n, blocking.columns),
-                             n_threads == 1 ? 1 : ceil_div(blocking.blocks_per_thread * n_threads, n_down));
+  int64_t wanted = max(ceil_div(gemm.n, blocking.columns),
+                       n_threads == 1 ? 1 : ceil_div(blocking.blocks_per_thread * n_threads, n_down));
+  if (n_down == 1) wanted = round_up(wanted, n_threads);
   const int64_t width = round_up(ceil_div(gemm.n, wanted), blocking.column_unit), n_across = ceil_div(gemm.n, width);
 
   const OperandView x(gemm.x, gemm.k), w(gemm.w, gemm.k);

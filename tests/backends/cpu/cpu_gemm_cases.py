@@ -83,6 +83,8 @@ def check_of(gemm: Gemm) -> Check:
     @np.errstate(all="ignore")
     def check() -> None:
         ours, name = cpu.matmul(gemm), cpu.kernel_name(gemm)
+        if "bfloat16" in name:  # a weight that overflows goes to the kernel that float32 activations get
+            name += ", or " + cpu.kernel_name(gemm._replace(x=Operand(Parts(x[None], None, None), None)))
         rounds, scales_runs = "int8" in name, "int8" in name or "scaling each" in name
         assert (ours.shape, ours.dtype) == (exact.shape, gemm.out.numpy)
         bound = (k + 8) * (2.0**-24 * size + 2.0**-149) + (rounding if rounds else 0)

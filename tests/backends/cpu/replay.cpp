@@ -112,10 +112,10 @@ void run(Call& call) {
     matmul(machine, gemm, call.output());
   } else if (operation == "name_path") {
     const QuantDesc w = call.description<QuantDesc>();
-    const int64_t transposed = call.number(), rows = call.number(), int8 = call.number();
+    const int64_t transposed = call.number(), rows = call.number(), int8 = call.number(), bfloat16_x = call.number();
     const Output out = call.output();
     std::snprintf(reinterpret_cast<char*>(out.data), out.n_bytes, "%s",
-                  machine.target->kernel_name(w, transposed, rows, int8));
+                  machine.target->kernel_name(w, transposed, rows, int8, bfloat16_x));
   } else if (operation == "tensor_scales") {
     const Values x = call.values();
     const int n_descs = call.small_number();

@@ -192,7 +192,8 @@ def kernel_name(gemm: Gemm) -> str:
     w, cpu = gemm.w, machine.current()
     heights = [gemm.x.shape[1]] if gemm.offsets is None else np.unique(np.diff(gemm.offsets)).tolist()
     desc = _prepare(w.desc).native
-    names = [_native.name_path(cpu, desc, w.transposed, rows, gemm.int8) for rows in heights if rows]
+    bfloat16_x = gemm.x.desc is None and not gemm.x.transposed and gemm.x.parts.elements.dtype.name == "bfloat16"
+    names = [_native.name_path(cpu, desc, w.transposed, rows, gemm.int8, bfloat16_x) for rows in heights if rows]
     return "; ".join(dict.fromkeys(names)) or "nothing"
 
 

@@ -16,7 +16,8 @@ MAX_HEAD_SIZE = _native.MAX_HEAD_SIZE
 # Building the head's screen takes about as long as it saves in this many tokens, so a short reply goes without it.
 TOKENS_BEFORE_SCREEN = 8
 MIN_SCREENED_WEIGHTS = 1 << 22  # a smaller head costs little
-SCREENED_TARGETS = ("avx2", "avx512")  # narrower vectors cannot convert bytes as fast as memory delivers them
+# Narrower vectors cannot convert bytes as fast as memory delivers them.
+SCREENED_TARGETS = ("avx2", "avx512", "avx512_bf16", "amx")
 
 Values: TypeAlias = tuple[Buffer, _native.ValueType]
 
