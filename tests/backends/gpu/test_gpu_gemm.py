@@ -226,6 +226,8 @@ def test_cached_launches_take_any_number_of_rows_and_new_offsets(scheme):
         torch.testing.assert_close(found.double(), expected, rtol=2e-3, atol=2e-2)
         if len(shape) == 1:
             cut = shape[0] // 3
-            found = nf.grouped_linear(x, stack, torch.tensor([0, cut, cut, shape[0]], device="cuda"), bias)
             expected[cut:] = x[cut:].double() @ values[2].T + bias[2]
-            torch.testing.assert_close(found.double(), expected, rtol=2e-3, atol=2e-2)
+            for device in ("cuda", "cpu"):
+                offsets = torch.tensor([0, cut, cut, shape[0]], device=device, dtype=torch.int32)
+                found = nf.grouped_linear(x, stack, offsets, bias)
+                torch.testing.assert_close(found.double(), expected, rtol=2e-3, atol=2e-2)

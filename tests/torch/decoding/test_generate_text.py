@@ -12,6 +12,8 @@ from tokenizers import decoders
 
 import narrowfloat as nf
 import narrowfloat.torch as nft
+from narrowfloat.torch.decoding.models import without_cudnn_attention
+from narrowfloat.torch.decoding.streaming import TextStream
 
 
 @pytest.fixture(scope="module")
@@ -139,3 +141,37 @@ def test_text_arrives_while_the_model_runs_and_stops_at_the_end_of_its_context(l
 def test_generate_text_refuses(llama, prompt, options, message):
     with pytest.raises(nf.Error, match=message):
         nft.generate_text(llama, make_tokenizer([*LETTERS, "字"], False), prompt, **options)
+
+
+def test_a_text_that_ends_inside_a_character_keeps_the_characters_before_it():
+    tokenizer, received = make_tokenizer(["<0x0A>", "<0xC3>", "<0xA9>"]), []
+    tokenizer.backend_tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    for on_text in (None, received.append):
+        stream = TextStream(tokenizer, on_text)
+        for token in (3, 4, 5, 4):
+            stream.put(token)
+        assert stream.end() == "\né\ufffd"
+    assert received == ["\n", "é", "\ufffd"]
+
+
+def test_nothing_follows_the_end_token_if_transformers_stops_late(llama, monkeypatch):
+    model = copy.deepcopy(llama)
+    tokens = likeliest(model, [1, *ids("Hi")], 12)
+    model.config.eos_token_id = end = next(token for token in tokens if token != tokens[0])
+    generate = type(model).generate
+
+    def generate_past_the_end(self, *, generation_config, **options):
+        generation_config.eos_token_id = None
+        return generate(self, generation_config=generation_config, **options)
+
+    monkeypatch.setattr(type(model), "generate", generate_past_the_end)
+    text = nft.generate_text(model, make_tokenizer(), "Hi", max_tokens=12, decoder="eager")
+    assert text == spelled(tokens[: tokens.index(end) + 1])
+
+
+def test_overlapping_calls_keep_cudnn_attention_off_and_then_restore_it():
+    first, second = without_cudnn_attention(), without_cudnn_attention()
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+    second.__exit__(None, None, None)
+    assert torch.backends.cuda.cudnn_sdp_enabled()

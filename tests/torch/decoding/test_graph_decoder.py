@@ -88,3 +88,8 @@ def test_lora_on_packed_weights_is_replayed():
     model = nft.add_lora(model, init_lora_weights=False).eval()
     assert nft.which_decoder(model).startswith("graph")
     assert_greedy(model, [5], generate_tokens(model, [5], 8), 1e-4)
+
+
+@pytest.mark.parametrize("setting", [{"sliding_window": 4}, {"is_causal": False}])
+def test_a_setting_that_only_the_dynamic_cache_applies_runs_eagerly(setting):
+    assert nft.which_decoder(varied_model("olmo2", torch.float32, **setting)).startswith("eager")

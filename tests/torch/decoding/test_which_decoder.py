@@ -1,6 +1,7 @@
 """The fused step is chosen only for a model that it fully understands, and `generate_text` is right either way."""
 
 import dataclasses
+import functools
 import math
 
 import pytest
@@ -79,7 +80,8 @@ def test_a_setting_that_a_later_transformers_adds_is_declined_unless_it_has_its_
 
 def test_a_patched_class_is_declined(monkeypatch):
     model = varied_model("llama", torch.float32)
-    monkeypatch.setattr(type(model.model.norm), "forward", lambda self, x: x)
+    kind = type(model.model.norm)
+    monkeypatch.setattr(kind, "forward", functools.wraps(kind.forward)(lambda self, x: x))
     assert "LlamaRMSNorm.forward has been replaced" in nft.which_decoder(model)
 
 

@@ -94,8 +94,8 @@ def linear_key(x: Any, bias: Any, offsets: Any) -> tuple[Any, ...]:
         key = (cpu.settings(), x.dtype, shape) if x.is_cpu else ()
     if bias is None and offsets is None:
         return key
-    if offsets is not None and not (x.is_cuda and is_readable(offsets)):  # on the host, their values are checked
-        return ()
+    if offsets is not None and not (x.is_cuda and is_readable(offsets) and offsets.device == x.device):
+        return ()  # they must be checked or copied in every call
     if not key or not (bias is None or is_readable(bias)):
         return ()
     return *key, *(each if each is None else (each.shape, each.dtype, each.device) for each in (bias, offsets))

@@ -42,7 +42,7 @@ def indexed_linear(x: Any, w: Any, bias: Any, experts: Any, row_weights: Any = N
 
 def _bind(x: Any, w: Any, bias: Any, experts: Any) -> Any:
     """Checks the arguments as those of a `grouped_linear`, whose kernel also takes unsorted rows."""
-    if experts.device != x.device or experts.itemsize < 4:
+    if experts.itemsize < 4:
         return None
     call = gemm.check("grouped_linear", x.flatten(0, -2), w, bias, experts.new_zeros(w.shape[0] + 1))
     adapter, description = gemm.to_gemm(call)

@@ -1,9 +1,17 @@
 """How a decoder turns a model down."""
 
+import dataclasses
+from typing import Any
+
 from torch import nn
 
 from narrowfloat.torch.transformers_internals import is_output_recorder
 from narrowfloat.torch_internals import forward_hooks, global_forward_hooks
+
+# transformers' masks and caches obey these settings in any config, even one whose model knows nothing of them.
+_SHARED_SETTINGS = {"is_causal": True} | dict.fromkeys(
+    ("attention_chunk_size", "kv_sharing_modes", "layer_types", "num_kv_shared_layers", "sliding_window")
+)
 
 
 class Declined(Exception):
@@ -17,3 +25,12 @@ def decline_hooks(model: nn.Module) -> None:
     for name, module in model.named_modules():
         if "forward" in vars(module) or not all(map(is_output_recorder, forward_hooks(module))):
             raise Declined(f"{name or 'the model'} has a hook or a replaced forward method")
+
+
+def decline_stray_settings(config: Any) -> None:
+    """Declines a config with a setting that only transformers' own cache would apply, or that is not causal."""
+    declared = {field.name for field in dataclasses.fields(config)}
+    for name, default in _SHARED_SETTINGS.items():
+        is_stray = name not in declared and not hasattr(type(config), name) and name not in config.attribute_map
+        if (is_stray or name == "is_causal") and (value := getattr(config, name, default)) != default:
+            raise Declined(f"its config sets {name} to {value!r}")

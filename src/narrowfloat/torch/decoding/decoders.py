@@ -41,7 +41,7 @@ def _decode_on_cpu(model: LlamaLike, request: Request) -> None:
         scores = sampler.scores(logits[None])[0].numpy()
         token = int(scores.argmax())
         request.accept(token, float(scores[token]))
-        if token in request.eos_tokens or request.n_accepted == request.max_tokens:
+        if request.is_done:
             return
         if position == cache.capacity:
             cache.grow(request.capacity(position))

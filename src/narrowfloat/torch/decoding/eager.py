@@ -15,8 +15,9 @@ def decode(model: Any, request: Request) -> None:
 
     def choose(_: Tensor, logits: Tensor) -> Tensor:
         scores = request.sampler.scores(logits)
-        best, token = scores[0].max(-1)
-        request.accept(int(token), float(best))
+        if not request.is_done:  # on some devices transformers notices the end one step late
+            best, token = scores[0].max(-1)
+            request.accept(int(token), float(best))
         return scores
 
     eos_tokens = list(request.eos_tokens)

@@ -1,13 +1,16 @@
 """What generating, comparing and calibrating all ask of a causal language model."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from narrowfloat.errors import InvalidTypeError, InvalidValueError
+
+_cudnn_lock = threading.Lock()
+_cudnn_settings: list[bool] = []  # what each running call found
 
 
 def context_length(operation: str, model: Any) -> int | None:
@@ -42,6 +45,15 @@ def evaluating(model: Any) -> Iterator[None]:
 
 @contextmanager
 def without_cudnn_attention() -> Iterator[None]:
-    """cuDNN's attention would compile a kernel for each length that the text reaches."""
-    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+    """cuDNN's attention would compile a kernel for each length that the text reaches.
+
+    The setting is the whole process's, so of several overlapping calls, only the last to end restores it.
+    """
+    with _cudnn_lock:
+        _cudnn_settings.append(torch.backends.cuda.cudnn_sdp_enabled())
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
         yield
+    finally:
+        with _cudnn_lock:
+            torch.backends.cuda.enable_cudnn_sdp(_cudnn_settings.pop())

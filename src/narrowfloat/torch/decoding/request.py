@@ -22,6 +22,7 @@ class Request:
     eos_tokens: tuple[int, ...]
     on_token: Callable[[int], None]
     n_accepted: int = 0
+    is_done: bool = False
 
     def accept(self, token: int, score: float) -> None:
         """Hands over a chosen token. `score` is the greatest of the sampler's scores."""
@@ -31,6 +32,7 @@ class Request:
                 f"if it overflows float16, load it with {option('dtype', 'bfloat16')}. Otherwise check its weights",
             )
         self.n_accepted += 1
+        self.is_done = token in self.eos_tokens or self.n_accepted == self.max_tokens
         self.on_token(token)
 
     def capacity(self, length: int) -> int:

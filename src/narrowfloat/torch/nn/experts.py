@@ -12,7 +12,7 @@ from narrowfloat.ops.eager.indexed import indexed_linear
 from narrowfloat.ops.gemm import grouped_linear
 from narrowfloat.torch.nn.modules import as_bias
 from narrowfloat.torch.nn.packed_weight import PackedWeight, as_weight, under_autocast
-from narrowfloat.torch_internals import child_modules, has_hooks
+from narrowfloat.torch_internals import child_modules, global_forward_hooks, has_hooks
 
 _INPUT_PROJECTIONS = (("gate_up_proj",), ("gate_proj", "up_proj"), ("up_proj",))
 
@@ -96,7 +96,7 @@ class Experts(nn.Module):
 
 
 def _indexed(layer: nn.Module, x: Tensor, index: Tensor, weights: Tensor | None = None) -> Tensor | None:
-    if type(layer) is not GroupedLinear or has_hooks(layer):  # whatever wraps or watches a layer expects its forward
-        return None
+    if type(layer) is not GroupedLinear or "forward" in vars(layer) or has_hooks(layer) or global_forward_hooks():
+        return None  # whatever wraps or watches a layer expects its forward method to run
     x, bias = under_autocast(x, layer.bias)
     return indexed_linear(x, layer.weight.value, bias, index, weights)

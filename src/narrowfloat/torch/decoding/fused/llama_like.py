@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from narrowfloat import architectures
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.formats.schemes import Scheme
-from narrowfloat.torch.decoding.declining import Declined, decline_hooks
+from narrowfloat.torch.decoding.declining import Declined, decline_hooks, decline_stray_settings
 from narrowfloat.torch.nn.experts import Experts, GroupedLinear
 from narrowfloat.torch.nn.modules import Embedding, Linear
 from narrowfloat.torch.nn.packed_weight import PackedWeight
@@ -32,8 +32,7 @@ _UNDERSTOOD_FIELDS = frozenset(
     rope_parameters router_aux_loss_coef router_jitter_noise shared_expert_intermediate_size sliding_window
     tie_word_embeddings transformers_version use_cache use_sliding_window vocab_size""".split()  # noqa: SIM905
 )
-# transformers' masks and caches obey these settings in any config, even one whose class does not declare them.
-_SHARED_SETTINGS = ("attention_chunk_size", "kv_sharing_modes", "layer_types", "num_kv_shared_layers", "sliding_window")
+_TRUSTED_PACKAGES = ("torch.", "transformers.", "narrowfloat.")
 _FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change their frequencies with the length
 _STOCK_ATTENTION = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention")
 _DENSE_CLASSES = ("ForCausalLM", "Model", "DecoderLayer", "Attention", "MLP", "RMSNorm", "RotaryEmbedding")
@@ -176,20 +175,21 @@ def _check_modules(model: nn.Module, prefix: str) -> None:
     stock = {prefix + suffix for suffix in (*_DENSE_CLASSES, *_EXPERT_CLASSES)}
     common = {nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU, ACT2CLS["silu"]}
     common |= {Linear, Embedding, Experts, GroupedLinear, ExpertActivation, PackedWeight}
-    for name, module in model.named_modules():
-        kind = type(module)
+    for kind, name in {type(module): name for name, module in model.named_modules()}.items():
         if kind not in common and not (kind.__name__ in stock and kind.__module__.startswith(package)):
             raise Declined(f"{name or 'the model'} is a {kind.__name__}")
-        if not getattr(kind.forward, "__module__", "").startswith(("torch.", "transformers.", "narrowfloat.")):
-            raise Declined(f"{kind.__name__}.forward has been replaced")
+        forward = kind.forward
+        while forward is not None:  # `functools.wraps` copies `__module__`, but not the globals
+            if not getattr(forward, "__globals__", {}).get("__name__", "").startswith(_TRUSTED_PACKAGES):
+                raise Declined(f"{kind.__name__}.forward has been replaced")
+            forward = getattr(forward, "__wrapped__", None)
 
 
 def _check_config(config: Any) -> None:
-    declared = {field.name: field.default for field in dataclasses.fields(config)}
-    defaults = dict.fromkeys(_SHARED_SETTINGS) | {"is_causal": True} | declared
-    for name, default in defaults.items():
-        if (name not in declared or name not in _UNDERSTOOD_FIELDS) and getattr(config, name, default) != default:
-            raise Declined(f"its config sets {name} to {getattr(config, name)!r}")
+    decline_stray_settings(config)
+    for field in dataclasses.fields(config):
+        if field.name not in _UNDERSTOOD_FIELDS and (value := getattr(config, field.name)) != field.default:
+            raise Declined(f"its config sets {field.name} to {value!r}")
     if (implementation := attention_implementation(config)) not in _STOCK_ATTENTION:
         raise Declined(f"its attention is {implementation!r}")
 

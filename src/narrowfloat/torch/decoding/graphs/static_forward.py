@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from narrowfloat.errors import first_line
-from narrowfloat.torch.decoding.declining import Declined, decline_hooks
+from narrowfloat.torch.decoding.declining import Declined, decline_hooks, decline_stray_settings
 from narrowfloat.torch.transformers_internals import attention_implementation, is_model, supports_static_cache
 from narrowfloat.torch_internals import own_buffers
 
@@ -117,6 +117,7 @@ def _check(model: Any) -> None:
     if (implementation := attention_implementation(model.config.get_text_config())) not in ("eager", "sdpa"):
         raise Declined(f"its attention is {implementation!r}")
     decline_hooks(model)
+    decline_stray_settings(model.config.get_text_config())
 
 
 def _static_cache(config: Any, capacity: int) -> Any:
