@@ -32,7 +32,7 @@ _UNDERSTOOD_FIELDS = frozenset(
     rope_parameters router_aux_loss_coef router_jitter_noise shared_expert_intermediate_size sliding_window
     tie_word_embeddings transformers_version use_cache use_sliding_window vocab_size""".split()  # noqa: SIM905
 )
-_TRUSTED_PACKAGES = ("torch.", "transformers.", "narrowfloat.")
+_TRUSTED_PACKAGES = ("torch.", "transformers.", "kernels.", "narrowfloat.")  # transformers decorates with `kernels`
 _FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change their frequencies with the length
 _STOCK_ATTENTION = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention")
 _DENSE_CLASSES = ("ForCausalLM", "Model", "DecoderLayer", "Attention", "MLP", "RMSNorm", "RotaryEmbedding")

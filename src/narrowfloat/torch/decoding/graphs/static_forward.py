@@ -42,8 +42,9 @@ class StaticForward:
         self._mask = tokens.new_ones(1, capacity)  # ALiBi takes its length from it
         layers = list(self._cache.layers)
         logits = self._forward(tokens, torch.arange(len(tokens), device=tokens.device))
-        if self._cache.layers != layers:
-            raise Declined("it rearranges its cache")
+        lengths = {int(layer.get_seq_length()) for layer in layers if hasattr(layer, "max_cache_len")}
+        if self._cache.layers != layers or not lengths <= {0, len(tokens)}:
+            raise Declined("it does not keep one entry for each token in each layer of its cache")
         return logits
 
     def grow(self, capacity: int) -> None:
