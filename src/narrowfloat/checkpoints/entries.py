@@ -1,10 +1,13 @@
 """The logical tensors of a checkpoint, in which a quantized weight and its scales count as one."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from narrowfloat.arrays.array import Array, narrow_view
 from narrowfloat.checkpoints.containers.interface import FLOATS, NUMPY_DTYPES, Tensor, TensorSpec
@@ -31,6 +34,7 @@ class Entry:
         activations: The scheme for the module's input, if that is to be quantized.
         factor: Returns the global scale as it is stored. For an entry that is itself a scale, it returns its values.
         form: The scale convention of `factor`: "multiplier", "divisor" or "amax".
+        chunks: For a weight that is stored as integers and read as float32, yields its values a few rows at a time.
     """
 
     dtype: str
@@ -46,6 +50,7 @@ class Entry:
     activations: Scheme | None = None
     factor: Callable[[], GlobalScale] | None = field(default=None, repr=False)
     form: ScaleConvention = "multiplier"
+    chunks: Callable[[], Iterator[NDArray[np.float32]]] | None = field(default=None, repr=False)
 
     @property
     def size(self) -> int:
@@ -62,6 +67,21 @@ def dtype_name(spec: TensorSpec) -> str:
 def plain_entry(name: str, tensor: Tensor) -> Entry:
     """Returns the entry for a stored tensor that is loaded as it is."""
     return Entry(dtype_name(tensor.spec), tensor.spec.shape, (name,), tensor.spec.nbytes, partial(_read, tensor))
+
+
+def decoded_entry(
+    shape: tuple[int, ...], parts: tuple[str, ...], nbytes: int, chunks: Callable[[], Iterator[NDArray[np.float32]]]
+) -> Entry:
+    """Returns the entry for a weight that is stored as integers. It reads as float32, and converts to any float."""
+    return Entry("float32", shape, parts, nbytes, partial(_join, shape, chunks), chunks=chunks)
+
+
+def _join(shape: tuple[int, ...], chunks: Callable[[], Iterator[NDArray[np.float32]]]) -> NDArray[np.float32]:
+    values, start = np.empty(math.prod(shape), np.float32), 0
+    for chunk in chunks():
+        values[start : start + chunk.size] = chunk.reshape(-1)
+        start += chunk.size
+    return values.reshape(shape)
 
 
 def _read(tensor: Tensor) -> Any:

@@ -55,7 +55,8 @@ def model_dtype(checkpoint: Checkpoint) -> DType:
     if (name := config.get("dtype") or config.get("torch_dtype")) is None:
         sizes = Counter({dtypes.bfloat16.name: 0})
         for tensor, entry in checkpoint.entries.items():
-            if entry.dtype in dtypes.ALL_DTYPES.keys() - dtypes.DTYPES.keys() and not SCALE_NAME.search(tensor):
+            is_wide = entry.dtype in dtypes.ALL_DTYPES.keys() - dtypes.DTYPES.keys()
+            if is_wide and not (entry.chunks or SCALE_NAME.search(tensor)):
                 sizes[entry.dtype] += entry.size
         name = max(sizes, key=sizes.__getitem__)
     dtype = dtypes.ALL_DTYPES.get(str(name))

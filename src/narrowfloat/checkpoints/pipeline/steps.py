@@ -95,9 +95,9 @@ class Dequantize(_Kept):
     transposed: bool = False
 
     def run(self, encoder: Encoder, file: Writer) -> Iterator[TensorReport]:
-        value, dtype = self.entry.read(), FLOATS[self.layer.spec.dtype]
-        chunks = map(self._rounded, row_chunks(value.T if self.transposed else value))
-        _write(file, encoder.encode_kept(self.layer, chunks))
+        entry, dtype = self.entry, FLOATS[self.layer.spec.dtype]
+        chunks = entry.chunks() if entry.chunks else row_chunks(entry.read().T if self.transposed else entry.read())
+        _write(file, encoder.encode_kept(self.layer, map(self._rounded, chunks)))
         report = _report(self.name, self.layer.role, self.entry, self.specs(encoder))
         yield report if recoding.decodes_exactly(self.entry, dtype) else replace(report, inexact=f"rounded to {dtype}")
 

@@ -46,10 +46,10 @@ def prepare(checkpoint: Checkpoint, request: Request) -> PreparedConversion:
         entry = entries[layer.name]
         if preparation.is_calibration(checkpoint, layer.name):
             scales.append(layer)
-        elif not entry.scheme:
+        elif not (entry.scheme or entry.chunks):
             kept.append(layer)
             steps.append(Copy(entry, layer))
-        elif weight := _target(encoder, request, _weight(checkpoint, layer)):
+        elif entry.scheme and (weight := _target(encoder, request, _weight(checkpoint, layer))):
             exact = _rounded_tensor_scale(entry, weight) if exact_tensor_scales else None
             weights[layer.name] = replace(weight, has_exponents=_has_exponents(entry, weight), exact_tensor_scale=exact)
         else:

@@ -25,7 +25,7 @@ def prepare(checkpoint: Checkpoint, request: Request) -> PreparedConversion:
     for layer in preparation.classify(checkpoint):
         entry = checkpoint.entries[layer.name]
         found = dtypes.ALL_DTYPES.get(entry.dtype)
-        is_cast = found and found != dtype and (found.is_narrow or found == old)
+        is_cast = entry.chunks or (found and found != dtype and (found.is_narrow or found == old))
         if preparation.is_calibration(checkpoint, layer.name):
             n_dropped += 1
         else:
