@@ -21,7 +21,6 @@ class Architecture:
         kept: globs for linear layers that are too sensitive to quantize by default.
         fused: groups of sibling projections that servers fuse, besides the usual ones.
         has_transposed_experts: whether it stacks its experts as (experts, in, out).
-        expert_projections: what each expert calls its gate, up and down projections, if it has modules of its own.
         dialect_names: for each dialect that is known to hold the family's tensors, the parts of their names that it
             replaces. GGUF's names are the `gguf` package's, for `gguf_architecture`.
         gguf_architecture: the name of the equivalent architecture in llama.cpp.
@@ -36,7 +35,6 @@ class Architecture:
     kept: tuple[str, ...] = ()
     fused: tuple[tuple[str, ...], ...] = ()
     has_transposed_experts: bool = False
-    expert_projections: tuple[str, ...] = ()
     dialect_names: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     gguf_architecture: str | None = None
     llama_like_classes: str | None = None

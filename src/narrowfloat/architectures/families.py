@@ -7,7 +7,6 @@ from narrowfloat.architectures.architecture import Architecture
 _decoder = partial(Architecture, is_decoder=True)
 _SAME_IN_MLX: dict[str, dict[str, str]] = {"mlx": {}}
 _mlx_decoder = partial(_decoder, dialect_names=_SAME_IN_MLX)
-_mixture_of_experts = partial(_mlx_decoder, expert_projections=("gate_proj", "up_proj", "down_proj"))
 
 _RECORDS = (
     # Dense decoders
@@ -19,14 +18,13 @@ _RECORDS = (
     *map(_decoder, ("bloom", "falcon", "gemma3_text", "glm4", "gpt2", "gpt_bigcode", "gpt_neo", "gpt_neox", "gptj")),
     *map(_decoder, ("olmo2", "opt", "phi", "smollm3", "stablelm", "starcoder2")),
     # Mixtures of experts
-    *map(_mixture_of_experts, ("deepseek_v2", "olmoe")),
-    _mixture_of_experts("qwen2_moe", llama_like_classes="Qwen2Moe"),
-    _mixture_of_experts("qwen3_moe", llama_like_classes="Qwen3Moe"),
+    *map(_mlx_decoder, ("deepseek_v2", "olmoe")),
+    _mlx_decoder("qwen2_moe", llama_like_classes="Qwen2Moe"),
+    _mlx_decoder("qwen3_moe", llama_like_classes="Qwen3Moe"),
     _decoder("deepseek_v3"),
     _decoder(
         "mixtral",
         llama_like_classes="Mixtral",
-        expert_projections=("w1", "w3", "w2"),
         dialect_names={
             "mlx": {},
             "quark": {".block_sparse_moe.": ".mlp.", ".w1.": ".gate_proj.", ".w2.": ".down_proj.", ".w3.": ".up_proj."},

@@ -21,7 +21,7 @@ class Role(enum.StrEnum):
         return self not in (Role.STACKED_EXPERTS, Role.OTHER)
 
 
-QUANTIZED_BY_DEFAULT = (Role.LINEAR, Role.CONV1D, Role.EXPERT)
+QUANTIZED_BY_DEFAULT = (Role.LINEAR, Role.CONV1D, Role.EXPERT, Role.STACKED_EXPERTS)
 
 HEADS = (
     *("lm_head", "embed_out", "proj_out", "output", "head", "decoder", "vocab_projector", "vocab_transform"),
@@ -37,8 +37,8 @@ _EMBEDDING = re.compile(
 )
 _ROUTER = re.compile(r"(^|\.)(\w*router|gate|shared_expert_gate)(\.\w+)?$")
 _EXPERT = re.compile(r"\.experts\.\d+\.")
-_STACKED_EXPERTS = re.compile(r"experts|moe")
-_EXPERTS_PARAMETER = re.compile(r"\.experts\.(gate_up|down)_proj$")
+_STACKED_EXPERTS = re.compile(r"(experts|moe)\b(?!.*(conv|bias|norm))|\.(input|output)_linear\.weight$")
+_EXPERTS_PARAMETER = re.compile(r"\.experts\.(gate_up|up|down)_proj$")
 _CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc)$")
 
 

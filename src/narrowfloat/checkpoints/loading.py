@@ -7,14 +7,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from narrowfloat import architectures
+from narrowfloat.architectures.experts import find_stack
 from narrowfloat.architectures.names import natural_order
 from narrowfloat.architectures.roles import is_experts_parameter
 from narrowfloat.arrays import frameworks
 from narrowfloat.arrays.array import Array, with_framework
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.backends.devices import check_device
-from narrowfloat.checkpoints import recognition
+from narrowfloat.checkpoints import recognition, stacks
 from narrowfloat.checkpoints.dialects import DIALECTS
 from narrowfloat.checkpoints.dialects.interface import Reading
 from narrowfloat.checkpoints.dialects.narrowfloat.spec import KEY as NARROWFLOAT_KEY
@@ -64,9 +64,11 @@ class Checkpoint(Mapping[str, Any]):
         Only stacked experts have another name or orientation there.
         """
         module, entry = name.removesuffix(".weight"), self.entries[name]
-        if not (entry.scheme and module != name and len(entry.shape) == 3 and is_experts_parameter(module)):
+        if not (entry.scheme and module != name and len(entry.shape) == 3 and find_stack(name)):
             return name, False
-        return module, self.dialect == "gpt-oss" or architectures.find(self.config).is_transposed_stack(module, self)
+        is_gpt_oss = self.dialect == "gpt-oss" or f"{module}_bias" in self
+        is_transposed = is_gpt_oss or stacks.is_transposed_in_model(self.config)
+        return module if is_experts_parameter(module) else name, is_transposed
 
     def __repr__(self) -> str:
         return f"Checkpoint({str(self.path)!r}, dialect={self.dialect!r}, {len(self)} tensors)"

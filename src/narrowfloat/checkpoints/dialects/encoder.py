@@ -36,6 +36,8 @@ class Encoder:
 
     ROLES: ClassVar[Collection[Role]] = QUANTIZED_BY_DEFAULT
     """The roles that are quantized by default."""
+    SPLITS_STACKS: ClassVar[bool] = False
+    """Whether its loaders want a module for each expert. The encoder is then given stacks' matrices one by one."""
     HOLDS_ANY_TENSOR: ClassVar[bool] = False
     """If false, the encoder is only given untransformed weights named `<module>.weight`, blocked along their rows."""
     SCALES_EACH_EXPERT: ClassVar[bool] = True
@@ -51,9 +53,13 @@ class Encoder:
     ) -> None:
         self.config, self.dtype, self.extra_files = config, dtype, extra_files
         self.source_file, self.stem = source_file, stem
-        self.architecture = architectures.find(config)
+        self.architecture, self.expert_layout = architectures.find(config), architectures.expert_layout(config)
 
     # Quantized weights
+
+    def splits(self, weight: OutputWeight) -> bool:
+        """Returns whether a stack of experts is stored expert by expert, if the family has names for that."""
+        return self.SPLITS_STACKS
 
     def schemes(self, weight: OutputWeight) -> Sequence[Scheme]:
         """Returns the schemes that can store a weight of this shape and role, in order of preference.

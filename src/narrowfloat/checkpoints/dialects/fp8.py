@@ -151,6 +151,8 @@ def _dynamic_activations(block: Block, are_powers_of_two: bool) -> Scheme:
 
 
 class Encoder(encoder.Encoder):
+    SPLITS_STACKS = True
+
     def schemes(self, weight: OutputWeight) -> Sequence[Scheme]:
         is_expert = weight.role in (Role.EXPERT, Role.STACKED_EXPERTS)
         if weight.scheme == schemes.mxfp4 and is_expert and parts.has_whole_blocks(weight, schemes.mxfp4):

@@ -60,6 +60,7 @@ class OutputWeight:
         has_exponents: Whether the scales are known to be powers of two, although their dtype is not E8M0.
         exact_tensor_scale: The global scale as a multiplier, if the output's convention would round it and the header
             should keep the exact value.
+        stack: The name of the stack that it was split from, if it is one expert's matrix and the source has stacks.
     """
 
     name: str
@@ -74,6 +75,7 @@ class OutputWeight:
     convention: ScaleConvention = "multiplier"
     has_exponents: bool = False
     exact_tensor_scale: float | None = None
+    stack: str | None = None
 
     @property
     def module(self) -> str:

@@ -1,7 +1,7 @@
 """MLX, as mlx-lm loads it: `p.weight` is our packed elements viewed as uint32, and `p.scales` is bytes.
 
 Only experts can have a global scale, `p.global_scale`, which is an amax. mlx-lm stacks a block's experts under
-`switch_mlp`; if the `Architecture` names their projections, we unstack them on reading and restack them on writing.
+`switch_mlp`; if the family has names for single experts, we unstack them on reading and restack them on writing.
 """
 
 import re
@@ -15,7 +15,7 @@ import numpy as np
 
 from narrowfloat import architectures
 from narrowfloat.architectures import Role
-from narrowfloat.architectures.roles import QUANTIZED_BY_DEFAULT, is_experts_parameter
+from narrowfloat.architectures.roles import is_experts_parameter
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints import layers
 from narrowfloat.checkpoints.containers import safetensors
@@ -62,7 +62,7 @@ def read(source: Source) -> Reading:
     for module in parts.modules_with(source, ".global_scale"):
         parts.stored(source, f"{module}.scales", f"{module}.global_scale")
 
-    tensors, stacks = _unstack_experts(source, architecture)
+    tensors, stacks = _unstack_experts(source, _projections(config))
     modes |= {expert: modes[stack] for expert, stack in stacks.items() if stack in modes}
     unstacked, entries = replace(source, tensors=tensors), {}
     for module in modes.keys() - stacks.values():
@@ -116,12 +116,15 @@ def _settings(scheme: Scheme) -> dict[str, Any]:
     return settings | ({"global_scale": True} if scheme.tensor_scaled else {})
 
 
-def _unstack_experts(
-    source: Source, architecture: architectures.Architecture
-) -> tuple[dict[str, Tensor], dict[str, str]]:
+def _projections(config: Mapping[str, Any]) -> tuple[str, ...]:
+    layout = architectures.expert_layout(config)
+    return layout.projections if layout else ()
+
+
+def _unstack_experts(source: Source, projections: Sequence[str]) -> tuple[dict[str, Tensor], dict[str, str]]:
     """Returns the tensors with each stack replaced by per-expert views, and a map from expert to stack."""
     tensors, stacks = dict(source.tensors), {}
-    for name, tensor in source.tensors.items() if architecture.expert_projections else ():
+    for name, tensor in source.tensors.items() if projections else ():
         if match := _STACK.fullmatch(name):
             block, projection, part = match.groups()
             stack = name.removesuffix(f".{part}")
@@ -129,9 +132,9 @@ def _unstack_experts(
             if len(shape) != 3 or tensor.spec.shape[:1] != shape[:1]:
                 raise CheckpointError(f"{source.path}: {name!r}, {tensor.spec.shape}, is not a stack of {shape[:1]}")
             del tensors[name]
-            spec, last = TensorSpec(tensor.spec.dtype, tensor.spec.shape[1:]), architecture.expert_projections
+            spec = TensorSpec(tensor.spec.dtype, tensor.spec.shape[1:])
             for index in range(shape[0]):
-                expert = f"{block}.experts.{index}.{last[_PROJECTIONS.index(projection)]}"
+                expert = f"{block}.experts.{index}.{projections[_PROJECTIONS.index(projection)]}"
                 if f"{expert}.{part}" in tensors:
                     raise CheckpointError(f"{source.path} has {expert!r} both alone and in {name!r}", "remove one")
                 tensors[f"{expert}.{part}"] = Tensor(spec, tensor.file, tensor.start + index * spec.nbytes)
@@ -163,7 +166,7 @@ def _foreign_layout(tensors: Mapping[str, Tensor]) -> str:
 
 
 class Encoder(encoder.Encoder):
-    ROLES = (*QUANTIZED_BY_DEFAULT, Role.STACKED_EXPERTS)
+    SPLITS_STACKS = True
 
     def schemes(self, weight: OutputWeight) -> Sequence[Scheme]:
         is_switched = self.file_layout.stack_position(weight.name) or (
@@ -231,7 +234,7 @@ class Encoder(encoder.Encoder):
 
     @property
     def file_layout(self) -> "_StackedExperts":
-        return _StackedExperts(self.stem, _metadata, expert_projections=self.architecture.expert_projections)
+        return _StackedExperts(self.stem, _metadata, expert_projections=_projections(self.config))
 
 
 def _metadata(weights: Sequence[OutputWeight]) -> dict[str, str]:

@@ -29,7 +29,10 @@ _USUAL = {
     "mlx": ("mlx-lm",),
     "comfyui": ("comfyui",),
 }
-"""The loaders for which a dialect is written by default. The first must load it, and none may misread it."""
+"""The loaders for which a dialect is written by default. The first must load it, and none may misread it.
+
+If the first cannot load a family's quantized experts at all, the second takes its place.
+"""
 
 
 class LoaderError(CheckpointError):
@@ -66,7 +69,7 @@ class Verdict:
             return dict(documents)
         result: Mapping[str, Any] = config
         for name, loader in LOADERS.items():
-            result = loader.configure(self.output, result)
+            result = loader.configure(self.output.stored, result)
             if name in self.faults and self.faults[name].is_silent:
                 result = loader.make_unloadable(result, any(each != OURS for each in self.loaders))
         return {**documents, manifest.CONFIG: dict(result)}
@@ -92,14 +95,17 @@ def check(output: Output, named: Sequence[str] = ()) -> Verdict:
     for name in wanted:
         if has_config and name != OURS:
             output = replace(output, model=LOADERS[name].adapt(output))
-    faults = {name: worst for name in LOADERS if (worst := _worst(LOADERS[name], output, has_config))}
-    for name in wanted:
+    faults = {name: worst for name in LOADERS if (worst := _worst(LOADERS[name], output.stored, has_config))}
+    required = wanted
+    if not named and len(wanted) > 1 and not LOADERS[wanted[0]].takes_experts(output.stored):
+        required = wanted[1:]
+    for name in required:
         fault = faults.get(name)
-        is_required = bool(named) or name == wanted[0]
+        is_required = bool(named) or name == required[0]
         if fault and (has_config or named) and (fault.is_silent or is_required):
             raise LoaderError(fault, [each for each in LOADERS if each not in faults])
     accepting = tuple(name for name in wanted if name not in faults)
-    notes = [note for name in accepting if name != OURS for note in LOADERS[name].notes(output)]
+    notes = [note for name in accepting if name != OURS for note in LOADERS[name].notes(output.stored)]
     notes += [f"{faults[name].reason}, so it will not load this output." for name in wanted if name in faults]
     if not (has_config or named):
         accepting = tuple(name for name in accepting if name == OURS or not LOADERS[name].NEEDS_CONFIG)
@@ -111,7 +117,7 @@ def check_mix(verdict: Verdict, named: Sequence[str]) -> None:
 
     `check` only notes that a loader other than the first would raise an error.
     """
-    output = verdict.output
+    output = verdict.output.stored
     for name in targets(output.dialect, named) if output.architecture.model_type else ():
         if name in verdict.faults and (fault := next(LOADERS[name].mix_faults(output), None)):
             raise LoaderError(fault, [each for each in LOADERS if each not in verdict.faults])

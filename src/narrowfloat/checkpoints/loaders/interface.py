@@ -1,12 +1,16 @@
 """The interface for describing a loader: whether it loads an output, and whether it gets the right values."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
-from narrowfloat.architectures import Architecture
+from narrowfloat.architectures import Architecture, Role
+from narrowfloat.architectures.experts import find_stack
+from narrowfloat.checkpoints.dialects import splitting
 from narrowfloat.checkpoints.dialects.encoder import Encoder
 from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight
+from narrowfloat.checkpoints.dialects.parts import experts_of
 from narrowfloat.checkpoints.layers import Layer
 
 PLAIN = "plain"
@@ -32,6 +36,11 @@ class Output:
     @property
     def architecture(self) -> Architecture:
         return self.encoder.architecture
+
+    @cached_property
+    def stored(self) -> "Output":
+        """The output as a loader finds it, where stacks of experts may be split."""
+        return replace(self, model=splitting.as_stored(self.encoder, self.model))
 
 
 class Fault(NamedTuple):
@@ -63,6 +72,10 @@ class Loader:
         """Yields those of its `faults` that come from combining schemes, across layers or with activations."""
         return iter(())
 
+    def takes_experts(self, output: Output) -> bool:
+        """Returns False if it loads this family's experts only unquantized, so that the next loader has to do."""
+        return True
+
     def other_dialect(self, output: Output) -> Fault:
         """Returns what goes wrong when it is given an output in any other dialect."""
         return Fault(f"{self.NAME} does not read the {output.dialect} dialect")
@@ -87,3 +100,10 @@ class Loader:
 def listed(found: Sequence[OutputWeight | Layer]) -> str:
     """Names the first of some tensors, and counts the rest."""
     return repr(found[0].name) + f" and {len(found) - 1} more" * (len(found) > 1)
+
+
+def experts_block(each: OutputWeight | Layer) -> str | None:
+    """Returns the name of the module that holds all of a block's experts, if this tensor is part of it."""
+    if each.role is Role.STACKED_EXPERTS and (stack := find_stack(each.name)):
+        return f"{stack.block}.experts"
+    return experts_of(each.module) if each.role in (Role.EXPERT, Role.STACKED_EXPERTS) else None

@@ -15,7 +15,7 @@ from narrowfloat.checkpoints.dialects.compressed_tensors.spec import described
 from narrowfloat.checkpoints.dialects.fp8 import has_exponents
 from narrowfloat.checkpoints.dialects.gpt_oss import kept_experts
 from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight
-from narrowfloat.checkpoints.loaders.interface import PLAIN, Fault, Loader, Output, listed
+from narrowfloat.checkpoints.loaders.interface import PLAIN, Fault, Loader, Output, experts_block, listed
 from narrowfloat.checkpoints.sources import manifest
 from narrowfloat.formats import dtypes, schemes
 
@@ -54,6 +54,9 @@ class Transformers(Loader):
 
     def faults(self, output: Output) -> Iterator[Fault]:
         if output.dialect in ("compressed-tensors", "fp8"):
+            if found := _unmerged_experts(output):
+                reason = f"transformers cannot load this family's experts quantized, such as {found[0].name!r}"
+                yield Fault(reason, is_silent=True, layers=found)
             yield from _conversion_faults(output)
             yield from _stacking_faults(output.model)
             yield from _fp8_faults(output) if output.dialect == "fp8" else _compressed_tensors_faults(output)
@@ -67,6 +70,9 @@ class Transformers(Loader):
             if lost := [each for each in output.model.weights if each.scheme.tensor_scaled or each.role in is_lost]:
                 reason = f"transformers loses the scales of Quark's NVFP4, experts and embeddings: {listed(lost)}"
                 yield Fault(reason, is_silent=True, layers=lost)
+
+    def takes_experts(self, output: Output) -> bool:
+        return output.dialect not in ("compressed-tensors", "fp8") or not _unmerged_experts(output)
 
     def other_dialect(self, output: Output) -> Fault:
         # It skips a quant_method that it does not know, and then loads elements without their scales, or nothing.
@@ -161,13 +167,26 @@ def _conversion_faults(output: Output) -> Iterator[Fault]:
         yield Fault(f"transformers cannot concatenate the quantized {listed(found)}", is_silent=True, layers=found)
 
 
+def _unmerged_experts(output: Output) -> list[OutputWeight]:
+    """Returns the separate experts of a family that it loads only as stacks, which it cannot decode."""
+    layout = output.encoder.expert_layout
+    if not (layout and layout.stacks) or (output.dialect == "compressed-tensors" and _is_llama4(output)):
+        return []
+    return [weight for weight in output.model.weights if weight.role is Role.EXPERT]
+
+
+def _is_llama4(output: Output) -> bool:
+    """With compressed-tensors, it gives each of Llama 4's experts a module of its own."""
+    return output.architecture.model_type in ("llama4", "llama4_text")
+
+
 def _stacking_faults(model: OutputModel) -> Iterator[Fault]:
     if stacked := [weight for weight in model.weights if len(weight.shape) > 2]:
         reason = f"transformers decodes experts only if each has its own tensors, not stacks such as {listed(stacked)}"
         yield Fault(reason, is_silent=True, layers=stacked)
     experts = [weight for weight in model.weights if weight.role is Role.EXPERT]
     blocks = {parts.experts_of(weight.module) for weight in experts}
-    if found := [each for each in model.kept if each.role is Role.EXPERT and parts.experts_of(each.module) in blocks]:
+    if found := [each for each in model.kept if experts_block(each) in blocks]:
         reason = f"transformers needs all the experts of a block quantized, or none, but {listed(found)} would be kept"
         yield Fault(reason, is_silent=True, layers=experts)
 
@@ -175,8 +194,8 @@ def _stacking_faults(model: OutputModel) -> Iterator[Fault]:
 def _compressed_tensors_faults(output: Output) -> Iterator[Fault]:
     """Yields faults that mostly concern experts, which transformers stacks with a decoder that knows few schemes."""
     model = output.model
-    experts = [weight for weight in model.weights if weight.role is Role.EXPERT]
-    dense = {described(weight.scheme) for weight in model.weights if weight.role is not Role.EXPERT}
+    experts = [weight for weight in model.weights if weight.role is Role.EXPERT and not _is_llama4(output)]
+    dense = {described(weight.scheme) for weight in model.weights if weight.role is not Role.EXPERT or not experts}
     if len(dense) > 1 and not _loads_into_modules(output):
         usual = Counter(described(each.scheme) for each in model.weights).most_common(1)[0][0]
         others = [each for each in model.weights if each.role is not Role.EXPERT and described(each.scheme) != usual]
@@ -197,8 +216,7 @@ def _compressed_tensors_faults(output: Output) -> Iterator[Fault]:
     joined = [each for each in model.kept if each.role is Role.EXPERT or _CONCATENATED.search(each.name)]
     if joined and scheme and scheme.element.bits < 8:
         yield Fault(f"in {scheme}, transformers expects all that it joins to be packed, but not {listed(joined)}")
-    is_llama4 = output.architecture.model_type in ("llama4", "llama4_text")
-    if is_llama4 and any(layer.role is Role.STACKED_EXPERTS for layer in model.kept):
+    if _is_llama4(output) and any(layer.role is Role.STACKED_EXPERTS for layer in model.kept):
         yield Fault(
             "transformers expects a compressed Llama 4 to have a module for each expert, not stacks", is_silent=True
         )

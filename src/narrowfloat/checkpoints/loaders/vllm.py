@@ -11,7 +11,7 @@ from narrowfloat.checkpoints.dialects import parts
 from narrowfloat.checkpoints.dialects.gpt_oss import kept_experts
 from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight
 from narrowfloat.checkpoints.dialects.modelopt.write import algorithm_name, implied_activations
-from narrowfloat.checkpoints.loaders.interface import PLAIN, Fault, Loader, Output, listed
+from narrowfloat.checkpoints.loaders.interface import PLAIN, Fault, Loader, Output, experts_block, listed
 from narrowfloat.formats import dtypes, schemes
 from narrowfloat.formats.schemes import Scheme
 
@@ -123,8 +123,8 @@ def _expert_block_faults(model: OutputModel) -> Iterator[Fault]:
     for weight in experts:
         kinds[parts.experts_of(weight.module)].add(_with_float32_scales(weight.scheme))
     for layer in model.kept:
-        if layer.role is Role.EXPERT:
-            kinds[parts.experts_of(layer.module)].add(None)
+        if block := experts_block(layer):
+            kinds[block].add(None)
     if mixed := [weight for weight in experts if len(kinds[parts.experts_of(weight.module)]) > 1]:
         yield Fault(f"vLLM needs one scheme for all the experts of a block, unlike {listed(mixed)}", layers=mixed)
 

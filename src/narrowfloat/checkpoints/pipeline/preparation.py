@@ -10,6 +10,7 @@ from typing import Any
 
 from narrowfloat.checkpoints import layers
 from narrowfloat.checkpoints.containers.interface import DTYPE_NAMES, TensorSpec
+from narrowfloat.checkpoints.dialects import splitting
 from narrowfloat.checkpoints.dialects.encoder import Encoder
 from narrowfloat.checkpoints.dialects.interface import SCALE_NAME, OutputWeight
 from narrowfloat.checkpoints.entries import Entry
@@ -76,7 +77,7 @@ def make_encoder(kind: type[Encoder], checkpoint: Checkpoint) -> Encoder:
 
 def documents(checkpoint: Checkpoint, verdict: Verdict) -> dict[str, dict[str, Any]]:
     """Returns the output's JSON files, such as config.json, by name."""
-    encoder, model = verdict.output.encoder, verdict.output.model
+    encoder, model = verdict.output.encoder, verdict.output.stored.model
     if encoder.file_layout.has_index:
         model = replace(model, kept=[*model.kept, *extras.extra_layers(checkpoint)])
     return verdict.with_settings(encoder.documents(model))
@@ -152,10 +153,17 @@ def is_calibration(checkpoint: Checkpoint, name: str) -> bool:
 def schemes_for(encoder: Encoder, weight: OutputWeight) -> Sequence[Scheme]:
     """Returns the schemes in which the dialect can store `weight`, given its axis and its transform."""
     is_usual = weight.name.endswith(".weight") and len(weight.shape) > 1 and weight.axis == -1 and not weight.transform
-    return encoder.schemes(weight) if is_usual or encoder.HOLDS_ANY_TENSOR else ()
+    if not (is_usual or encoder.HOLDS_ANY_TENSOR):
+        return ()
+    if not splitting.is_split(encoder, weight):
+        return encoder.schemes(weight)
+    member = splitting.members(encoder, replace(weight, shape=(1, *weight.shape[1:])))[0]
+    is_joined = member.shape[0] != weight.shape[1]  # then no block may span the gate's and the up projection's rows
+    return [each for each in encoder.schemes(member) if not (is_joined and member.shape[0] % (each.block[0] or 1))]
 
 
 def to_be_quantized(encoder: Encoder, weight: OutputWeight) -> OutputWeight:
     """Returns `weight` as the quantizer will produce it, with a tensor scale per expert if the dialect has those."""
-    spans = encoder.SCALES_EACH_EXPERT and (weight.scheme.tensor_scaled or weight.scheme.block == (None, None))
+    scales_each = encoder.SCALES_EACH_EXPERT or splitting.is_split(encoder, weight)
+    spans = scales_each and (weight.scheme.tensor_scaled or weight.scheme.block == (None, None))
     return replace(weight, transform=None, per_matrix=spans and len(weight.shape) > 2, convention="multiplier")

@@ -11,6 +11,7 @@ from narrowfloat.architectures import Role
 from narrowfloat.arrays.array import Array
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints.containers.interface import FLOATS, Data, TensorSpec, Writer
+from narrowfloat.checkpoints.dialects import splitting
 from narrowfloat.checkpoints.dialects.encoder import Encoder
 from narrowfloat.checkpoints.dialects.interface import OutputWeight, StoredScale
 from narrowfloat.checkpoints.entries import Entry
@@ -72,7 +73,7 @@ class _Quantized:
     entries: Sequence[Entry]
 
     def specs(self, encoder: Encoder) -> dict[str, TensorSpec]:
-        return {name: spec for weight in self.weights for name, spec in encoder.specs(weight).items()}
+        return {name: spec for weight in self.weights for name, spec in splitting.specs(encoder, weight).items()}
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,11 +96,16 @@ class Dequantize(_Kept):
     transposed: bool = False
 
     def run(self, encoder: Encoder, file: Writer) -> Iterator[TensorReport]:
-        entry, dtype = self.entry, FLOATS[self.layer.spec.dtype]
-        chunks = entry.chunks() if entry.chunks else row_chunks(entry.read().T if self.transposed else entry.read())
-        _write(file, encoder.encode_kept(self.layer, map(self._rounded, chunks)))
+        dtype = FLOATS[self.layer.spec.dtype]
+        _write(file, encoder.encode_kept(self.layer, self._chunks()))
         report = _report(self.name, self.layer.role, self.entry, self.specs(encoder))
-        yield report if recoding.decodes_exactly(self.entry, dtype) else replace(report, inexact=f"rounded to {dtype}")
+        is_exact = all(recoding.decodes_exactly(entry, dtype) for entry in self.entries)
+        yield report if is_exact else replace(report, inexact=f"rounded to {dtype}")
+
+    def _chunks(self) -> Iterator[NDArray[Any]]:
+        entry = self.entry
+        chunks = entry.chunks() if entry.chunks else row_chunks(entry.read().T if self.transposed else entry.read())
+        return map(self._rounded, chunks)
 
     @np.errstate(all="ignore")
     def _rounded(self, chunk: Any) -> NDArray[Any]:
@@ -112,20 +118,37 @@ class Dequantize(_Kept):
 
 
 @dataclass(frozen=True, slots=True)
+class Restack(Dequantize):
+    """Dequantizes separate experts into one stack, an expert at a time. `entry` stands for them all in the report."""
+
+    experts: Sequence[Sequence[Entry]] = ()
+
+    @property
+    def entries(self) -> Sequence[Entry]:
+        return [entry for expert in self.experts for entry in expert]
+
+    def _chunks(self) -> Iterator[NDArray[Any]]:
+        for expert in self.experts:
+            rows = (self._rounded(chunk) for entry in expert for chunk in row_chunks(entry.read()))
+            yield from [np.ascontiguousarray(np.concatenate(list(rows)).T)] if self.transposed else rows
+
+
+@dataclass(frozen=True, slots=True)
 class WriteStaticScale(_Unquantized):
     """Writes an activation or KV cache scale with the name, dtype and convention that the dialect uses."""
 
     name: str
-    place: StoredScale
+    places: Sequence[StoredScale]  # they differ only in name
 
     def specs(self, encoder: Encoder) -> dict[str, TensorSpec]:
-        return {self.place.name: self.place.spec}
+        return {place.name: place.spec for place in self.places}
 
     def run(self, encoder: Encoder, file: Writer) -> Iterator[TensorReport]:
-        global_scale, dtype = static_scale_of(self.entry), FLOATS[self.place.spec.dtype]
-        values = global_scale.to(self.place.convention)
-        file.write(self.place.name, stored := values.astype(dtype.numpy))
-        inexact = _rounding(global_scale, self.place.convention)
+        _, spec, convention = self.places[0]
+        global_scale, dtype = static_scale_of(self.entry), FLOATS[spec.dtype]
+        values = global_scale.to(convention)
+        _write(file, dict.fromkeys(self.specs(encoder), stored := values.astype(dtype.numpy)))
+        inexact = _rounding(global_scale, convention)
         if not np.array_equal(stored.astype(np.float32), values, equal_nan=True):
             inexact = f"rounded to {dtype}"
         yield replace(_report(self.name, Role.OTHER, self.entry, self.specs(encoder)), inexact=inexact)
@@ -143,8 +166,8 @@ class Quantize(_Quantized):
         global_scale = self.global_scale(encoder)
         for index, (weight, name, entry) in enumerate(zip(self.weights, self.names, self.entries, strict=True)):
             value, errors = self.quantized(index, global_scale)
-            _write(file, encoder.encode(weight, value, global_scale))
-            report = _report(name, weight.role, entry, encoder.specs(weight), weight)
+            _write(file, *splitting.encode(encoder, weight, value, global_scale))
+            report = _report(name, weight.role, entry, splitting.specs(encoder, weight), weight)
             yield replace(report, **errors._asdict(), inexact="requantized" if entry.scheme else "")
 
     def global_scale(self, encoder: Encoder) -> GlobalScale | None:
@@ -188,8 +211,9 @@ class Convert(_Quantized):
                 global_scale = GlobalScale(
                     np.broadcast_to(global_scale.to(convention), weight.tensor_scale_shape), convention
                 )
-            _write(file, encoder.encode(weight, value, global_scale))
-            yield replace(_report(weight.name, weight.role, entry, encoder.specs(weight), weight), inexact=inexact)
+            _write(file, *splitting.encode(encoder, weight, value, global_scale))
+            report = _report(weight.name, weight.role, entry, splitting.specs(encoder, weight), weight)
+            yield replace(report, inexact=inexact)
 
     def _new_scales(self) -> list[recoding.Scales | None] | None:
         """Returns each weight's new scales (None where the scheme is unchanged), or None to requantize the group."""
@@ -235,9 +259,10 @@ def _rounding(global_scale: GlobalScale, convention: ScaleConvention) -> str:
     return f"its {global_scale.convention} was rounded to a {convention}, in float32's last bit" if error else ""
 
 
-def _write(file: Writer, parts: Mapping[str, Data]) -> None:
-    for name, data in parts.items():
-        file.write(name, data)
+def _write(file: Writer, *groups: Mapping[str, Data]) -> None:
+    for parts in groups:
+        for name, data in parts.items():
+            file.write(name, data)
 
 
 def _report(

@@ -70,8 +70,8 @@ class Layer:
 
     def view(self, weight: Weight, values: Tensor) -> Tensor:
         """Returns the part of a parameter's `values` that is `weight`, as [..., out, in]."""
-        is_whole_stack = values.ndim == 3 and weight.expert is None
-        if is_conv1d(self.module) or getattr(self.module, "is_transposed", is_whole_stack):
+        is_bare_stack = values.ndim == 3 and weight.attribute != "weight"  # such as Llama 4's
+        if is_conv1d(self.module) or getattr(self.module, "is_transposed", is_bare_stack):
             values = values.mT
         values = values if weight.expert is None else values[weight.expert]
         return values if weight.half is None else values.chunk(2)[weight.half]

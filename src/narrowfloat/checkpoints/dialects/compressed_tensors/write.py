@@ -31,6 +31,8 @@ _FP8_SCHEMES = (schemes.fp8_tensor, schemes.fp8_row, schemes.fp8_group, schemes.
 
 
 class Encoder(encoder.Encoder):
+    SPLITS_STACKS = True
+
     def schemes(self, weight: OutputWeight) -> Sequence[Scheme]:
         return _schemes(weight.scheme, weight.shape[-1])
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from narrowfloat.architectures import Role
 from narrowfloat.architectures.names import natural_order
-from narrowfloat.architectures.roles import QUANTIZED_BY_DEFAULT, is_experts_parameter
+from narrowfloat.architectures.roles import is_experts_parameter
 from narrowfloat.arrays.array import swap_last
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints.containers.interface import Data, TensorSpec
@@ -36,8 +36,10 @@ _WITH_INPUT_SCALE = {nvfp4: "NVFP4", fp8_tensor: "FP8"}
 class Encoder(encoder.Encoder):
     """Writes only the algorithms that inference servers load, so MXFP4 is converted to NVFP4."""
 
-    ROLES = (*QUANTIZED_BY_DEFAULT, Role.STACKED_EXPERTS)
     SCALES_EACH_EXPERT = False
+
+    def splits(self, weight: OutputWeight) -> bool:
+        return not self._is_transposed(weight)
 
     def schemes(self, weight: OutputWeight) -> Sequence[Scheme]:
         known = (nvfp4, fp8_tensor) if self._is_transposed(weight) else _WRITTEN

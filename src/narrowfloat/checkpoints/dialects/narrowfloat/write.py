@@ -8,8 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from narrowfloat.architectures import Role
-from narrowfloat.architectures.roles import QUANTIZED_BY_DEFAULT
 from narrowfloat.arrays.array import Array, arrange, swap_last
 from narrowfloat.arrays.description import Description, describe, stored_bytes_shape
 from narrowfloat.arrays.quantized import Quantized, assemble
@@ -79,7 +77,6 @@ def file_metadata(descriptions: Mapping[str, Description]) -> dict[str, str]:
 
 
 class Encoder(encoder.Encoder):
-    ROLES = (*QUANTIZED_BY_DEFAULT, Role.STACKED_EXPERTS)
     HOLDS_ANY_TENSOR = True
 
     def schemes(self, weight: OutputWeight) -> Sequence[Scheme]:

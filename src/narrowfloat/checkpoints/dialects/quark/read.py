@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from narrowfloat import architectures
+from narrowfloat.architectures.experts import PROJECTIONS
 from narrowfloat.arrays.array import Array
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints.containers.interface import FLOATS
@@ -62,13 +63,15 @@ def read(source: Source) -> Reading:
     ):
         raise CheckpointError(f"{source.path}: {name!r} has no meaning that we know in quark", AS_STORED)
     architecture = architectures.find(source.config)
+    experts = architectures.expert_layout(source.config)
+    has_usual_names = experts is not None and experts.projections == PROJECTIONS
     if architecture.model_type == "gpt_oss":
         entries = _with_stacked_experts(source, entries)
     elif replacements := architecture.dialect_names.get("quark"):
         entries |= {name: plain_entry(name, tensor) for name, tensor in source.tensors.items() if name not in taken}
         usual = {theirs: name for name, theirs in replacements.items()}
         entries = {renamed(name, usual): entry for name, entry in entries.items()}
-    elif not architecture.is_decoder and any(".experts.0." in name for name in entries):
+    elif not (architecture.is_decoder or has_usual_names) and any(".experts.0." in name for name in entries):
         layout = f"Quark gives each expert a module, and the usual names for {architecture.model_type} are not known"
         return Reading(entries, kv_cache=kv_cache, foreign_layout=layout)
     return Reading(entries, kv_cache=kv_cache)

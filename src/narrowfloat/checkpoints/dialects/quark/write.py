@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from narrowfloat.architectures import Role
-from narrowfloat.architectures.roles import QUANTIZED_BY_DEFAULT, is_experts_parameter
+from narrowfloat.architectures.roles import is_experts_parameter
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints.containers.interface import Data, TensorSpec
 from narrowfloat.checkpoints.dialects import encoder, parts
@@ -25,7 +25,7 @@ _WRITTEN = (mxfp4, nvfp4, fp8_tensor, fp8_row, schemes.mxfp6, schemes.mxfp6_e3m2
 
 
 class Encoder(encoder.Encoder):
-    ROLES = (*QUANTIZED_BY_DEFAULT, Role.STACKED_EXPERTS)
+    SPLITS_STACKS = True
 
     def schemes(self, weight: OutputWeight) -> Sequence[Scheme]:
         fitting = [scheme for scheme in _WRITTEN if parts.has_whole_blocks(weight, scheme)]

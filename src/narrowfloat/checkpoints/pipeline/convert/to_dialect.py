@@ -7,7 +7,7 @@ import numpy as np
 
 from narrowfloat.architectures import Architecture
 from narrowfloat.checkpoints import calibration_file
-from narrowfloat.checkpoints.dialects import DIALECTS
+from narrowfloat.checkpoints.dialects import DIALECTS, splitting
 from narrowfloat.checkpoints.dialects.encoder import Encoder
 from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight, StaticScale
 from narrowfloat.checkpoints.entries import Entry
@@ -73,9 +73,9 @@ def prepare(checkpoint: Checkpoint, request: Request) -> PreparedConversion:
         entry, owner = entries[layer.name], layer.name.removesuffix(".input_scale") + ".weight"
         has_projection = f"{layer.name.removesuffix('_scale')}_proj.weight" in entries
         scale = StaticScale(layer.name, layer.spec, entry.form, weights.get(owner), checkpoint.kv_cache, has_projection)
-        if place := encoder.stored_scale(scale):
+        if places := splitting.stored_scales(encoder, scale):
             placed.append(scale)
-            steps.append(WriteStaticScale(entry, layer.name, place))
+            steps.append(WriteStaticScale(entry, layer.name, places))
         else:
             unsupported[layer.name] = static_scale_of(entry)
     with_inputs = {scale.weight.name for scale in placed if scale.weight}

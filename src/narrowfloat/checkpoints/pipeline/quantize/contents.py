@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 
 from narrowfloat.checkpoints import calibration_file
+from narrowfloat.checkpoints.dialects import splitting
 from narrowfloat.checkpoints.entries import Entry
 from narrowfloat.checkpoints.global_scales import GlobalScale
 from narrowfloat.checkpoints.pipeline import preparation
@@ -27,8 +28,8 @@ def output_contents(measured: Measured, device: str) -> OutputContents:
     unplaced = {}
     for key, scale in job.static_scales.items():
         read = partial(np.array, measured.scales[key], np.float32)
-        if place := encoder.stored_scale(scale):
-            steps.append(WriteStaticScale(Entry("float32", (), (), 0, read), scale.name, place))
+        if places := splitting.stored_scales(encoder, scale):
+            steps.append(WriteStaticScale(Entry("float32", (), (), 0, read), scale.name, places))
         else:
             unplaced[scale.name] = GlobalScale(read())
 

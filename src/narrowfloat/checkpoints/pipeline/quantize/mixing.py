@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import NamedTuple
 
-from narrowfloat.architectures import Role
 from narrowfloat.architectures.names import with_wildcards
-from narrowfloat.checkpoints.dialects.parts import experts_of
+from narrowfloat.checkpoints.loaders.interface import experts_block
 from narrowfloat.checkpoints.pipeline.calibration.interface import Calibrator, Nearest
 from narrowfloat.checkpoints.pipeline.quantize.planning import Job
 from narrowfloat.errors import CheckpointError, option
@@ -115,8 +114,8 @@ def _kinds(job: Job, fixed: Collection[str]) -> list[list[list[str]]]:
     """Returns the groups of fused weights that are free to move. Those that differ only by block are in one list."""
     groups: dict[Hashable, list[str]] = defaultdict(list)
     for name, weight in job.weights.items():
-        if weight.role in (Role.EXPERT, Role.STACKED_EXPERTS):
-            groups[experts_of(weight.module)].append(name)
+        if block := experts_block(weight):
+            groups[block].append(name)
         else:
             groups[job.encoder.architecture.tensor_scale_group(weight.module, weight.shape[weight.axis])].append(name)
     kinds: dict[Hashable, list[list[str]]] = defaultdict(list)

@@ -6,8 +6,10 @@ from functools import cached_property
 
 from narrowfloat.architectures import Architecture, Role
 from narrowfloat.architectures.names import with_wildcards
-from narrowfloat.checkpoints.containers.interface import TensorSpec
-from narrowfloat.checkpoints.dialects import DIALECTS
+from narrowfloat.architectures.roles import is_experts_parameter
+from narrowfloat.checkpoints import stacks
+from narrowfloat.checkpoints.containers.interface import FLOATS, TensorSpec
+from narrowfloat.checkpoints.dialects import DIALECTS, splitting
 from narrowfloat.checkpoints.dialects.encoder import Encoder
 from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight, StaticScale
 from narrowfloat.checkpoints.layers import Layer
@@ -49,9 +51,14 @@ class Job:
         return preparation.make_encoder(DIALECTS[self.request.dialect].Encoder, self.checkpoint)
 
     @cached_property
+    def is_transposed(self) -> dict[str, bool]:
+        """Whether each stack of experts that can be quantized is (experts, in, out) in the source."""
+        return stacks.orientations(self.checkpoint.entries, self.checkpoint.config)
+
+    @cached_property
     def plan(self) -> Plan:
         encoder = self.encoder
-        candidates = [_candidate(layer, encoder.architecture, self.checkpoint) for layer in self.layers]
+        candidates = [_candidate(layer, encoder.architecture, self.is_transposed) for layer in self.layers]
         plan = make_plan(self.request.recipe, candidates, encoder.ROLES, encoder.for_quantizing, self.overrides)
         if not plan.layers:
             raise _nothing_to_quantize(plan, encoder)
@@ -62,7 +69,10 @@ class Job:
     def weights(self) -> dict[str, OutputWeight]:
         """The weights to write, by their names in the source."""
         entries = self.checkpoint.entries
-        return {name: _weight(self.encoder, layer, entries[name].shape) for name, layer in self.plan.layers.items()}
+        return {
+            name: _weight(self.encoder, layer, entries[name].shape, self.is_transposed.get(name, False))
+            for name, layer in self.plan.layers.items()
+        }
 
     @cached_property
     def static_scales(self) -> dict[str, StaticScale]:
@@ -80,7 +90,7 @@ class Job:
 
     @cached_property
     def model(self) -> OutputModel:
-        placed = [scale for scale in self.static_scales.values() if self.encoder.stored_scale(scale)]
+        placed = [scale for scale in self.static_scales.values() if splitting.stored_scales(self.encoder, scale)]
         kept = [layer for layer in self.layers if layer.name in self.plan.kept]
         return OutputModel(list(self.weights.values()), kept, placed, self.request.kv_cache)
 
@@ -106,7 +116,7 @@ class Job:
     def accepting_loaders(self) -> tuple[str, ...] | None:
         """Returns the target loaders that load the output, or None if it would be refused."""
         try:
-            self.encoder.documents(self.verdict.output.model)
+            self.encoder.documents(self.verdict.output.stored.model)
         except CheckpointError:
             return None
         return self.verdict.loaders
@@ -118,7 +128,7 @@ class Job:
 
     def n_bytes(self, name: str) -> int:
         """Returns the stored size of a weight with its scales."""
-        return sum(spec.nbytes for spec in self.encoder.specs(self.weights[name]).values())
+        return sum(spec.nbytes for spec in splitting.specs(self.encoder, self.weights[name]).values())
 
     @property
     def n_values(self) -> int:
@@ -134,7 +144,7 @@ class Job:
         for group in self.plan.groups():
             names, quantizer = [layer.name for layer in group], Quantizer(group[0].scale_rule, device)
             entries = [self.checkpoint.entries[name] for name in names]
-            transposed = group[0].role is Role.STACKED_EXPERTS
+            transposed = self.is_transposed.get(names[0], False)
             yield Quantize([(weights or self.weights)[name] for name in names], entries, names, quantizer, transposed)
 
     def _unrecorded(self) -> str:
@@ -148,7 +158,8 @@ class Job:
 
 def patterns_for(layers: Sequence[OutputWeight | Layer]) -> list[str]:
     """Returns globs for these layers in every block."""
-    return list(dict.fromkeys(with_wildcards(each.module) for each in layers))
+    names = (getattr(each, "stack", None) or each.name for each in layers)
+    return list(dict.fromkeys(with_wildcards(name.removesuffix(".weight")) for name in names))
 
 
 def _likely_cache_scales(layers: Sequence[Layer]) -> list[str]:
@@ -156,18 +167,17 @@ def _likely_cache_scales(layers: Sequence[Layer]) -> list[str]:
     return [f"{module}.{kind}_scale" for module in modules or ["attention"] for kind in "kv"]
 
 
-def _candidate(layer: Layer, architecture: Architecture, checkpoint: Checkpoint) -> Candidate:
+def _candidate(layer: Layer, architecture: Architecture, known_stacks: Collection[str]) -> Candidate:
     if layer.is_matrix:
         in_features = layer.spec.shape[0 if layer.role is Role.CONV1D else 1]
         return Candidate(layer.name, layer.role, architecture, in_features)
-    is_known_stack = layer.role is Role.STACKED_EXPERTS and architecture.is_transposed_stack(layer.name, checkpoint)
+    is_known_stack = layer.name in known_stacks and layer.spec.size and layer.spec.dtype in FLOATS
     return Candidate(layer.name, layer.role, architecture, obstacle=None if is_known_stack else "not a weight matrix")
 
 
-def _weight(encoder: Encoder, layer: LayerPlan, shape: tuple[int, ...]) -> OutputWeight:
-    name = layer.name
-    if layer.role is Role.STACKED_EXPERTS:  # the source has these as (experts, in, out)
-        name, shape = f"{name}.weight", (shape[0], shape[2], shape[1])
+def _weight(encoder: Encoder, layer: LayerPlan, shape: tuple[int, ...], is_transposed: bool) -> OutputWeight:
+    name = f"{layer.name}.weight" if is_experts_parameter(layer.name) else layer.name
+    shape = (shape[0], shape[2], shape[1]) if is_transposed else shape
     axis = -2 if layer.role is Role.CONV1D else -1
     inputs = layer.activations if isinstance(layer.activations, Scheme) else None
     is_static = inputs is not None and has_static_scale(inputs)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from narrowfloat.architectures.roles import is_experts_parameter
 from narrowfloat.checkpoints.loading import Checkpoint
 from narrowfloat.checkpoints.pipeline import preparation
 from narrowfloat.errors import CheckpointError, option
@@ -72,6 +73,10 @@ def load_streamed(checkpoint: Checkpoint, device: torch.device) -> tuple[Blocks,
                 else partial(parameter.data.to, device)
             )
             parameter.data = stand_in
+    # Some stacks are only transposed on the way, and calibration takes their orientation from the module.
+    destinations |= {
+        name: Destination(destinations[name].parameter) for name in filter(is_experts_parameter, destinations)
+    }
     model.generation_config = GenerationConfig()  # it has no end token, so the model writes on after one
     return Blocks(model.requires_grad_(False).to(device), readers), destinations
 

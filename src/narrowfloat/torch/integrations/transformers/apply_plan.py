@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from narrowfloat.arrays.array import Array
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints.loading import Checkpoint
+from narrowfloat.checkpoints.stacks import Restacked
 from narrowfloat.errors import CheckpointError
 from narrowfloat.formats.schemes import Scheme
 from narrowfloat.ops.dequantize import dequantize
@@ -38,9 +39,23 @@ class _LazyTensor:
         return dequantize(value.T if self.checkpoint.unquantized(self.name)[1] else value)[index]
 
 
+@dataclass(frozen=True)
+class _LazyStack:
+    """A stack that is built from separate experts when transformers indexes it."""
+
+    checkpoint: Checkpoint
+    stack: Restacked
+
+    def __getitem__(self, index: Any) -> Tensor:
+        experts = [torch.cat([_LazyTensor(self.checkpoint, name)[...] for name in each]) for each in self.stack.members]
+        return torch.stack([matrix.T if self.stack.transposed else matrix for matrix in experts])[index]
+
+
 def unpacked_state(plan: LoadPlan, checkpoint: Checkpoint) -> dict[str, Any]:
     """Returns the state dict for transformers to load."""
-    return {key: _LazyTensor(checkpoint, name) for key, name in plan.unpacked.items()}
+    members = {name for stack in plan.restacked.values() for expert in stack.members for name in expert}
+    state: dict[str, Any] = {key: _LazyStack(checkpoint, stack) for key, stack in plan.restacked.items()}
+    return state | {key: _LazyTensor(checkpoint, name) for key, name in plan.unpacked.items() if name not in members}
 
 
 def withhold_weights(model: Any, plan: LoadPlan) -> dict[str, str]:

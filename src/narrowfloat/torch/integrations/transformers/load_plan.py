@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from narrowfloat.checkpoints import stacks
 from narrowfloat.checkpoints.loading import Checkpoint
 from narrowfloat.checkpoints.pipeline import preparation
 from narrowfloat.errors import CheckpointError
@@ -47,6 +48,7 @@ class LoadPlan:
         layers: how each module is quantized, by its name. It is empty if the checkpoint's own codes are kept.
         tensor_scale_groups: for each tensor that shares a tensor scale, all the tensors that share it.
         unpacked: the tensors that transformers loads, by the name that it expects for each.
+        restacked: the stacks that transformers loads in place of some of those, which are single experts.
         calibration: the scales of activations and KV caches, which the model does not use.
     """
 
@@ -54,6 +56,7 @@ class LoadPlan:
     layers: Mapping[str, LayerPlan]
     tensor_scale_groups: Mapping[str, tuple[str, ...]]
     unpacked: Mapping[str, str]
+    restacked: Mapping[str, stacks.Restacked]
     calibration: tuple[str, ...]
     conversions: WeightConversions
     warnings: tuple[str, ...]
@@ -93,11 +96,13 @@ def make_load_plan(model: Any, checkpoint: Checkpoint, recipe: Recipe | None, dt
     # Experts are the bulk of their model, so leaving them unquantized deserves a warning.
     skipped = skipped_modules(plan.kept) if plan else {}
     experts = {name: why for name, why in skipped.items() if name.endswith(".experts") and why != EXCLUDED}
+    restacked = stacks.restacked({name: entries[name] for name in unpacked}, checkpoint.config)
     return LoadPlan(
         packed=tuple(packed),
         layers=layers,
         tensor_scale_groups=_tensor_scale_groups(packed, layers),
         unpacked={checkpoint.unquantized(name)[0]: name for name in entries if name in unpacked},
+        restacked=restacked,
         calibration=calibration,
         conversions=conversions,
         warnings=(*_warnings("dequantized", dequantized), *_warnings("not quantized", experts)),
@@ -173,10 +178,12 @@ def _why_unpacked(
         if _is_rearranged(parts) and not (is_experts and len(entries) == 1 and len(entries[0].shape) == 3):
             return "transformers rearranges it"
         is_per_expert = any(place.expert is not None for place in parts.values())
-        if is_per_expert and (not is_experts or owner.is_transposed or hasattr(owner, f"{key}_bias")):
+        if is_per_expert and (not is_experts or hasattr(owner, f"{key}_bias")):
             return "transformers rearranges it"
         shape = tuple(getattr(owner, key).shape)
-        if is_experts and owner.is_transposed and not is_quantizing:  # quantized stacks are [experts, out, in]
+        if (
+            is_experts and owner.is_transposed and (is_per_expert or not is_quantizing)
+        ):  # quantized stacks are [experts, out, in]
             shape = (shape[0], shape[2], shape[1])
         _check_parts(model, checkpoint, f"{load.owner}.{key}", parts, shape)
         if is_quantizing:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from narrowfloat.architectures.experts import find_member
 from narrowfloat.torch.transformers_internals import WeightConversions, revert_conversions
 
 _LAST_NUMBER = re.compile(r".*\.(\d+)\.")
@@ -36,6 +37,9 @@ def find_destination(
     if parameter not in state and name in state:
         return Destination(name)
     if pattern is None:
+        member = None if parameter in state else find_member(parameter)  # transformers has no rule for stacking it
+        if member and (stack := find_destination(member[0], conversions, prefix, state).parameter) in state:
+            return Destination(stack, *member[1:])
         return Destination(parameter)
     patterns, number = conversions.expert_patterns(pattern), _LAST_NUMBER.match(name)
     if not (number and patterns):
