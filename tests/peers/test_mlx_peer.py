@@ -98,6 +98,22 @@ def test_global_scales_both_ways(tmp_path):
         np.testing.assert_allclose(nf.dequantize(found, "float32"), expected, rtol=2**-21)
 
 
+@pytest.mark.parametrize("architecture", ["gpt_oss", "qwen3_moe"])
+def test_8_bit_affine_modules_beside_fp4_experts(tmp_path, architecture):
+    folder = original(tmp_path, architecture)
+    if architecture == "gpt_oss":  # mlx-lm takes it only from the published dialect
+        quantize_checkpoint(folder, "mxfp4", folder := tmp_path / "published", dialect="gpt-oss")
+    model, config = utils.load_model(folder, model_config=_older_keys(utils.load_config(folder)))
+    affine = {"group_size": 64, "bits": 8, "mode": "affine"}
+    model, config = utils.quantize_model(
+        model, config, None, None, "mxfp4", quant_predicate=lambda path, _: "switch_mlp" in path or affine
+    )
+    utils.save_model(tmp_path / "mlx", model)
+    utils.save_config(config, tmp_path / "mlx/config.json")
+    assert nf.load(tmp_path / "mlx").entries["lm_head.weight"].parts[-1] == "lm_head.biases"
+    assert_same_logits(tmp_path / "mlx", tmp_path)
+
+
 def test_their_default_mode_is_refused(tmp_path):
     with pytest.raises(nf.CheckpointError, match="affine"):
         nf.load(their_checkpoint(tmp_path, "llama", "affine"))

@@ -67,7 +67,7 @@ class Checkpoint(Mapping[str, Any]):
         if not (entry.scheme and module != name and len(entry.shape) == 3 and find_stack(name)):
             return name, False
         is_gpt_oss = self.dialect == "gpt-oss" or f"{module}_bias" in self
-        is_transposed = is_gpt_oss or stacks.is_transposed_in_model(self.config)
+        is_transposed = is_gpt_oss or name in self._parsed.transposed or stacks.is_transposed_in_model(self.config)
         return module if is_experts_parameter(module) else name, is_transposed
 
     def __repr__(self) -> str:

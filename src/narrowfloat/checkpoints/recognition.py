@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from narrowfloat.checkpoints import calibration_file
 from narrowfloat.checkpoints.containers.interface import FLOATS
-from narrowfloat.checkpoints.dialects import DIALECTS
+from narrowfloat.checkpoints.dialects import DIALECTS, companions
 from narrowfloat.checkpoints.dialects.interface import Reading
 from narrowfloat.checkpoints.dialects.parts import quantization_config
-from narrowfloat.checkpoints.entries import plain_entry
+from narrowfloat.checkpoints.entries import Entry, plain_entry
 from narrowfloat.checkpoints.sources.opening import (
     AS_STORED,
     QUANTIZED_NAME,
@@ -27,6 +27,9 @@ def recognize(source: Source) -> str:
     found = [name for name, dialect in DIALECTS.items() if dialect.reader.recognizes(source)]
     if "narrowfloat" in found:  # the file's own description overrides any config in the same folder
         return "narrowfloat"
+    is_nvidias = any(name.endswith("weight_scale_2") for name in source.tensors)
+    if is_nvidias and found in (["fp8", "modelopt"], ["compressed-tensors", "modelopt"]):
+        return "modelopt"  # NVIDIA keeps the config of a model that it requantizes
     if len(found) == 1:
         return found[0]
     if found:
@@ -61,6 +64,7 @@ def read(source: Source, dialect: str) -> Reading:
     dialect = check_choice("load", "dialect", dialect, [*DIALECTS, "plain"])
     if dialect == "plain":
         return Reading({name: plain_entry(name, tensor) for name, tensor in source.tensors.items()})
+    source, shared = (source, {}) if dialect == "narrowfloat" else companions.with_shared_scales(source)
     try:
         parsed = DIALECTS[dialect].reader.read(source)
     except CheckpointError:
@@ -78,7 +82,20 @@ def read(source: Source, dialect: str) -> Reading:
         entries[name] = plain_entry(name, source.tensors[name])
     if dialect != "narrowfloat":  # our own dialect may hold any tensor
         _check_leftovers(source, dialect, [name for name in source.tensors if name not in owners])
-    return calibration_file.restore(source, replace(parsed, entries=entries))
+    return calibration_file.restore(source, replace(parsed, entries=_with_stored_parts(source, entries, shared)))
+
+
+def _with_stored_parts(source: Source, entries: dict[str, Entry], shared: dict[str, str]) -> dict[str, Entry]:
+    """Counts a scale that shards share as a part of only one of them, under its stored name."""
+    owners = {stored: own for own, stored in reversed(shared.items())}
+    for name, entry in entries.items() if shared else ():
+        repeated = [part for part in entry.parts if part in shared and owners[shared[part]] != part]
+        entries[name] = replace(
+            entry,
+            parts=tuple(shared.get(part, part) for part in entry.parts if part not in repeated),
+            nbytes=entry.nbytes - sum(source.tensors[part].spec.nbytes for part in repeated),
+        )
+    return entries
 
 
 def _check_leftovers(source: Source, dialect: str, names: list[str]) -> None:

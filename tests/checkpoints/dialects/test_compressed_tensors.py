@@ -226,6 +226,7 @@ def test_activations_with_power_of_two_scales_are_not_called_mx(tmp_path):
     assert nf.load(tmp_path / "out").entries["a.weight"].activations.name == "float8_e4m3fn/1x128/float8_e8m0fnu"
 
 
+IN_BLOCKS = {"a.weight_scale": f32([[1, 2], [3, 4]])}  # of a size that nothing gives
 TWO_GROUPS = {name: {"targets": [name], "weights": weights} for name, weights in (("b", FP8), ("c", BLOCK))}
 
 
@@ -241,16 +242,16 @@ TWO_GROUPS = {name: {"targets": [name], "weights": weights} for name, weights in
         ({}, config(format="marlin-24"), "marlin-24"),
         ({}, config(sparsity_config={"format": "sparse-24-bitmask"}), "sparsity_config"),
         ({}, config(transform_config={"config_groups": {"u": {"type": "hadamard"}}}), "rotated"),
-        ({}, config(ignore=["re:a"]), "ignores 're:a'"),
+        (IN_BLOCKS, config(ignore=["re:a"]), "ignores 're:a'"),
         ({}, config(ignore=["re:("]), "the pattern"),
-        ({}, config(config_groups=TWO_GROUPS), "no config group targets it"),
+        (IN_BLOCKS, config(config_groups=TWO_GROUPS), "no config group targets it"),
         ({}, config(config_groups={"FP8": ["Linear"]}), "not spelled out"),
         ({}, config(None, FP8), "inputs alone"),
         ({}, config(inputs=FP8), "missing its 'a.input_scale'"),
         ({}, config(kv_cache_scheme=FP8), "no k_scale"),
         ({}, config(kv_cache_scheme={"type": "int"}), "keys and values are int8"),
-        ({}, config(NVFP4), "missing its 'a.weight_packed'"),
-        ({}, config({**FP8, "strategy": "channel"}), "does not describe"),
+        (IN_BLOCKS, config(NVFP4), "missing its 'a.weight_packed'"),
+        (IN_BLOCKS, config({**FP8, "strategy": "channel"}), "does not describe"),
         ({"b.k_scale": f32([1])}, config(kv_cache_scheme=FP8), "missing its 'b.v_scale'"),
         ({"a.input_scale": f32([1])}, config(), "'a.input_scale' belongs to nothing"),
         ({"a.weight_global_scale": f32([1])}, config(), "weight_global_scale"),

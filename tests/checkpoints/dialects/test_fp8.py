@@ -181,7 +181,7 @@ def test_an_architecture_that_the_kernels_get_wrong_is_decoded_as_it_loads(tmp_p
     assert not any(isinstance(module, theirs.FP8Linear) for module in model.modules())
 
 
-STACK = {"m.experts.gate_up_proj": e4m3(0, (2, 64, 128)), "m.experts.gate_up_proj_scale_inv": f32([[[1]], [[1]]])}
+STACK = {"m.experts.gate_up_proj": e4m3(0, (2, 64, 64)), "m.experts.gate_up_proj_scale_inv": f32([[[1]], [[1]]])}
 
 
 @pytest.mark.parametrize(
@@ -192,8 +192,8 @@ STACK = {"m.experts.gate_up_proj": e4m3(0, (2, 64, 128)), "m.experts.gate_up_pro
         ({}, {"weight_block_size": [64, 64]}, "does not describe"),
         ({}, {"weight_block_size": [0, 128]}, "two positive integers"),
         ({}, {"activation_scheme": "static"}, "missing its 'a.activation_scale'"),
-        ({"a.activation_scale": f32(1)}, {}, "belongs to nothing"),
-        ({"b.kv_scale": f32(1)}, {}, "'b.kv_scale' belongs to nothing"),
+        ({"b.activation_scale": f32(1)}, {}, "belongs to nothing"),
+        ({"b.kv_scale": f32([1, 1])}, {}, "'b.kv_scale' belongs to nothing"),
         ({"a.scale": f32([[1], [1]])}, {}, "has both"),
         ({"a.weight_scale_inv": None}, {}, "has no scale"),
         ({"a.weight": None}, {}, "missing its 'a.weight'"),

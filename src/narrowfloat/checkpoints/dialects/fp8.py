@@ -1,19 +1,20 @@
 """Fine-grained FP8, as DeepSeek and Qwen publish it.
 
 For a module `p`, `p.weight` is FP8 and `p.weight_scale_inv` has one scale per block, a multiplier despite its name.
-The last blocks of a row or column may be partial, so the block size comes from the config.
+The last blocks of a row or column may be partial, so the block size comes from the config. `companions.py` reads the
+many variations that makers publish under this name.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from narrowfloat import architectures
 from narrowfloat.architectures import Role
-from narrowfloat.architectures.roles import is_experts_parameter
+from narrowfloat.architectures.roles import is_embedding, is_experts_parameter
 from narrowfloat.checkpoints.containers.interface import TensorSpec
-from narrowfloat.checkpoints.dialects import encoder, parts
+from narrowfloat.checkpoints.dialects import attention, companions, encoder, parts
+from narrowfloat.checkpoints.dialects.companions import WHOLE, scheme_of
 from narrowfloat.checkpoints.dialects.interface import (
     OutputModel,
     OutputWeight,
@@ -26,19 +27,19 @@ from narrowfloat.checkpoints.sources import manifest
 from narrowfloat.checkpoints.sources.opening import AS_STORED, Source
 from narrowfloat.errors import CheckpointError
 from narrowfloat.formats import dtypes, schemes
-from narrowfloat.formats.dtypes import DType
 from narrowfloat.formats.schemes import Block, Scheme
 from narrowfloat.formats.spellings import SAFETENSORS_NAMES
 
-_METHODS = ("fp8", "mxfp8")
-_WEIGHT_SCALES = ("weight_scale_inv", "scale", "qscale_weight", "weight_scale")  # DeepSeek-V3, V4, Mistral, AutoFP8
+_METHODS = ("fp8", "mxfp8", "fbgemm_fp8", "deepseek_v4_fp8")
 _INPUT_SCALES = ("activation_scale", "qscale_act", "input_scale")
+_EXPONENTS = ("ue8m0", "e8m0", "float8_e8m0fnu")
 _E8M0 = dtypes.float8_e8m0fnu
-_WHOLE: Block = (None, None)
 
 
 def recognizes(source: Source) -> bool:
-    return parts.quantization_config(source).get("quant_method") in _METHODS
+    """Mistral's own files have no config.json, but nobody else uses their names."""
+    config = parts.quantization_config(source)
+    return config.get("quant_method") in _METHODS if config else any(parts.modules_with(source, ".qscale_weight"))
 
 
 def lacks(source: Source) -> str | None:
@@ -52,68 +53,63 @@ def read(source: Source) -> Reading:
     config = parts.quantization_config(source)
     for key, known in (
         ("quant_method", _METHODS),
-        ("fmt", ("e4m3",)),
-        ("scale_fmt", ("float", "ue8m0")),
+        ("fmt", ("e4m3", "e4m3fn", "fp8_e4m3", "fp8_e4m3fn", "float8_e4m3", "float8_e4m3fn")),
+        ("scale_fmt", ("float", "float32", "fp32", *_EXPONENTS)),
         ("activation_scheme", ("dynamic", "static")),
     ):
-        if config.get(key) is not None and str(config[key]).lower() not in known:
+        if config.get(key) is not None and _spelling(config, key) not in known:
             raise CheckpointError(f"{source.path} has the {key} {config[key]!r}, which fp8 does not know", AS_STORED)
-    found = _weights(source)
+    found = companions.weights(source)
     block = _block(source, config, found)
-    is_static = str(config.get("activation_scheme")).lower() == "static"
-    may_be_static = is_static or not config or manifest.CALIBRATION in source.documents
-    dynamic = _dynamic_activations(block, config.get("scale_fmt") == "ue8m0") if config else None
+    is_static = _spelling(config, "activation_scheme") == "static"
+    dynamic = _dynamic_activations(block, _spelling(config, "scale_fmt") in _EXPONENTS) if config else None
 
-    entries = parts.cache_scales(source)
-    kv_cache = schemes.fp8_tensor if entries else None
+    entries: dict[str, Entry] = {}
     for elements, scales in found.items():
-        module, activations = elements.removesuffix(".weight"), dynamic
-        inputs = [f"{module}.{name}" for name in _INPUT_SCALES] + [f"{module}_activation_scale"]
-        name = next(filter(source.tensors.__contains__, inputs), inputs[0])
-        if is_static or (may_be_static and name in source.tensors):
-            parts.stored(source, name, elements)
-            entries[f"{module}.input_scale"], activations = parts.scale_entry(source, name), schemes.fp8_tensor
-        entries[f"{module}.weight"] = _entry(source, elements, scales, block, activations)
+        entries |= (own := companions.read(source, elements, scales, block))
+        name, module = next(iter(own)), elements.removesuffix(".weight")
+        if own[name].activations is None and not is_embedding(module.partition(".shard_")[0]):
+            if is_static:
+                parts.stored(source, f"{module}.activation_scale", elements)
+            entries[name] = replace(own[name], activations=dynamic)
+    entries |= (scales_of_attention := attention.scales(source, entries))
     parts.refuse_surplus(source, entries, (*_INPUT_SCALES, "qscale_weight", "output_scale", "kv_scale", "q_scale"))
-    return Reading(entries, kv_cache=kv_cache)
+    return Reading(
+        entries,
+        companions.records(source, entries),
+        schemes.fp8_tensor if any(name.endswith(".k_scale") for name in scales_of_attention) else None,
+        transposed=_transposed(source, found),
+    )
+
+
+def _spelling(config: Mapping[str, Any], key: str) -> str:
+    return str(config.get(key)).lower().removeprefix("torch.")
+
+
+def _transposed(source: Source, weights: Iterable[str]) -> list[str]:
+    """Returns the stacks that keep their stored order as floats. transformers would misread a square one so."""
+    found = {name: source.tensors[name].spec for name in weights if source.tensors[name].spec.dtype.startswith("F8")}
+    found = {name: spec for name, spec in found.items() if companions.is_transposed(source, name)}
+    return [] if any(spec.shape[-1] == spec.shape[-2] for spec in found.values()) else [f"{n}.weight" for n in found]
 
 
 def _is_quantized(source: Source, name: str) -> bool:
     return name in source.tensors and source.tensors[name].spec.dtype in ("F8_E4M3", "I8", "F4")
 
 
-def _weights(source: Source) -> dict[str, str]:
-    """Maps the stored name of each weight's elements to that of its scales."""
-    found: dict[str, str] = {}
-    for name in source.tensors:
-        module, _, parameter = name.rpartition(".")
-        if parameter in _WEIGHT_SCALES and (parameter != "scale" or _is_quantized(source, f"{module}.weight")):
-            elements = f"{module}.weight"
-        elif name.endswith("_scale_inv") and is_experts_parameter(name.removesuffix("_scale_inv")):
-            elements = name.removesuffix("_scale_inv")
-        else:
-            continue
-        if not _is_quantized(source, elements):
-            dtype = parts.stored(source, elements, name).spec.dtype
-            raise CheckpointError(f"{source.path}: {elements!r} has scales, but is {dtype} and not F8_E4M3", AS_STORED)
-        if found.setdefault(elements, name) != name:
-            raise CheckpointError(
-                f"{source.path}: {elements!r} has both {found[elements]!r} and {name!r}", "remove one"
-            )
-    return found
-
-
 def _block(source: Source, config: Mapping[str, Any], weights: Mapping[str, str]) -> Block:
     """Returns the block size from the config, or from the shapes if they leave no doubt."""
     if size := config.get("weight_block_size"):
         return replace(schemes.fp8_block, block=size).block
+    if config.get("quant_method") == "fbgemm_fp8":
+        return companions.ROWS
     shapes = [
         (source.tensors[elements].spec.shape, source.tensors[scales].spec)
         for elements, scales in weights.items()
-        if source.tensors[elements].spec.dtype == "F8_E4M3"
+        if parts.stored(source, elements, scales).spec.dtype == "F8_E4M3"
     ]
     if "weight_block_size" in config or all(scales.size == 1 for _, scales in shapes):
-        return _WHOLE
+        return WHOLE
     if config.get("quant_method") == "mxfp8":
         return schemes.mxfp8.block
     # Use the default of 128x128 if a config omits the size, or if some weight divides into several such blocks.
@@ -122,32 +118,9 @@ def _block(source: Source, config: Mapping[str, Any], weights: Mapping[str, str]
     raise CheckpointError(f"{source.path}: the block size would be a guess", "restore the config.json that gives it")
 
 
-def _entry(source: Source, elements: str, scales: str, block: Block, activations: Scheme | None) -> Entry:
-    scale = parts.scale_dtype(source, scales, elements)
-    if scale.is_narrow and scale != _E8M0:
-        raise CheckpointError(f"{source.path}: the scales {scales!r} are {scale}, which fp8 does not have", AS_STORED)
-    if source.tensors[elements].spec.dtype == "F8_E4M3":
-        scheme = _scheme(dtypes.float8_e4m3fn, block, scale)
-    else:
-        scheme = _scheme(dtypes.float4_e2m1fn, schemes.mxfp4.block, scale)
-    entry = parts.weight_entry(source, scheme, elements, scales, activations=activations)
-    if not elements.endswith(".weight"):
-        config = source.config or {}
-        hidden = (config.get("text_config") or config).get("hidden_size")
-        is_transposed = elements.endswith("gate_up_proj") and hidden not in (None, entry.shape[-1])
-        if is_transposed or architectures.find(config).is_transposed_stack(elements, source.tensors):
-            raise CheckpointError(f"{source.path}: {elements!r} may be stored (experts, in, out)", AS_STORED)
-    return entry
-
-
-@cache
-def _scheme(element: DType, block: Block, scale: DType) -> Scheme:
-    return Scheme(element=element, block=block, scale=scale)
-
-
 def _dynamic_activations(block: Block, are_powers_of_two: bool) -> Scheme:
     """Returns the activation scheme: per-token scales, for groups as long as the weights' blocks."""
-    return _scheme(dtypes.float8_e4m3fn, (1, block[1]), _E8M0 if are_powers_of_two else dtypes.float32)
+    return scheme_of(dtypes.float8_e4m3fn, (1, block[1]), _E8M0 if are_powers_of_two else dtypes.float32)
 
 
 class Encoder(encoder.Encoder):
@@ -174,7 +147,7 @@ class Encoder(encoder.Encoder):
             "quant_method": "fp8",
             "fmt": "e4m3",
             "activation_scheme": "static" if _is_static(model) else "dynamic",
-            "weight_block_size": None if block == _WHOLE else list(block),
+            "weight_block_size": None if block == WHOLE else list(block),
             "modules_to_not_convert": _kept_modules(model),
         }
         if has_exponents(model):
@@ -205,9 +178,9 @@ def _schemes(requested: Scheme) -> list[Scheme]:
     own = [requested.block] if requested.element == dtypes.float8_e4m3fn and None not in requested.block else []
     blocks = dict.fromkeys([schemes.fp8_block.block, *own, schemes.fp8_group.block])
     blocked = [
-        _scheme(dtypes.float8_e4m3fn, block, scale) for block in blocks for scale in (*parts.ORDINARY_SCALES, _E8M0)
+        scheme_of(dtypes.float8_e4m3fn, block, scale) for block in blocks for scale in (*parts.ORDINARY_SCALES, _E8M0)
     ]
-    return [*blocked, *(_scheme(dtypes.float8_e4m3fn, _WHOLE, scale) for scale in parts.ORDINARY_SCALES)]
+    return [*blocked, *(scheme_of(dtypes.float8_e4m3fn, WHOLE, scale) for scale in parts.ORDINARY_SCALES)]
 
 
 def _block_of(model: OutputModel) -> Block:

@@ -5,6 +5,7 @@ They use these canonical tensor names, whatever the files call them:
     <module>.weight                    a `Quantized`, (out, in) or (experts, out, in)
     <module>.input_scale               multiplies the module's quantized activations
     <attention>.k_scale, .v_scale      multiply the quantized keys and values in the KV cache
+    <attention>.q_scale, .prob_scale   multiply the quantized queries and attention probabilities
 """
 
 import re
@@ -20,7 +21,7 @@ from narrowfloat.checkpoints.layers import Layer
 from narrowfloat.formats.schemes import Scheme
 from narrowfloat.formats.transforms import Hadamard
 
-SCALE_NAME = re.compile(r"\.(input|k|v)_scale$")
+SCALE_NAME = re.compile(r"\.(input|k|v|q|prob)_scale$")
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Reading:
         warnings: Returns those caveats that also matter to a user who only loads it.
         foreign_layout: A clause that says why the tensors are not named and arranged as the config implies, if so.
         embedded_files: Returns the files, such as a tokenizer's, that the header holds, by name.
+        transposed: The stacks that the unquantized model holds as (experts, in, out), though its family may not.
     """
 
     entries: dict[str, Entry]
@@ -46,6 +48,7 @@ class Reading:
     warnings: Callable[[], Iterable[str]] = tuple
     foreign_layout: str = ""
     embedded_files: Callable[[], Mapping[str, bytes]] = dict
+    transposed: Collection[str] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 Only experts can have a global scale, `p.global_scale`, which is an amax. mlx-lm stacks a block's experts under
 `switch_mlp`; if the family has names for single experts, we unstack them on reading and restack them on writing.
+Modules in the 8-bit affine mode, which mlx-lm puts beside FP4, are read as floats.
 """
 
 import re
@@ -12,10 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from narrowfloat import architectures
 from narrowfloat.architectures import Role
 from narrowfloat.architectures.roles import is_experts_parameter
+from narrowfloat.arrays.array import Array
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints import layers
 from narrowfloat.checkpoints.containers import safetensors
@@ -23,7 +26,7 @@ from narrowfloat.checkpoints.containers.interface import Data, Tensor, TensorSpe
 from narrowfloat.checkpoints.dialects import encoder, parts
 from narrowfloat.checkpoints.dialects.file_layout import FileLayout
 from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight, Reading
-from narrowfloat.checkpoints.entries import Entry, plain_entry
+from narrowfloat.checkpoints.entries import Entry, decoded_entry, plain_entry
 from narrowfloat.checkpoints.global_scales import GlobalScale, ScaleConvention
 from narrowfloat.checkpoints.sources import manifest
 from narrowfloat.checkpoints.sources.opening import RESTORE, Source
@@ -35,9 +38,11 @@ _NVFP4_WITHOUT_GLOBAL_SCALE = replace(schemes.nvfp4, tensor_scaled=False)
 _SCHEMES = {"mxfp4": schemes.mxfp4, "mxfp8": schemes.mxfp8, "nvfp4": _NVFP4_WITHOUT_GLOBAL_SCALE}
 _MODES = {scheme: mode for mode, scheme in _SCHEMES.items()} | {schemes.nvfp4: "nvfp4"}
 _WORDS_PER_BLOCK = {4: "mxfp4", 8: "mxfp8", 2: "nvfp4"}
+_AFFINE_PARTS = ("weight", "scales", "biases")
+_CHUNK_SIZE = 1 << 21  # elements
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-_STACK = re.compile(r"(.+)\.switch_mlp\.(gate_proj|up_proj|down_proj)\.(weight|scales|global_scale)")
+_STACK = re.compile(r"(.+)\.switch_mlp\.(gate_proj|up_proj|down_proj)\.(weight|scales|biases|global_scale)")
 _EXPERT = re.compile(r"(.+)\.experts\.(\d+)\.(\w+)\.(weight|scales|global_scale)")
 
 
@@ -59,6 +64,9 @@ def read(source: Source) -> Reading:
     if settings.get("mode", "affine") not in ("affine", *_SCHEMES):
         raise CheckpointError(f"{source.path} has the mode {settings['mode']!r}, which is not understood")
     modes = {module: _mode(source, module, settings.get(module)) for module in parts.modules_with(source, ".scales")}
+    affine = {module: settings.get(module) for module, mode in modes.items() if mode == "affine"}
+    for module, own in affine.items():
+        _check_affine(source, module, own if isinstance(own, dict) else settings, len(affine) < len(modes))
     for module in parts.modules_with(source, ".global_scale"):
         parts.stored(source, f"{module}.scales", f"{module}.global_scale")
 
@@ -74,16 +82,29 @@ def read(source: Source) -> Reading:
         entries[name] = replace(entries.get(name) or plain_entry(name, tensors[name]), parts=())
     if config.get("quantize_activations"):
         for layer in layers.classify({name: TensorSpec("F32", entry.shape) for name, entry in entries.items()}, config):
-            if layer.module in modes and layer.is_matrix and layer.role not in (Role.EMBEDDING, Role.EXPERT):
+            if (
+                modes.get(layer.module) in _SCHEMES
+                and layer.is_matrix
+                and layer.role not in (Role.EMBEDDING, Role.EXPERT)
+            ):
                 entries[layer.name] = replace(entries[layer.name], activations=_SCHEMES[modes[layer.module]])
     markers = source.tensors.keys() - tensors.keys()
-    if "mlx" in architecture.dialect_names:
-        return Reading(entries, markers)
+    decoded = [f"{len(affine)} modules in MLX's 8-bit affine mode were decoded to floats."] if affine else []
+    is_gpt_oss = architecture.model_type == "gpt_oss"
+    if is_gpt_oss:
+        entries = _with_joined_experts(source, entries)
+        taken = {part for entry in entries.values() for part in entry.parts}
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in taken}
+    if is_gpt_oss or "mlx" in architecture.dialect_names:
+        layout = _foreign_layout(tensors) if is_gpt_oss else ""
+        return Reading(entries, markers, caveats=partial(tuple, decoded), foreign_layout=layout)
     caveat = (
         f"Tensors keep the names and values that they have in MLX. mlx-lm was not tried with "
         f"{architecture.model_type}, so check that the new loader finds them all."
     )
-    return Reading(entries, markers, caveats=partial(tuple, [caveat]), foreign_layout=_foreign_layout(tensors))
+    return Reading(
+        entries, markers, caveats=partial(tuple, [*decoded, caveat]), foreign_layout=_foreign_layout(tensors)
+    )
 
 
 def _mode(source: Source, module: str, override: Any) -> str:
@@ -91,10 +112,7 @@ def _mode(source: Source, module: str, override: Any) -> str:
     name, what = f"{module}.weight", f"{source.path}: {module!r}"
     weight, scales = parts.stored(source, name, f"{module}.scales").spec, source.tensors[f"{module}.scales"].spec
     if scales.dtype not in ("U8", "F8_E4M3", "F8_E8M0") or f"{module}.biases" in source.tensors:
-        raise CheckpointError(
-            f"{what} is in MLX's affine mode, whose elements are integers",
-            "start from the original model, or from what `mlx_lm.convert --dequantize` makes of this one",
-        )
+        return "affine"
     words, rest = divmod(weight.size, scales.size or 1)
     if weight.dtype != "U32" or rest or (mode := _WORDS_PER_BLOCK.get(words)) is None:
         raise CheckpointError(
@@ -109,6 +127,81 @@ def _mode(source: Source, module: str, override: Any) -> str:
     if override is False or (isinstance(override, dict) and found | override != found):
         raise CheckpointError(f"{what} is stored with {found}, but config.json has {override!r}", "restore the config")
     return mode
+
+
+def _check_affine(source: Source, module: str, settings: Mapping[str, Any], is_beside_floats: bool) -> None:
+    """The shapes alone do not tell 8 bits in groups of 64 from 4 bits in groups of 128, so the config must."""
+    what = f"{source.path}: {module!r} is in MLX's affine mode"
+    if not is_beside_floats or (settings.get("mode", "affine"), settings.get("bits")) != ("affine", 8):
+        raise CheckpointError(
+            f"{what}, whose integers are read only if the config gives them 8 bits and other modules are FP4 or FP8",
+            "start from the original model, or from what `mlx_lm.convert --dequantize` makes of this one",
+        )
+    weight, scales, biases = (parts.stored(source, f"{module}.{last}", module).spec for last in _AFFINE_PARTS)
+    size = settings.get("group_size", 64)
+    if (
+        (weight.dtype, weight.shape) != ("U32", (*scales.shape[:-1], scales.shape[-1] * size / 4))
+        or scales != biases
+        or scales.dtype not in ("F32", "BF16", "F16")
+    ):
+        raise CheckpointError(
+            f"{what} with groups of {size}, but has a {weight.dtype} weight {weight.shape}, {scales.dtype} scales "
+            f"{scales.shape} and {biases.dtype} biases {biases.shape}",
+            RESTORE,
+        )
+
+
+def _decode_affine(weight: Tensor, scales: Tensor, biases: Tensor) -> Iterator[NDArray[np.float32]]:
+    steps, offsets = (each.to_numpy().reshape(-1, 1) for each in (scales, biases))
+    levels, width = weight.data.reshape(len(steps), -1), 4 * weight.spec.shape[-1]
+    count = scales.spec.shape[-1] * max(1, _CHUNK_SIZE // width)
+    for groups in (slice(start, start + count) for start in range(0, len(steps), count)):
+        values = levels[groups].astype(np.float32)
+        values *= steps[groups].astype(np.float32)
+        values += offsets[groups].astype(np.float32)
+        yield values.reshape(-1, width)
+
+
+def _with_joined_experts(source: Source, entries: dict[str, Entry]) -> dict[str, Entry]:
+    """Interleaves the rows of gpt-oss's gate and up projections, which mlx-lm has split, and renames the biases."""
+    for experts in parts.modules_with(source, ".gate_proj.scales"):
+        names = [f"{experts}.{projection}" for projection in _PROJECTIONS]
+        for name in names:
+            parts.stored(source, f"{name}.scales", experts)
+        gate, up, down = (entries[f"{name}.weight"] for name in names)
+        if not (gate.scheme and down.scheme) or gate.factor or up.factor or gate.scheme != up.scheme:
+            raise CheckpointError(
+                f"{source.path}: the experts {experts!r} are affine, or their gate and up projections differ in "
+                "scheme or global scale",
+                "start from the original model",
+            )
+        biases = [plain_entry(f"{name}.bias", parts.stored(source, f"{name}.bias", name)) for name in names]
+        del entries[f"{names[0]}.weight"], entries[f"{names[1]}.weight"]
+        entries[f"{experts}.down_proj_bias"] = biases.pop()
+        for suffix, (one, other) in ((".weight", (gate, up)), ("_bias", biases)):
+            if one.shape != other.shape:
+                raise CheckpointError(f"{source.path}: {one.parts[0]!r} and {other.parts[0]!r} differ in shape")
+            entries[f"{experts}.gate_up_proj{suffix}"] = replace(
+                one,
+                shape=(one.shape[0], 2 * one.shape[1], *one.shape[2:]),
+                parts=one.parts + other.parts,
+                nbytes=one.nbytes + other.nbytes,
+                read=partial(_read_interleaved, one, other),
+            )
+    return entries
+
+
+def _read_interleaved(gate: Entry, up: Entry) -> Any:
+    def interleave(one: NDArray[Any], other: NDArray[Any]) -> NDArray[Any]:
+        return np.stack([one, other], 2).reshape(len(one), -1, *one.shape[2:])
+
+    one, other = gate.read(), up.read()
+    if (scheme := gate.scheme) is None:
+        return interleave(one, other)
+    scales = interleave(parts.scales_data(one), parts.scales_data(other)).view(scheme.scale.numpy)
+    shape = (*scales.shape[:2], gate.shape[2])
+    elements = Array.from_bytes(interleave(one.elements.data, other.elements.data), scheme.element, shape)
+    return Quantized(elements, scales, scheme, tensor_scale=one.tensor_scale)
 
 
 def _settings(scheme: Scheme) -> dict[str, Any]:
@@ -143,6 +236,11 @@ def _unstack_experts(source: Source, projections: Sequence[str]) -> tuple[dict[s
 
 
 def _weight(source: Source, module: str, mode: str) -> Entry:
+    if mode == "affine":
+        stored = {f"{module}.{last}": source.tensors[f"{module}.{last}"] for last in _AFFINE_PARTS}
+        *leading, words = stored[f"{module}.weight"].spec.shape
+        nbytes = sum(tensor.spec.nbytes for tensor in stored.values())
+        return decoded_entry((*leading, 4 * words), tuple(stored), nbytes, partial(_decode_affine, *stored.values()))
     names = f"{module}.weight", f"{module}.scales"
     if f"{module}.global_scale" in source.tensors:
         return parts.weight_entry(source, schemes.nvfp4, *names, f"{module}.global_scale", convention="amax")

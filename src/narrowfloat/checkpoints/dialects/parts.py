@@ -14,7 +14,7 @@ from narrowfloat.checkpoints.containers.interface import BITS, FLOATS, Tensor, T
 from narrowfloat.checkpoints.dialects.interface import OutputWeight
 from narrowfloat.checkpoints.entries import Entry, dtype_name
 from narrowfloat.checkpoints.global_scales import GlobalScale, ScaleConvention
-from narrowfloat.checkpoints.sources.opening import AS_STORED, RESTORE, Source
+from narrowfloat.checkpoints.sources.opening import AS_STORED, RESTORE, TEXT_CONFIGS, Source
 from narrowfloat.errors import CheckpointError
 from narrowfloat.formats import dtypes
 from narrowfloat.formats.dtypes import DType
@@ -27,14 +27,16 @@ HIDDEN_METHOD = "stored_quant_method"
 
 
 def quantization_config(source: Source) -> Mapping[str, Any]:
-    """Returns the `quantization_config` of the config or of its `text_config`, or an empty mapping."""
+    """Returns the `quantization_config` of the config or of its language model, or an empty mapping."""
     config = source.config or {}
-    for holder in (config, config.get("text_config")):
+    for holder in (config, *map(config.get, TEXT_CONFIGS)):
         for key in ("quantization_config", "compression_config"):
             if isinstance(holder, dict) and (found := holder.get(key)):
                 if not isinstance(found, dict):
                     raise CheckpointError(f"{source.path}: {key} is {found!r}", "it should be a JSON object")
-                return found | {"quant_method": found[HIDDEN_METHOD]} if HIDDEN_METHOD in found else found
+                if isinstance(method := found.get(HIDDEN_METHOD, found.get("quant_method")), str):
+                    return found | {"quant_method": method.lower().replace("compressed_", "compressed-")}
+                return found
     return {}
 
 
@@ -129,15 +131,6 @@ def scale_entry(source: Source, name: str, convention: ScaleConvention = "multip
         return Entry(dtype_name(tensor.spec), tensor.spec.shape, (name,), tensor.spec.nbytes, tensor.to_numpy)
     read = partial(read_multiplier, global_scale)
     return Entry("float32", tensor.spec.shape, (name,), tensor.spec.nbytes, read, factor=global_scale, form=convention)
-
-
-def cache_scales(source: Source) -> dict[str, Entry]:
-    """Returns the entries for KV cache scales named `k_scale` and `v_scale`, which must come in pairs."""
-    modules = dict.fromkeys([*modules_with(source, ".k_scale"), *modules_with(source, ".v_scale")])
-    names = [(f"{module}.{one}_scale", f"{module}.{other}_scale") for module in modules for one, other in ("kv", "vk")]
-    for name, partner in names:
-        stored(source, name, partner)
-    return {name: scale_entry(source, name) for name, _ in names}
 
 
 def refuse_surplus(source: Source, entries: Mapping[str, Entry], parameters: Sequence[str]) -> None:

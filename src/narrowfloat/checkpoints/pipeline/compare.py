@@ -143,7 +143,8 @@ def _compare(name: str, a: _Side | None, b: _Side | None) -> Difference:
         return Difference(name, side.shape, kinds, problem=f"missing from {'A' if a is None else 'B'}")
     if a.shape != b.shape and not a.entry.size == b.entry.size == 1:
         return Difference(name, a.shape, kinds, problem=f"its shape in B is {b.shape}")
-    values = [a.entry.read(), b.entry.read()]
+    is_streamed = a.transposed == b.transposed
+    values: list[Any] = [each.chunks() if each.chunks and is_streamed else each.read() for each in (a.entry, b.entry)]
     is_scale = bool(SCALE_NAME.search(name))
     for label, value in zip("AB", values, strict=True):
         if (is_scale or isinstance(value, Quantized)) and not _is_finite(value):
@@ -178,7 +179,7 @@ def _is_finite(value: Any) -> bool:
 
 def _vectors(value: Any, dtype: DType) -> Iterator[NDArray[Any]]:
     is_complex = isinstance(value, np.ndarray) and value.dtype.kind == "c"
-    for chunk in row_chunks(value):
+    for chunk in value if isinstance(value, Iterator) else row_chunks(value):
         yield (chunk.astype(np.complex128) if is_complex else values_of(chunk, dtype)).reshape(-1)
 
 

@@ -19,7 +19,13 @@ from narrowfloat.checkpoints.loaders import OURS, Verdict
 from narrowfloat.checkpoints.loaders.interface import Output, listed
 from narrowfloat.checkpoints.loading import Checkpoint, open_checkpoint
 from narrowfloat.checkpoints.pipeline import extras
-from narrowfloat.checkpoints.sources.opening import QUANTIZED_KEYS, holds_codes, name_dialect, quantization_evidence
+from narrowfloat.checkpoints.sources.opening import (
+    QUANTIZED_KEYS,
+    TEXT_CONFIGS,
+    holds_codes,
+    name_dialect,
+    quantization_evidence,
+)
 from narrowfloat.errors import CheckpointError, option
 from narrowfloat.formats import dtypes
 from narrowfloat.formats.dtypes import DType
@@ -45,9 +51,7 @@ def plain_config(checkpoint: Checkpoint) -> dict[str, Any]:
         return {key: value for key, value in config.items() if key not in (*QUANTIZED_KEYS, "transformers_weights")}
 
     config = without(checkpoint.config or {})
-    if isinstance(config.get("text_config"), dict):
-        config["text_config"] = without(config["text_config"])
-    return config
+    return config | {key: without(config[key]) for key in TEXT_CONFIGS if isinstance(config.get(key), dict)}
 
 
 def model_dtype(checkpoint: Checkpoint) -> DType:
@@ -142,6 +146,8 @@ def is_calibration(checkpoint: Checkpoint, name: str) -> bool:
         return False
     if entry.parts != (name,):  # the dialect's reader renamed it, so it recognized it as a scale
         return True
+    if match[1] in ("q", "prob"):
+        return entry.factor is not None
     module = name[: match.start()]
     if match[1] == "input":
         weight = entries.get(f"{module}.weight")

@@ -19,6 +19,8 @@ from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.checkpoints.storage.jsonfile import RESTORE as RESTORE
 from narrowfloat.errors import CheckpointError, option
 
+TEXT_CONFIGS = ("text_config", "llm_config", "language_config", "thinker_config")
+"""The keys under which a multimodal model's config holds that of its language model."""
 QUANTIZED_NAME = re.compile(
     r"(^|\.)(weight_packed|\w*weight_(global_)?scale\w*|scale_(weight|input)|\w+_zero_point|(weight_)?g_idx|qweight|qzeros"
     r"|pre_quant_scale|quant_state\b.*|comfy_quant|scaled_fp8|\w+_proj_(blocks|scales?(_inv)?)|\w+_weight\.(blocks|scales))$"

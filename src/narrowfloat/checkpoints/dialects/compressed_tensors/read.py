@@ -10,7 +10,7 @@ import numpy as np
 from narrowfloat.architectures.roles import is_embedding
 from narrowfloat.arrays.quantized import Quantized, assemble
 from narrowfloat.checkpoints.containers.interface import FLOATS
-from narrowfloat.checkpoints.dialects import parts
+from narrowfloat.checkpoints.dialects import attention, companions, parts
 from narrowfloat.checkpoints.dialects.compressed_tensors.spec import (
     EXACT_TENSOR_SCALES,
     METHOD,
@@ -58,14 +58,22 @@ def read(source: Source) -> Reading:
     entries: dict[str, Entry] = {}
     modules = [*parts.modules_with(source, ".weight_scale"), *parts.modules_with(source, ".weight_packed")]
     for module in dict.fromkeys(modules):
-        group = group_of(module)
+        try:
+            group = group_of(module)
+        except CheckpointError:
+            if companions.overrule(source, module, None):
+                continue
+            raise
+        if companions.overrule(source, module, group.weights):
+            continue
         entries[f"{module}.weight"] = _weight(source, module, group)
         if group.activations and group.has_input_scale:
             is_global = group.activations.tensor_scaled
             name = f"{module}.input_global_scale" if is_global else f"{module}.input_scale"
             parts.stored(source, name, module)
             entries[f"{module}.input_scale"] = parts.scale_entry(source, name, "divisor" if is_global else "multiplier")
-    entries |= _with_exact_tensor_scales(source, entries) | parts.cache_scales(source)
+    entries |= _with_exact_tensor_scales(source, entries) | companions.remaining(source, entries)
+    entries |= attention.scales(source, entries)
     parts.refuse_surplus(source, entries, _SCALES)
     return Reading(entries, _zero_points(source), _kv_cache(source, config.get("kv_cache_scheme")))
 
@@ -121,6 +129,8 @@ def _group(source: Source, name: str, declared: Any, config: Mapping[str, Any]) 
     if not isinstance(declared, dict):
         raise CheckpointError(f"{where} schemes are not spelled out", "save the model with compressed-tensors")
     weights, inputs = declared.get("weights"), declared.get("input_activations")
+    if not weights and all(str(target).endswith(("Attention", "self_attn$")) for target in declared["targets"]):
+        return None  # its scales are those of queries, keys and values
     if declared.get("output_activations") or (inputs and not weights):
         which = "outputs" if declared.get("output_activations") else "inputs alone"
         raise CheckpointError(f"{where} {which} are quantized, which is not understood", AS_STORED)

@@ -10,11 +10,10 @@ from narrowfloat.architectures.roles import is_experts_parameter
 from narrowfloat.arrays.array import Array, swap_last
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints.containers.interface import Tensor, TensorSpec
-from narrowfloat.checkpoints.dialects import parts
+from narrowfloat.checkpoints.dialects import attention, companions, parts
 from narrowfloat.checkpoints.dialects.interface import Reading
 from narrowfloat.checkpoints.dialects.modelopt.spec import (
     ALGORITHMS,
-    CACHE_SCALES,
     CACHES,
     DOCUMENT,
     MIXED,
@@ -27,8 +26,9 @@ from narrowfloat.checkpoints.sources import manifest
 from narrowfloat.checkpoints.sources.opening import AS_STORED, Source
 from narrowfloat.errors import CheckpointError, option
 from narrowfloat.formats.dtypes import DType
-from narrowfloat.formats.schemes import Scheme, fp8_tensor
+from narrowfloat.formats.schemes import Scheme
 
+_OTHER_NAMES = {"FP8_BLOCK_SCALES": "FP8_PB_WO", "FP4": "NVFP4"}
 _UNSUPPORTED_SUFFIXES = (".k_bias", ".v_bias", ".q_scale", "output_scale", "input_scale", "_amax", "_lora_a", "_lora_b")
 
 
@@ -47,25 +47,24 @@ def read(source: Source) -> Reading:
     if settings.get("quant_algo") not in (None, MIXED):
         _algorithm(source, settings)  # an unknown algorithm gives a clearer error than a wrong shape
     for module in parts.modules_with(source, ".weight_scale"):
-        entries |= _entries(source, settings, module, f"{module}.weight", f"{module}.")
+        if not companions.overrule(source, module, _declared_scheme(source, settings, module)):
+            entries |= _entries(source, settings, module, f"{module}.weight", f"{module}.")
     for module in parts.modules_with(source, "_weight_scale"):
         entries |= _entries(source, settings, module, module, f"{module}_")
-    for ending, canonical in CACHE_SCALES.items():
-        for attention in parts.modules_with(source, ending):
-            for partner in CACHE_SCALES:
-                parts.stored(source, attention + partner, attention + ending)
-            entries[attention + canonical] = parts.scale_entry(source, attention + ending)
+    entries |= companions.remaining(source, entries)
+    entries |= attention.scales(source, entries)
     if any(entry.scheme and entry.scheme.tensor_scaled for entry in entries.values()):
         _check_plain_layout(source)
 
     taken = {part for entry in entries.values() for part in entry.parts}
+    taken.update(records := companions.records(source, entries))
     for name, tensor in source.tensors.items():
         is_bare_stack = tensor.spec.dtype in ("U8", "F8_E4M3") and is_experts_parameter(name)
         if name not in taken and is_bare_stack:
             parts.stored(source, f"{name}_weight_scale", name)
         if name not in taken and name.endswith(_UNSUPPORTED_SUFFIXES):
             raise CheckpointError(f"{source.path}: {name!r} has no meaning that we know in modelopt", AS_STORED)
-    return Reading(entries, kv_cache=_kv_cache(source, settings))
+    return Reading(entries, records, kv_cache=_kv_cache(source, settings))
 
 
 def _flat_settings(source: Source) -> Mapping[str, Any]:
@@ -80,17 +79,30 @@ def _flat_settings(source: Source) -> Mapping[str, Any]:
 def _settings(source: Source) -> Mapping[str, Any]:
     flat = _flat_settings(source)
     flat = flat.get("quantization", flat)
-    own = source.documents[DOCUMENT]["quantization"] if DOCUMENT in source.documents else {}
+    own = source.documents.get(DOCUMENT, {})
+    own = own.get("quantization", own)
     for key in ("quant_algo", "group_size", "quantized_layers"):
-        if flat.get(key) and own.get(key) and flat[key] != own[key] and str(flat[key]).upper() != str(own[key]).upper():
+        if flat.get(key) and own.get(key) and _differ(flat[key], own[key]):
             raise CheckpointError(
                 f"{source.path}: {manifest.CONFIG} and {DOCUMENT} differ in their {key}", "remove the stale setting"
             )
     return {**flat, **{key: value for key, value in own.items() if value is not None}}
 
 
+def _differ(one: Any, other: Any) -> bool:
+    """Whether two settings contradict each other. What only one of them mentions is no contradiction."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return any(_differ(one[key], other[key]) for key in one.keys() & other.keys())
+    return _name(one) != _name(other)
+
+
+def _name(setting: Any) -> str:
+    name = str(setting).upper()
+    return _OTHER_NAMES.get(name, name)
+
+
 def _algorithm(source: Source, settings: Mapping[str, Any]) -> Algorithm:
-    if (found := ALGORITHMS.get(str(settings.get("quant_algo")).upper())) is None:
+    if (found := ALGORITHMS.get(_name(settings.get("quant_algo")))) is None:
         raise CheckpointError(
             f"{source.path} has the quant_algo {settings.get('quant_algo')!r}, and only {', '.join(ALGORITHMS)} "
             "are understood",
@@ -120,6 +132,14 @@ def _settings_of(source: Source, settings: Mapping[str, Any], module: str, prefi
         raise CheckpointError(f"{source.path}: {module!r} has scales, but is not among the quantized_layers", "add it")
     found: Mapping[str, Any] = listed[name]
     return found
+
+
+def _declared_scheme(source: Source, settings: Mapping[str, Any], module: str) -> Scheme | None:
+    try:
+        own = _settings_of(source, settings, module, f"{module}.")
+    except CheckpointError:
+        return None
+    return _algorithm(source, own).weights
 
 
 def _infer_settings(source: Source, prefix: str) -> Mapping[str, Any]:
@@ -167,7 +187,15 @@ def _entries(source: Source, settings: Mapping[str, Any], module: str, elements:
 
 def _stack_entry(source: Source, scheme: Scheme, elements: str, scales: str, tensor_scale: str | None) -> Entry:
     data, scale_data = parts.stored(source, elements, scales), source.tensors[scales]
-    if len(data.spec.shape) != 3 or not architectures.find(source.config).is_transposed_stack(elements, source.tensors):
+    is_known = architectures.find(source.config).is_transposed_stack(elements, source.tensors)
+    if len(data.spec.shape) == 3 and not is_known:
+        if scheme.tensor_scaled:  # the scales are fewer along the axis of the inputs
+            is_known = data.spec.shape[-1:] == scale_data.spec.shape[-1:]
+            if not is_known:
+                return parts.weight_entry(source, scheme, elements, scales, tensor_scale)
+        elif companions.is_transposed_pair(source, elements) is not None:
+            return companions.read(source, elements, scales, companions.WHOLE)[f"{elements}.weight"]
+    if len(data.spec.shape) != 3 or not is_known:
         raise CheckpointError(
             f"{source.path}: {elements!r} is not known to be the stacked experts of gpt-oss or Llama 4, so the order "
             f"of its axes would be a guess",
@@ -205,8 +233,10 @@ def _check_plain_layout(source: Source) -> None:
 
 def _kv_cache(source: Source, settings: Mapping[str, Any]) -> Scheme | None:
     found = settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme")
-    if isinstance(found, dict) and (found.get("type"), found.get("num_bits")) == ("float", 8):
-        return fp8_tensor
+    if isinstance(found, dict) and found.get("type") == "float":
+        found = {8: "FP8", 4: "NVFP4"}.get(found.get("num_bits", 0), found)
+    if str(found).upper() in ("NONE", "AUTO"):
+        return None
     if found and str(found).upper() not in CACHES:
         raise CheckpointError(
             f"{source.path} has a KV cache in {found!r}, and only {' and '.join(CACHES)} are understood", AS_STORED

@@ -14,7 +14,7 @@ from narrowfloat.architectures.experts import PROJECTIONS
 from narrowfloat.arrays.array import Array
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints.containers.interface import FLOATS
-from narrowfloat.checkpoints.dialects import parts
+from narrowfloat.checkpoints.dialects import attention, companions, parts
 from narrowfloat.checkpoints.dialects.interface import Reading
 from narrowfloat.checkpoints.dialects.quark.spec import ELEMENTS, LayerSettings, TensorSettings, renamed, with_scale
 from narrowfloat.checkpoints.entries import Entry, plain_entry
@@ -53,9 +53,13 @@ def read(source: Source) -> Reading:
     settings_of = _settings(source, config) if config else partial(_infer_settings, source)
     entries: dict[str, Entry] = {}
     for module in parts.modules_with(source, ".weight_scale"):
-        entries |= _entries(source, module, settings_of(module))
+        settings = settings_of(module)
+        if not companions.overrule(source, module, settings.weight and settings.weight.scheme):
+            entries |= _entries(source, module, settings)
+    entries |= companions.remaining(source, entries)
     scales, kv_cache = _cache(source, config, settings_of)
     entries |= scales
+    entries |= attention.scales(source, entries)
 
     taken = {part for entry in entries.values() for part in entry.parts}
     if name := next(
@@ -88,8 +92,6 @@ def _check_config(source: Source, config: Mapping[str, Any]) -> None:
                 "on their own",
                 "start from the original model",
             )
-    if config.get("softmax_quant_spec"):
-        raise CheckpointError(f"{source.path} has a softmax_quant_spec, which is not understood", AS_STORED)
 
 
 def _first_match(patterns: Iterable[str]) -> Callable[[str], str | None]:
@@ -201,9 +203,9 @@ def _cache(
         if outputs and outputs.suffix:
             parts.stored(source, f"{module}.output{outputs.suffix}", f"{module}.weight")
             entry = parts.scale_entry(source, f"{module}.output{outputs.suffix}")
-            attention, _, last = module.rpartition(".")
+            parent, _, last = module.rpartition(".")
             for number, kind in enumerate(_CACHED.get(last, "kv")):
-                entries[f"{attention}.{kind}_scale"] = replace(entry, parts=(), nbytes=0) if number else entry
+                entries[f"{parent}.{kind}_scale"] = replace(entry, parts=(), nbytes=0) if number else entry
     if len(found) > 1:
         raise CheckpointError(
             f"{source.path} has a cache in {' and '.join(sorted(map(str, found)))} at once", AS_STORED

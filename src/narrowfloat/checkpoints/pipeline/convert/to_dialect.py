@@ -73,7 +73,7 @@ def prepare(checkpoint: Checkpoint, request: Request) -> PreparedConversion:
         entry, owner = entries[layer.name], layer.name.removesuffix(".input_scale") + ".weight"
         has_projection = f"{layer.name.removesuffix('_scale')}_proj.weight" in entries
         scale = StaticScale(layer.name, layer.spec, entry.form, weights.get(owner), checkpoint.kv_cache, has_projection)
-        if places := splitting.stored_scales(encoder, scale):
+        if not layer.name.endswith((".q_scale", ".prob_scale")) and (places := splitting.stored_scales(encoder, scale)):
             placed.append(scale)
             steps.append(WriteStaticScale(entry, layer.name, places))
         else:
