@@ -231,9 +231,7 @@ def test_a_layout_gives_its_values_in_every_command(tmp_path, layout):
         except nf.CheckpointError:
             assert dialect != "narrowfloat"
             continue
-        before, after = nf.load(source), nf.load(tmp_path / dialect)
-        for name in (name for name, entry in before.entries.items() if entry.scheme):
-            torch.testing.assert_close(nf.dequantize(after[name]), nf.dequantize(before[name]), rtol=2**-21, atol=0)
+        assert not compare_checkpoints(tmp_path / "floats", tmp_path / dialect).below(120)
 
 
 @pytest.mark.parametrize(
