@@ -161,6 +161,7 @@ def compressed(**changes):
 MX = {"dtype": "fp4", "qscheme": "per_group", "ch_axis": -1, "group_size": 32, "scale_format": "e8m0"}
 QUARK = {"quant_method": "quark", "global_quant_config": {"weight": MX | {"is_dynamic": False}}}
 MIXED = {"quant_algo": "MIXED_PRECISION", "quantized_layers": {EXPERTS: {"quant_algo": "NVFP4"}}}
+QWEN3_VL = {"model_type": "qwen3_vl_moe", "text_config": {"hidden_size": 384, "moe_intermediate_size": 128}}
 MIMO = {"model_type": "mimo_v2", "num_key_value_heads": 4}
 LAYOUTS = {
     "MiniMax's fmt": lambda: (Files().linear(UP, fp8((130, 128))), said(FP8 | {"fmt": "float8_e4m3fn"})),
@@ -171,8 +172,11 @@ LAYOUTS = {
         said({"quant_method": "mxfp8", "weight_block_size": [1, 32]}),
     ),
     "Mistral's own files": lambda: (Files().linear(UP, fp8((8, 64)), "qscale_weight", qscale_act=0.5), None),
-    "Qwen3-VL's stacks": lambda: (stacks((128, 128), "_scale_inv"), said()),
-    "a scale for each expert": lambda: (stacks((999, 999), "_scale_inv"), said(FP8 | {"weight_block_size": None})),
+    "Qwen3-VL's stacks": lambda: (stacks((128, 128), "_scale_inv"), said(**QWEN3_VL)),
+    "a scale for each expert": lambda: (
+        stacks((999, 999), "_scale_inv"),
+        said(FP8 | {"weight_block_size": None}, **QWEN3_VL),
+    ),
     "fbgemm": fbgemm,
     "MiMo's shards": lambda: (Files().linear(QKV, in_shards(4, 320)).linear(UP, fp8((256, 128))), said(**MIMO)),
     "MiMo's keys": lambda: (Files().linear(f"{LAYER}.self_attn.k_proj", in_shards(4, 192)), said(**MIMO)),
@@ -231,7 +235,8 @@ def test_a_layout_gives_its_values_in_every_command(tmp_path, layout):
         except nf.CheckpointError:
             assert dialect != "narrowfloat"
             continue
-        assert not compare_checkpoints(tmp_path / "floats", tmp_path / dialect).below(120)
+        convert_checkpoint(tmp_path / dialect, "float32", again := tmp_path / f"floats of {dialect}")
+        assert not compare_checkpoints(tmp_path / "floats", again).below(120)
 
 
 @pytest.mark.parametrize(
@@ -260,6 +265,11 @@ def test_the_shapes_give_the_order_of_modelopts_stacks(tmp_path, algorithm, is_t
         files.stored |= {f"{name}_weight_scale_2": torch.tensor(2.0**-9)} if algorithm == "NVFP4" else {}
     source = files.write(tmp_path / "source", {"model_type": "acme"}, {"quant_algo": algorithm})
     assert_expands(source, files.values, tmp_path / "floats")
+
+
+def test_the_stacks_of_an_unknown_family_keep_their_order_as_floats(tmp_path):
+    files = stacks((128, 128), "_scale_inv")
+    assert_expands(files.write(tmp_path / "source", said()), files.values, tmp_path / "floats")
 
 
 def test_a_lone_q_scale_may_be_learned_and_is_never_dropped(tmp_path):

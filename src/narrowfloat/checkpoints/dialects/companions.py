@@ -5,7 +5,7 @@ The fp8 dialect reads every weight in this way, and the others those that their 
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -40,6 +40,7 @@ _INPUT_SCALES: dict[str, ScaleConvention] = {
     ".input_amax": "amax",
 }
 _RECORD = re.compile(r"(.+)\.(input_scale_ub|original_shape|(input|weight)_quantizer\._(amax|scale|double_scale))")
+_RECORD_ENDINGS = ("_ub", "_shape", "._amax", "._scale", "._double_scale")  # these are quicker to test
 _SHARD = re.compile(r"(.+)\.shard_\d+(?=\.weight(_packed)?$)")
 _E8M0 = dtypes.float8_e8m0fnu
 
@@ -62,15 +63,16 @@ def with_shared_scales(source: Source) -> tuple[Source, dict[str, str]]:
 
 def records(source: Source, entries: Mapping[str, Entry]) -> list[str]:
     """Returns the tensors in which a quantizer left its own state beside a weight. Loaders ignore them."""
-    matches = filter(None, map(_RECORD.fullmatch, source.tensors))
+    matches = filter(None, (_RECORD.fullmatch(name) for name in source.tensors if name.endswith(_RECORD_ENDINGS)))
     return [match[0] for match in matches if f"{match[1]}.weight" in entries or match[1] in entries]
 
 
-def weights(source: Source) -> dict[str, str]:
-    """Maps the stored name of each weight's elements to that of its scales."""
+def weights(source: Source, taken: Container[str] = ()) -> dict[str, str]:
+    """Maps the stored name of each weight's elements to that of its scales, except for the tensors in `taken`."""
     found: dict[str, str] = {}
     for name in source.tensors:
-        if "scale" in name and (elements := _elements(source, name)) and found.setdefault(elements, name) != name:
+        elements = _elements(source, name) if "scale" in name and name not in taken else None
+        if elements and elements not in taken and found.setdefault(elements, name) != name:
             raise CheckpointError(
                 f"{source.path}: {elements!r} has both {found[elements]!r} and {name!r}", "remove one"
             )
@@ -80,9 +82,8 @@ def weights(source: Source) -> dict[str, str]:
 def remaining(source: Source, entries: Mapping[str, Entry]) -> dict[str, Entry]:
     """Returns the entries for the weights that are not among `entries`, and for their input scales."""
     taken, found = {part for entry in entries.values() for part in entry.parts}, dict[str, Entry]()
-    for elements, scales in weights(source).items():
-        if elements not in taken:
-            found |= read(source, elements, scales, _declared_block(source))
+    for elements, scales in weights(source, taken).items():
+        found |= read(source, elements, scales, _declared_block(source))
     return found
 
 
