@@ -69,7 +69,7 @@ _MERGED = (
     *("glm4v_moe", "glm5_next", "glm5_next_text", "glm_moe_dsa", "hunyuan_v1_moe", "hy_v3", "jamba", "kolibri1"),
     *("kolibri1_1", "laguna", "longcat_flash", "mellum", "mimo_v2_flash", "minicpm5_moe", "nemotron_h", "olmoe"),
     *("qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_omni_moe", "qwen4_exp_text"),
-    *("qwen3_omni_moe_text", "qwen3_omni_moe_thinker", "qwen4_moe_text", "solar_open"),
+    *("qwen3_omni_moe_text", "qwen3_omni_moe_thinker", "qwen4_moe_text", "solar_open", "kimi_k2"),
 )
 _NUMBERED = (
     *("deepseek_v4", "kimi_linear", "lfm2_moe", "minimax", "minimax_m2", "minimax_m3_vl", "mistral_large4_text"),

@@ -209,6 +209,10 @@ LAYOUTS = {
         Files().linear(UP, fp8((8, 64), (1, 64)), "weight_scale").linear("mtp.0.w1", fp8((256, 256)), "weight_scale"),
         said(compressed(ignore=["re:mtp.*"])),
     ),
+    "Quark with the family's own names for experts": lambda: (
+        Files().linear(f"{EXPERTS}.0.w2", mxfp4((8, 64)), "weight_scale"),
+        said(QUARK, model_type="minimax_m2"),
+    ),
     "Quark with FP8 attention": lambda: (
         Files().linear(UP, mxfp4((8, 64)), "weight_scale").linear(QKV, fp8((256, 256), is_exponent=True), "scale"),
         said(QUARK),

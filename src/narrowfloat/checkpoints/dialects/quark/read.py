@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from narrowfloat import architectures
-from narrowfloat.architectures.experts import PROJECTIONS
 from narrowfloat.arrays.array import Array
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints.containers.interface import FLOATS
@@ -68,7 +67,7 @@ def read(source: Source) -> Reading:
         raise CheckpointError(f"{source.path}: {name!r} has no meaning that we know in quark", AS_STORED)
     architecture = architectures.find(source.config)
     experts = architectures.expert_layout(source.config)
-    has_usual_names = experts is not None and experts.projections == PROJECTIONS
+    has_usual_names = experts and any(f".experts.0.{experts.projections[-1]}." in name for name in entries)
     if architecture.model_type == "gpt_oss":
         entries = _with_stacked_experts(source, entries)
     elif replacements := architecture.dialect_names.get("quark"):

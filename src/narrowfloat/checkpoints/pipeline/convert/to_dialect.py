@@ -90,7 +90,8 @@ def prepare(checkpoint: Checkpoint, request: Request) -> PreparedConversion:
     verdict = check(output, request.loaders)
     model, documents = verdict.output.model, preparation.documents(checkpoint, verdict)
     if unsupported or not encoder.records_calibration(model):
-        documents[manifest.CALIBRATION] = calibration_file.document(unsupported, model.weights, model.kv_cache)
+        stored = verdict.output.stored.model.weights
+        documents[manifest.CALIBRATION] = calibration_file.document(unsupported, stored, model.kv_cache)
         with_scales = f", with {len(unsupported)} scales," if unsupported else ""
         notes.append(
             f"How activations and caches are quantized{with_scales} is in "

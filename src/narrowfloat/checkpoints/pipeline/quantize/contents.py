@@ -35,7 +35,8 @@ def output_contents(measured: Measured, device: str) -> OutputContents:
 
     documents = preparation.documents(checkpoint, verdict)
     if job.needs_calibration_file:
-        documents[manifest.CALIBRATION] = calibration_file.document(unplaced, model.weights, model.kv_cache)
+        stored = verdict.output.stored.model.weights
+        documents[manifest.CALIBRATION] = calibration_file.document(unplaced, stored, model.kv_cache)
     generated = preparation.files_from_header("quantize", checkpoint, request.dialect, request.loaders)
     if request.is_recorded:
         chosen = {name: scheme for name in job.weights if (scheme := job.overrides.get(name))}
