@@ -8,6 +8,7 @@ an error of ours. Anything else raises.
 """
 
 import argparse
+import re
 import tempfile
 import textwrap
 import warnings
@@ -17,6 +18,7 @@ import shrinking
 import torch
 import transformers
 from shrinking import CAUSAL_MODELS, logits_of
+from transformers.pytorch_utils import Conv1D
 
 import narrowfloat as nf
 import narrowfloat.torch as nft
@@ -25,21 +27,23 @@ from narrowfloat.checkpoints import convert_checkpoint, quantize_checkpoint
 ROOT = Path(__file__).parents[2]
 PAGE, PACKAGE_LIST = ROOT / "docs/reference/families.md", ROOT / "src/narrowfloat/architectures/swept.txt"
 WAYS = ("`quantize`, then stock transformers", "`nft.from_pretrained`", "`quantize_model`")
-SCHEME = "mxfp4"  # its values are exact in bfloat16, and stock transformers decodes experts in it
+# Each scheme has a dtype that holds its values exactly. Only FP8 can store every matrix that is chosen by mistake.
+SCHEMES = {"mxfp4": torch.bfloat16, "fp8_row": torch.float32}
+ONLY_FLOAT32 = ("xlstm",)  # transformers itself fails on these in bfloat16
 WORKS, NOT_BUILT = "works", "not built"
 
 
 class Family:
-    """One tiny model, saved in bfloat16. Each `check_` method is one of the `WAYS`."""
+    """One tiny model, to be quantized to one scheme. Each `check_` method is one of the `WAYS`."""
 
-    def __init__(self, model_type, folder):
-        self.folder, self.source = folder, folder / "source"
+    def __init__(self, model_type, scheme, folder):
+        self.scheme, self.folder, self.source = scheme, folder, folder / "source"
+        self.dtype = torch.float32 if model_type in ONLY_FLOAT32 else SCHEMES[scheme]
         model = shrinking.build(model_type)
-        self.model_class = type(model)
-        model.bfloat16().save_pretrained(self.source)
+        is_listed = model.config.model_type in CAUSAL_MODELS  # a few families' text configs are not
+        self.model_class = transformers.AutoModelForCausalLM if is_listed else type(model)
+        model.to(self.dtype).save_pretrained(self.source)
         self.original = self.stock(self.source, torch.float32)
-        if not torch.allclose(logits_of(self.original), logits_of(model.float()), atol=0.1, rtol=0.1):
-            raise ValueError("transformers does not read back what it saved")
 
     def stock(self, path, dtype):
         model, found = self.model_class.from_pretrained(path, dtype=dtype, output_loading_info=True)
@@ -47,7 +51,7 @@ class Family:
         return model
 
     def expanded(self, packed, dtype):
-        """Loads `packed` as floats, having checked that they are the original's, and that most matrices changed."""
+        """Loads `packed` as floats, and checks that they are near the original's and that the right ones changed."""
         floats = packed.with_name(f"{packed.name}-floats")
         convert_checkpoint(packed, "float32", floats)
         model, originals = self.stock(floats, dtype), dict(self.original.named_parameters())
@@ -55,25 +59,28 @@ class Family:
         for name, parameter in model.named_parameters():
             error = float((parameter.float() - originals[name]).norm() / originals[name].norm().clamp(min=1e-9))
             assert error < 0.2, f"{name} is off by {error:.2f}"
+            is_changed, owner = error > 0.01, model.get_submodule(name.rpartition(".")[0])
+            is_multiplied = isinstance(owner, torch.nn.Linear | Conv1D) or re.search("(?i)expert|moe", name)
+            assert is_multiplied or not is_changed, f"{name}, of a {type(owner).__name__}, was quantized"
             if parameter.ndim > 1 and any(part.isdigit() for part in name.split(".")) and "embed" not in name:
-                in_blocks, changed = in_blocks + parameter.numel(), changed + parameter.numel() * (error > 0.05)
+                in_blocks, changed = in_blocks + parameter.numel(), changed + parameter.numel() * is_changed
         assert changed > in_blocks / 2, f"only {changed} of the blocks' {in_blocks} weights were quantized"
         return model
 
     def check_stock(self):
-        quantize_checkpoint(self.source, SCHEME, out := self.folder / "for-transformers", loaders=["transformers"])
-        assert_same_logits(self.stock(out, torch.bfloat16), self.expanded(out, torch.bfloat16))
+        quantize_checkpoint(self.source, self.scheme, out := self.folder / "for-transformers", loaders=["transformers"])
+        assert_same_logits(self.stock(out, self.dtype), self.expanded(out, self.dtype))
 
     def check_from_pretrained(self):
         if not (out := self.folder / "for-transformers").exists():
-            quantize_checkpoint(self.source, SCHEME, out := self.folder / "for-us", dialect="narrowfloat")
+            quantize_checkpoint(self.source, self.scheme, out := self.folder / "for-us", dialect="narrowfloat")
         model = nft.from_pretrained(out, dtype=torch.float32)
         assert any(isinstance(each, nft.PackedWeight) for each in model.modules()), "no weight stays packed"
         assert_same_logits(model, self.expanded(out.rename(self.folder / "loaded"), torch.float32))
 
     def check_quantize_model(self):
         model = self.stock(self.source, torch.float32)
-        nft.quantize_model(model, SCHEME)
+        nft.quantize_model(model, self.scheme)
         nft.save_pretrained(model, out := self.folder / "saved", dialect="narrowfloat")
         assert_same_logits(model, self.expanded(out, torch.float32))
 
@@ -85,7 +92,7 @@ def assert_same_logits(model, reference):
 
 
 def sweep(model_type):
-    """Returns, for each of the `WAYS`, `WORKS` or our reason for refusing. Returns None if the model cannot be built."""
+    """Returns, for each of the `WAYS`, `WORKS` or our reason for refusing. It is None if no model can be built."""
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:

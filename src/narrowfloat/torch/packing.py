@@ -11,10 +11,10 @@ from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.formats.schemes import Scheme
 from narrowfloat.ops.quantize import quantize, tensor_scale
 from narrowfloat.recipes import LayerPlan
-from narrowfloat.torch.nn.experts import Experts, GroupedLinear
+from narrowfloat.torch.nn.experts import DenseExperts, Experts, GroupedLinear
 from narrowfloat.torch.nn.modules import Embedding, Linear, is_conv1d
 from narrowfloat.torch.nn.packed_weight import PackedWeight
-from narrowfloat.torch.transformers_internals import apply_expert_activation
+from narrowfloat.torch.transformers_internals import apply_expert_activation, expert_weight_names, is_dense_experts
 
 
 def is_finite(weight: Tensor) -> bool:
@@ -69,11 +69,12 @@ def pack_experts(module: nn.Module, weights: Mapping[str, Quantized], dtype: tor
         name: GroupedLinear(weight, getattr(module, f"{name}_bias", None), dtype=dtype)
         for name, weight in weights.items()
     }
-    for name in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj"):
+    for name in expert_weight_names(module):
         delattr(module, name)
         if hasattr(module, f"{name}_bias"):
             delattr(module, f"{name}_bias")
-    return Experts(projections, ExpertActivation(module)).train(module.training)
+    kind = DenseExperts if is_dense_experts(module) else Experts
+    return kind(projections, ExpertActivation(module)).train(module.training)
 
 
 class ExpertActivation(nn.Module):

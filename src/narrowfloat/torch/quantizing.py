@@ -16,7 +16,7 @@ from narrowfloat.torch.integrations.transformers.save import patch_model
 from narrowfloat.torch.nn.modules import is_conv1d
 from narrowfloat.torch.nn.packed_weight import PackedWeight
 from narrowfloat.torch.selection import ModelReport, plan_for, skipped_modules, summarize_reasons
-from narrowfloat.torch.transformers_internals import expert_weight_names
+from narrowfloat.torch.transformers_internals import expert_weight_names, has_transposed_weights
 
 
 def quantize_model(
@@ -133,5 +133,8 @@ def _replace(model: nn.Module, plan: Plan, tied: Sequence[str], weights: Mapping
 def _weights(module: nn.Module) -> dict[str, Tensor]:
     """Returns the module's weights as [..., out, in], by their attribute names."""
     if names := expert_weight_names(module):
-        return {name: getattr(module, name).mT if module.is_transposed else getattr(module, name) for name in names}
+        return {
+            name: getattr(module, name).mT if has_transposed_weights(module) else getattr(module, name)
+            for name in names
+        }
     return {"weight": module.weight.T if is_conv1d(module) else module.weight}

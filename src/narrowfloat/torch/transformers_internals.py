@@ -33,16 +33,36 @@ def supports_static_cache(model: Any) -> bool:
     return bool(model._can_compile_fullgraph)
 
 
+def is_routed_experts(module: nn.Module) -> bool:
+    """Returns whether the module holds experts that can be packed, and is called with tokens and their routing."""
+    return bool(expert_weight_names(module)) and not is_dense_experts(module)
+
+
+def is_dense_experts(module: nn.Module) -> bool:
+    """Returns whether the module holds Llama 4's experts, each of which is given every token."""
+    return type(module).__name__ == "Llama4TextExperts" and type(module).__module__.startswith("transformers.")
+
+
 def expert_weight_names(module: nn.Module) -> tuple[str, ...]:
     """Returns the names of the two stacked weights, if the module holds experts that `nft.Experts` can replace."""
-    if not all(hasattr(module, name) for name in ("_apply_gate", "has_gate", "is_transposed")):
+    if not (
+        is_dense_experts(module) or all(hasattr(module, name) for name in ("_apply_gate", "has_gate", "is_transposed"))
+    ):
         return ()
-    names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
+    names = ("gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj")
     found = {name.removesuffix("_bias") for name, _ in module.named_parameters()}
     return names if found == set(names) and not getattr(module, "has_post_expert_norm", False) else ()
 
 
+def has_transposed_weights(experts: nn.Module) -> bool:
+    """Returns whether a module of experts holds its weights as (experts, in, out)."""
+    return is_dense_experts(experts) or bool(experts.is_transposed)
+
+
 def apply_expert_activation(experts: nn.Module, x: Tensor) -> Tensor:
+    if is_dense_experts(experts):
+        gate, up = x.chunk(2, -1)
+        return up * experts.act_fn(gate)
     return experts._apply_gate(x) if experts.has_gate else experts.act_fn(x)
 
 

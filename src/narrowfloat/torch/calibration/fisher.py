@@ -20,7 +20,7 @@ from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.ops.dequantize import dequantize
 from narrowfloat.torch.calibration.blocks import Blocks, first_float, replaced_forward
 from narrowfloat.torch.calibration.layers import Layer, Weight, call_arguments, is_calibratable, run_experts
-from narrowfloat.torch.transformers_internals import expert_weight_names
+from narrowfloat.torch.transformers_internals import is_routed_experts
 
 Run = Callable[[], Any]
 """Calls the model on one batch."""
@@ -159,7 +159,7 @@ def _recomputed(blocks: Blocks) -> Iterator[None]:
         return run_experts(module, *call_arguments(module, args, kwargs)[:3])
 
     with ExitStack() as stack:
-        for module in filter(expert_weight_names, blocks.model.modules()):
+        for module in filter(is_routed_experts, blocks.model.modules()):
             stack.enter_context(replaced_forward(module, partial(experts, module)))
         for block in blocks.modules:
             stack.enter_context(replaced_forward(block, partial(checkpointed, block.forward)))

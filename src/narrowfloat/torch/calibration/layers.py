@@ -14,7 +14,7 @@ from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.formats.schemes import Scheme
 from narrowfloat.torch.nn.activations import round_activations
 from narrowfloat.torch.nn.modules import is_conv1d, is_plain_linear
-from narrowfloat.torch.transformers_internals import apply_expert_activation, expert_weight_names
+from narrowfloat.torch.transformers_internals import apply_expert_activation, expert_weight_names, is_routed_experts
 
 SEPARATE_EXPERT = re.compile(r"experts?[._]\d+")
 """Matches in the name of a layer that belongs to one expert, where each expert is a module of its own."""
@@ -63,7 +63,7 @@ class Layer:
 
     @property
     def is_experts(self) -> bool:
-        return bool(expert_weight_names(self.module))
+        return is_routed_experts(self.module)
 
     def parameter(self, weight: Weight) -> nn.Parameter:
         return getattr(self.module, weight.attribute)
@@ -95,7 +95,7 @@ def group_by_module(model: nn.Module, weights: Sequence[Weight]) -> list[Layer]:
 
 def is_calibratable(module: nn.Module) -> bool:
     """Returns whether we know how the module multiplies its input by its weights."""
-    return is_plain_linear(module) or is_conv1d(module) or bool(expert_weight_names(module))
+    return is_plain_linear(module) or is_conv1d(module) or is_routed_experts(module)
 
 
 def call_arguments(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:

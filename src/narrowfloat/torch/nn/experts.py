@@ -76,12 +76,15 @@ class Experts(nn.Module):
         experts, order = torch.sort(top_k_index.reshape(-1), stable=True)
         offsets = torch.searchsorted(experts, torch.arange(self.num_experts + 1, device=experts.device))
         x = hidden_states[order // top_k_index.shape[-1]]
-        results = [getattr(self, name)(x, offsets) for name in self.input_projections]
-        y = self.down_proj(self.activation(results[0] if len(results) == 1 else torch.cat(results, -1)), offsets)
+        y = self._sorted(x, offsets)
         y = y[torch.argsort(order)].reshape(*top_k_index.shape, y.shape[-1])
         # An unused slot is masked and not multiplied by zero, because its weight or gradient may not be finite.
         weights = top_k_weights.where((top_k_index >= 0) & (top_k_index < self.num_experts), 0)
         return (y * weights[..., None]).sum(-2).to(hidden_states.dtype)
+
+    def _sorted(self, x: Tensor, offsets: Tensor) -> Tensor:
+        results = [getattr(self, name)(x, offsets) for name in self.input_projections]
+        return self.down_proj(self.activation(results[0] if len(results) == 1 else torch.cat(results, -1)), offsets)
 
     def _unsorted(self, x: Tensor, index: Tensor, weights: Tensor) -> Tensor | None:
         """Returns the weighted results [tokens, k, hidden] for a few tokens on a GPU, and otherwise None."""
@@ -93,6 +96,15 @@ class Experts(nn.Module):
             return None
         hidden = self.activation((results[0] if len(results) == 1 else torch.cat(results, -1)).flatten(0, 1))
         return _indexed(children["down_proj"], hidden.reshape(*index.shape, -1), index, weights)
+
+
+class DenseExperts(Experts):
+    """Llama 4's experts. The model itself repeats each token for every expert, weights the copies, and sums them."""
+
+    def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
+        """Takes and returns [experts * tokens, hidden]."""
+        steps = torch.arange(self.num_experts + 1, device=hidden_states.device)
+        return self._sorted(hidden_states, steps * (hidden_states.shape[0] // self.num_experts))
 
 
 def _indexed(layer: nn.Module, x: Tensor, index: Tensor, weights: Tensor | None = None) -> Tensor | None:

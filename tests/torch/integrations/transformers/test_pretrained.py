@@ -91,13 +91,13 @@ def test_a_weight_that_transformers_splits_is_dequantized_or_quantized_afterward
     assert packed_names(nft.from_pretrained(saved)) == packed_names(model)
 
 
-def test_experts_without_a_packed_module_are_named(tmp_path):
+def test_llama_4s_experts_stay_packed_and_are_saved(tmp_path):
     changes = {**tiny_models.MOE, "num_local_experts": 2, "intermediate_size_mlp": 128}
     source = quantized(tmp_path, "llama4_text", changes=changes)
-    with pytest.warns(UserWarning, match=r"were dequantized \(a Llama4TextExperts"):
-        assert_matches_stock(nft.from_pretrained(source), source)
-    with pytest.warns(UserWarning, match=r"experts and 1 more were not quantized \(a Llama4TextExperts"):
-        nft.from_pretrained(tmp_path / "plain", scheme="mxfp4")
+    for model in (nft.from_pretrained(source), nft.from_pretrained(tmp_path / "plain", scheme="mxfp4")):
+        assert isinstance(model.model.layers[0].feed_forward.experts, nft.Experts)
+        model.save_pretrained(saved := tmp_path / "saved", dialect="narrowfloat")
+        assert_matches_stock(model, saved)
 
 
 def test_a_plain_checkpoint_loads_as_it_is(tmp_path):

@@ -23,6 +23,7 @@ from narrowfloat.torch import packing
 from narrowfloat.torch.integrations.transformers.load_plan import LoadPlan, ModuleLoad, mismatch_error
 from narrowfloat.torch.nn.modules import is_conv1d
 from narrowfloat.torch.nn.packed_weight import PackedWeight
+from narrowfloat.torch.transformers_internals import has_transposed_weights
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,9 @@ class _WeightReader:
         weights, names = {}, defaultdict(list)
         for key, parts in load.weights.items():
             if all(place.expert is None for place in parts.values()):
-                weights[key] = self.weight(load, key, module, load.owner in self.plan.layers and module.is_transposed)
+                weights[key] = self.weight(
+                    load, key, module, load.owner in self.plan.layers and has_transposed_weights(module)
+                )
             else:
                 for name in sorted(parts, key=parts.__getitem__):
                     half = parts[name].half

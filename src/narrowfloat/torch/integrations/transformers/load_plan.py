@@ -18,7 +18,12 @@ from narrowfloat.recipes import LayerPlan, Recipe
 from narrowfloat.recipes.plan import EXCLUDED
 from narrowfloat.torch.integrations.transformers.names import Destination, find_destination
 from narrowfloat.torch.selection import plan_for, skipped_modules, why_not_packable
-from narrowfloat.torch.transformers_internals import WeightConversions, expert_weight_names, float32_patterns
+from narrowfloat.torch.transformers_internals import (
+    WeightConversions,
+    expert_weight_names,
+    float32_patterns,
+    has_transposed_weights,
+)
 
 Parts = Mapping[str, Destination]
 """The checkpoint's tensors that fill one parameter, by their names in the checkpoint."""
@@ -182,7 +187,7 @@ def _why_unpacked(
             return "transformers rearranges it"
         shape = tuple(getattr(owner, key).shape)
         if (
-            is_experts and owner.is_transposed and (is_per_expert or not is_quantizing)
+            is_experts and has_transposed_weights(owner) and (is_per_expert or not is_quantizing)
         ):  # quantized stacks are [experts, out, in]
             shape = (shape[0], shape[2], shape[1])
         _check_parts(model, checkpoint, f"{load.owner}.{key}", parts, shape)
