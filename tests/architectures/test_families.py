@@ -14,7 +14,7 @@ from narrowfloat.checkpoints.sources.opening import open_source
 
 
 def test_every_known_architecture_has_a_model_here():
-    assert set(tiny_models.MODELS) == {name for name, record in FAMILIES.items() if record.is_tested}
+    assert set(tiny_models.MODELS) == {name for name, record in FAMILIES.items() if record.is_described}
 
 
 def roles_by_type(model):

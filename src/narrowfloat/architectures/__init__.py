@@ -14,7 +14,7 @@ __all__ = ["FAMILIES", "Architecture", "Role", "expert_layout", "find", "model_t
 def find(config: Mapping[str, Any] | None) -> Architecture:
     """Returns the record for a model's config. A family that has none gets an untested record with the defaults."""
     model_type = str(config["model_type"]) if config and config.get("model_type") else None
-    return FAMILIES.get(model_type or "") or Architecture(model_type, is_tested=False)
+    return FAMILIES.get(model_type or "") or Architecture(model_type, is_described=False)
 
 
 def model_types(config: Mapping[str, Any]) -> list[str]:

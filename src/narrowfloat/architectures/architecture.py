@@ -2,7 +2,8 @@
 
 from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
+from pathlib import Path
 
 from narrowfloat.architectures import names
 from narrowfloat.architectures.fusion import FUSED_PROJECTIONS, is_cross_attention_query
@@ -15,7 +16,7 @@ class Architecture:
 
     Attributes:
         model_type: the family's name in config.json. It is None for tensors that come without a config.
-        is_tested: whether the tests compare our choice of layers with transformers' modules for this family.
+        is_described: whether the record is complete, so that the family has no other fused groups or tables.
         is_decoder: whether it is a plain causal language model.
         roles: the role of each module that the name patterns would misclassify, by glob.
         kept: globs for linear layers that are too sensitive to quantize by default.
@@ -29,7 +30,7 @@ class Architecture:
     """
 
     model_type: str | None
-    is_tested: bool = True
+    is_described: bool = True
     is_decoder: bool = False
     roles: Mapping[str, Role] = field(default_factory=dict)
     kept: tuple[str, ...] = ()
@@ -39,10 +40,15 @@ class Architecture:
     gguf_architecture: str | None = None
     llama_like_classes: str | None = None
 
+    @property
+    def is_tested(self) -> bool:
+        """Whether the tests compare our choice of layers with transformers' modules for this family."""
+        return self.is_described or self.model_type in _swept()
+
     def role(self, module: str, *, has_conv1d: bool = False, has_row_per_token: bool = False) -> Role:
         """Returns the role of a module whose weight is a matrix. The keywords are those of `role_by_name`."""
         given = (role for pattern, role in self.roles.items() if names.matches(module, pattern))
-        has_row_per_token = has_row_per_token and not self.is_tested  # a tested family's names are enough
+        has_row_per_token = has_row_per_token and not self.is_described  # then its names are enough
         return next(given, None) or role_by_name(module, has_conv1d=has_conv1d, has_row_per_token=has_row_per_token)
 
     def is_transposed_stack(self, name: str, tensors: Container[str] = ()) -> bool:
@@ -64,12 +70,18 @@ class Architecture:
     def tensor_scale_group(self, module: str, in_features: int) -> Hashable:
         """Returns a key that is equal for the modules that must share a tensor scale, because a server may fuse them.
 
-        In a family that we have not tested, any siblings that could read the same input may be fused.
+        In a family that no record describes, any siblings that could read the same input may be fused.
         """
-        if self.model_type is None or self.is_tested or is_cross_attention_query(module):
+        if self.model_type is None or self.is_described or is_cross_attention_query(module):
             return self.fused_group(module), in_features
         return module.rpartition(".")[0], in_features
 
     @cached_property
     def _fused_with(self) -> dict[str, tuple[str, ...]]:
         return {member: group for group in (*FUSED_PROJECTIONS, *self.fused) for member in group}
+
+
+@cache
+def _swept() -> frozenset[str]:
+    """Returns the families that tests/architectures/sweep.py has checked. That script writes the list."""
+    return frozenset(Path(__file__).with_name("swept.txt").read_text(encoding="utf-8").split())

@@ -31,8 +31,8 @@ _RECORDS = (
         },
     ),
     _decoder("gpt_oss", has_transposed_experts=True),
-    Architecture("llama4", is_tested=False, has_transposed_experts=True),
-    Architecture("llama4_text", is_tested=False, has_transposed_experts=True),
+    Architecture("llama4", is_described=False, has_transposed_experts=True),
+    Architecture("llama4_text", is_described=False, has_transposed_experts=True),
     # Encoders and encoder-decoders
     *map(Architecture, ("bert", "distilbert", "modernbert", "roberta", "xlm-roberta", "bart", "t5", "whisper")),
     # Vision and vision-language models

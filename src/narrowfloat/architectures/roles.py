@@ -33,7 +33,7 @@ HEADS = (
 _HEAD = re.compile(rf"(^|\.)({'|'.join(HEADS)})$|(^|\.)(lm_head|cls|pooler|classifier|classification_head)\.|^head\.")
 _NORM = re.compile(r"(norm|\bln)(_?\w)?$", re.IGNORECASE)  # a few norms are matrices, with a row for each head
 _EMBEDDING = re.compile(
-    r"(^|\.)(\w*emb(ed(dings?|der|s)?)?(_table|_\d+)?|embed_\w+|wte|wpe|shared|relative_attention_bias)(\.\d+)?$"
+    r"(^|\.)(\w*emb(ed(dings?|der|s)?)?(_table|_\d+)?|embed_\w+|wte|wpe|shared|relative_attention_bias|bias_values)(\.(shard_)?\d+)?$"
 )
 _ROUTER = re.compile(r"(^|\.)(\w*router|gate|shared_expert_gate)(\.\w+)?$")
 _EXPERT = re.compile(r"\.experts\.\d+\.")
