@@ -44,6 +44,7 @@ nav:
       - reference/matmul.md
       - reference/dialects.md
       - reference/loaders.md
+      - reference/families.md
       - reference/files.md
       - reference/executorch.md
       - reference/scoreboard.md

@@ -12,6 +12,7 @@ import re
 import tempfile
 import textwrap
 import warnings
+from functools import partial
 from pathlib import Path
 
 import shrinking
@@ -29,8 +30,10 @@ PAGE, PACKAGE_LIST = ROOT / "docs/reference/families.md", ROOT / "src/narrowfloa
 WAYS = ("`quantize`, then stock transformers", "`nft.from_pretrained`", "`quantize_model`")
 # Each scheme has a dtype that holds its values exactly. Only FP8 can store every matrix that is chosen by mistake.
 SCHEMES = {"mxfp4": torch.bfloat16, "fp8_row": torch.float32}
+# Stock transformers takes some stacked experts only in these dialects. They are tried if both schemes are refused.
+OTHER_DIALECTS = (("mxfp4", "gpt-oss"), ("fp8_block", "fp8"))
 ONLY_FLOAT32 = ("xlstm",)  # transformers itself fails on these in bfloat16
-WORKS, NOT_BUILT = "works", "not built"
+WORKS = "works"
 
 
 class Family:
@@ -38,15 +41,15 @@ class Family:
 
     def __init__(self, model_type, scheme, folder):
         self.scheme, self.folder, self.source = scheme, folder, folder / "source"
-        self.dtype = torch.float32 if model_type in ONLY_FLOAT32 else SCHEMES[scheme]
+        self.dtype = torch.float32 if model_type in ONLY_FLOAT32 else SCHEMES.get(scheme, torch.float32)
         model = shrinking.build(model_type)
         is_listed = model.config.model_type in CAUSAL_MODELS  # a few families' text configs are not
         self.model_class = transformers.AutoModelForCausalLM if is_listed else type(model)
         model.to(self.dtype).save_pretrained(self.source)
         self.original = self.stock(self.source, torch.float32)
 
-    def stock(self, path, dtype):
-        model, found = self.model_class.from_pretrained(path, dtype=dtype, output_loading_info=True)
+    def stock(self, path, dtype, **options):
+        model, found = self.model_class.from_pretrained(path, dtype=dtype, output_loading_info=True, **options)
         assert not any(found.values()), f"stock transformers misreads {path.name}: {found}"
         return model
 
@@ -60,16 +63,21 @@ class Family:
             error = float((parameter.float() - originals[name]).norm() / originals[name].norm().clamp(min=1e-9))
             assert error < 0.2, f"{name} is off by {error:.2f}"
             is_changed, owner = error > 0.01, model.get_submodule(name.rpartition(".")[0])
-            is_multiplied = isinstance(owner, torch.nn.Linear | Conv1D) or re.search("(?i)expert|moe", name)
+            is_multiplied = isinstance(owner, torch.nn.Linear | Conv1D) or re.search(
+                "(?i)expert|moe", f"{name} {type(owner).__name__}"
+            )
             assert is_multiplied or not is_changed, f"{name}, of a {type(owner).__name__}, was quantized"
             if parameter.ndim > 1 and any(part.isdigit() for part in name.split(".")) and "embed" not in name:
                 in_blocks, changed = in_blocks + parameter.numel(), changed + parameter.numel() * is_changed
         assert changed > in_blocks / 2, f"only {changed} of the blocks' {in_blocks} weights were quantized"
         return model
 
-    def check_stock(self):
-        quantize_checkpoint(self.source, self.scheme, out := self.folder / "for-transformers", loaders=["transformers"])
-        assert_same_logits(self.stock(out, self.dtype), self.expanded(out, self.dtype))
+    def check_stock(self, dialect="compressed-tensors"):
+        out = self.folder / "for-transformers"
+        quantize_checkpoint(self.source, self.scheme, out, dialect=dialect, loaders=["transformers"])
+        # transformers would otherwise download kernels for gpt-oss.
+        options = {"quantization_config": transformers.Mxfp4Config(dequantize=True)} if dialect == "gpt-oss" else {}
+        assert_same_logits(self.stock(out, self.dtype, **options), self.expanded(out, self.dtype))
 
     def check_from_pretrained(self):
         if not (out := self.folder / "for-transformers").exists():
@@ -83,6 +91,7 @@ class Family:
         nft.quantize_model(model, self.scheme)
         nft.save_pretrained(model, out := self.folder / "saved", dialect="narrowfloat")
         assert_same_logits(model, self.expanded(out, torch.float32))
+        assert_same_logits(nft.from_pretrained(self.source, scheme=self.scheme, dtype=torch.float32), model)
 
 
 def assert_same_logits(model, reference):
@@ -91,50 +100,65 @@ def assert_same_logits(model, reference):
     assert error < 1e-3, f"the logits are off by {error:.2g} of the largest"
 
 
+def _outcome(check, *arguments):
+    try:
+        check(*arguments)
+    except nf.Error as error:
+        return error.problem.removeprefix("quantize: ")
+    return WORKS
+
+
 def sweep(model_type):
-    """Returns, for each of the `WAYS`, `WORKS` or our reason for refusing. It is None if no model can be built."""
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+    """Returns the outcome of each of the `WAYS` for each scheme: `WORKS`, or our reason for refusing.
+
+    It returns None if the model cannot be built.
+    """
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            family = Family(model_type, Path(folder))
+            families = [Family(model_type, scheme, Path(scratch, scheme)) for scheme in SCHEMES]
         except Exception:
             return None
-        results = []
-        for check in (family.check_stock, family.check_from_pretrained, family.check_quantize_model):
-            try:
-                check()
-                results.append(WORKS)
-            except nf.Error as error:
-                results.append(error.problem.replace(folder, ""))
-        return tuple(results)
+        results = [
+            {each.scheme: _outcome(check, each) for each in families}
+            for check in (Family.check_stock, Family.check_from_pretrained, Family.check_quantize_model)
+        ]
+        for scheme, dialect in OTHER_DIALECTS:
+            if WORKS not in results[0].values():
+                family = Family(model_type, scheme, Path(scratch, dialect))
+                if _outcome(family.check_stock, dialect) == WORKS:
+                    results[0][f"{scheme} in the {dialect} dialect"] = WORKS
+        return results
 
 
-def write(results):
+def works(result):
+    """Returns whether each way works, in at least one scheme."""
+    return all(WORKS in way.values() for way in result)
+
+
+def page(results):
+    """Returns the docs' page, whose introduction stays as it is."""
     built = {name: result for name, result in sorted(results.items()) if result}
-    working = [name for name, result in built.items() if set(result) == {WORKS}]
-    rows = [
-        f"| {name} | {way} | {reason.replace('|', '/')} |"
-        for name, result in built.items()
-        for way, reason in zip(WAYS, result, strict=True)
-        if reason != WORKS
-    ]
+    whole = [name for name, result in built.items() if {each for way in result for each in way.values()} == {WORKS}]
+    rows = ["| family | way | works with | refusal |", "|---|---|---|---|"]
+    for name, result in built.items():
+        for title, way in zip(WAYS, result, strict=True):
+            if reason := next((each for each in way.values() if each != WORKS), None):
+                working = ", ".join(scheme for scheme, each in way.items() if each == WORKS)
+                rows.append(f"| {name} | {title} | {working or '**nothing**'} | {reason} |")
     summary = (
         f"Of the {len(results)} causal language models in transformers {transformers.__version__}, {len(built)} can be "
-        f"built tiny. {len(working)} of those work in all three ways, and the others are refused in at least one."
+        f"built tiny. {sum(map(works, built.values()))} of those work in all three ways, and {len(whole)} of them do "
+        "so in both schemes."
     )
+    fill = partial(textwrap.fill, width=130, break_on_hyphens=False)
     sections = {
-        "Result": summary,
-        "Working": ", ".join(working),
-        "Refused": None,
-        "Not built": ", ".join(sorted(results.keys() - built.keys())),
+        "Result": fill(summary),
+        "Families that work in both schemes": fill(", ".join(whole)),
+        "Refusals": "\n".join(rows),
+        "Families that could not be built tiny": fill(", ".join(sorted(results.keys() - built.keys()))),
     }
-    table = "\n".join(["| family | way | the error |", "|---|---|---|", *rows])
-    text = "".join(
-        f"\n## {title}\n\n{table if body is None else textwrap.fill(body, 130, break_on_hyphens=False)}\n"
-        for title, body in sections.items()
-    )
-    PAGE.write_text(PAGE.read_text().partition("\n## ")[0] + text)
-    PACKAGE_LIST.write_text("".join(f"{name}\n" for name in built))
+    return PAGE.read_text().partition("\n## ")[0] + "".join(f"\n## {key}\n\n{text}\n" for key, text in sections.items())
 
 
 def main():
@@ -147,9 +171,10 @@ def main():
     results = {}
     for name in CAUSAL_MODELS if options.write else options.families:
         results[name] = sweep(name)
-        print(name, results[name] or NOT_BUILT, flush=True)
+        print(name, results[name] or "cannot be built", flush=True)
     if options.write:
-        write(results)
+        PAGE.write_text(page(results))
+        PACKAGE_LIST.write_text("".join(f"{name}\n" for name in sorted(results) if results[name]))
 
 
 if __name__ == "__main__":

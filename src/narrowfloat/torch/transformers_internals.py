@@ -138,6 +138,10 @@ class WeightConversions:
         stacking = [(self._core.MergeModulelist, 0), (self._core.Concatenate, 1)]
         return list(patterns) if len(patterns) <= 2 and found == stacking[: len(patterns)] else []
 
+    def only_transposes(self, pattern: str) -> bool:
+        rule = next(rule for rule in self._converters if pattern in rule.source_patterns)
+        return all(type(each) is self._core.Transpose for each in rule.operations)
+
     def record_in(self, model: Any) -> None:
         """Tells the model which rules have matched a name, so that saving reverses only those."""
         model._weight_conversions = [rule for rule in self._rules if rule.was_used()]

@@ -317,7 +317,7 @@ def assert_runs(tmp_path, model_class, files, config, changes):
     expected = tiny_models.load(model_class, Files(files.values).write(tmp_path / "expected", config))
     source = files.write(tmp_path / "source", config | changes)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*(shard_0.* dequantized|a Llama4TextExperts)")
+        warnings.filterwarnings("ignore", ".*shard_0.* dequantized")
         model = nft.from_pretrained(source)
     convert_checkpoint(source, "float32", tmp_path / "floats")
     for found in (model, tiny_models.load(model_class, tmp_path / "floats")):

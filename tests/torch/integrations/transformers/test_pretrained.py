@@ -94,9 +94,10 @@ def test_a_weight_that_transformers_splits_is_dequantized_or_quantized_afterward
 def test_llama_4s_experts_stay_packed_and_are_saved(tmp_path):
     changes = {**tiny_models.MOE, "num_local_experts": 2, "intermediate_size_mlp": 128}
     source = quantized(tmp_path, "llama4_text", changes=changes)
-    for model in (nft.from_pretrained(source), nft.from_pretrained(tmp_path / "plain", scheme="mxfp4")):
+    for path, scheme in ((source, None), (tmp_path / "plain", "mxfp4")):
+        model = nft.from_pretrained(path, scheme=scheme, dtype=torch.float32)
         assert isinstance(model.model.layers[0].feed_forward.experts, nft.Experts)
-        model.save_pretrained(saved := tmp_path / "saved", dialect="narrowfloat")
+        model.save_pretrained(saved := tmp_path / f"saved-{scheme}", dialect="narrowfloat")
         assert_matches_stock(model, saved)
 
 

@@ -180,15 +180,15 @@ def _why_unpacked(
         if is_quantizing and not parts:
             continue
         entries = [checkpoint.entries[name] for name in parts]
-        if _is_rearranged(parts) and not (is_experts and len(entries) == 1 and len(entries[0].shape) == 3):
+        is_whole_stack = is_experts and len(entries) == 1 and len(entries[0].shape) == 3
+        if _is_rearranged(parts) and not (is_whole_stack and all(each.is_only_transposed for each in parts.values())):
             return "transformers rearranges it"
         is_per_expert = any(place.expert is not None for place in parts.values())
         if is_per_expert and (not is_experts or hasattr(owner, f"{key}_bias")):
             return "transformers rearranges it"
         shape = tuple(getattr(owner, key).shape)
-        if (
-            is_experts and has_transposed_weights(owner) and (is_per_expert or not is_quantizing)
-        ):  # quantized stacks are [experts, out, in]
+        # A quantized stack is [experts, out, in], and so are separate experts.
+        if is_experts and has_transposed_weights(owner) and (is_per_expert or not is_quantizing):
             shape = (shape[0], shape[2], shape[1])
         _check_parts(model, checkpoint, f"{load.owner}.{key}", parts, shape)
         if is_quantizing:

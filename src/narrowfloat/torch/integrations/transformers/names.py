@@ -21,12 +21,14 @@ class Destination(NamedTuple):
         expert: the expert's index, if the tensor is one expert's slice of a stacked parameter.
         half: 0 for an expert's gate projection and 1 for its up projection, if transformers concatenates the two.
         is_rearranged: whether transformers converts the tensor in any other way, such as by splitting it.
+        is_only_transposed: whether that conversion at most swaps its axes.
     """
 
     parameter: str
     expert: int | None = None
     half: int | None = None
     is_rearranged: bool = False
+    is_only_transposed: bool = False
 
 
 def find_destination(
@@ -43,7 +45,7 @@ def find_destination(
         return Destination(parameter)
     patterns, number = conversions.expert_patterns(pattern), _LAST_NUMBER.match(name)
     if not (number and patterns):
-        return Destination(parameter, is_rearranged=True)
+        return Destination(parameter, is_rearranged=True, is_only_transposed=conversions.only_transposes(pattern))
     return Destination(parameter, int(number[1]), patterns.index(pattern) if len(patterns) > 1 else None)
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor, nn
 
+from narrowfloat.architectures.experts import find_stack
 from narrowfloat.architectures.names import natural_order
 from narrowfloat.arrays import frameworks
 from narrowfloat.arrays.quantized import Quantized
@@ -272,7 +273,8 @@ def _stored(names: "CheckpointNames", name: str, values: list[Quantized]) -> Ite
     if places:
         yield from ((key, values[half or 0][expert]) for key, (expert, half) in places.items())
     elif len(values) == 1:
-        yield names.packed_name(name).removesuffix(".weight") + ".weight", first
+        stored = names.packed_name(name)  # under an unusual name, a reader could not tell what the stack is
+        yield (stored if find_stack(stored) else name).removesuffix(".weight") + ".weight", first
     else:
         raise InvalidValueError(
             f"save_pretrained: this model's checkpoints have {name} in one piece", "join its halves"
