@@ -26,8 +26,9 @@ def roles_by_type(model):
             continue
         if isinstance(module, torch.nn.Linear | Conv1D):
             roles[module.weight] = Role.CONV1D if isinstance(module, Conv1D) else Role.LINEAR
-        elif type(module).__name__.endswith("Experts") and model.config.model_type != "gpt_oss":  # saved one by one
-            roles |= dict.fromkeys(module.parameters(), Role.EXPERT)
+        elif type(module).__name__.endswith("Experts"):  # saved one by one, except for gpt-oss
+            role = Role.STACKED_EXPERTS if model.config.model_type == "gpt_oss" else Role.EXPERT
+            roles |= {parameter: role for parameter in module.parameters() if parameter.ndim == 3}
     if model.base_model is model and (head := model.get_output_embeddings()):
         del roles[head.weight]
     return roles

@@ -6,7 +6,7 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from narrowfloat.architectures import names
-from narrowfloat.architectures.fusion import FUSED_PROJECTIONS, is_cross_attention_query
+from narrowfloat.architectures.fusion import FUSED_IN_FAMILY, FUSED_PROJECTIONS, is_cross_attention_query, stored_name
 from narrowfloat.architectures.roles import Role, is_experts_parameter, role_by_name
 
 
@@ -19,7 +19,7 @@ class Architecture:
         is_described: whether the record is complete, so that the family has no other fused groups or tables.
         is_decoder: whether it is a plain causal language model.
         roles: the role of each module that the name patterns would misclassify, by glob.
-        kept: globs for linear layers that are too sensitive to quantize by default.
+        kept: globs for linear layers that are too sensitive to quantize by default, besides the usual ones.
         fused: groups of sibling projections that servers fuse, besides the usual ones.
         has_transposed_experts: whether it stacks its experts as (experts, in, out).
         dialect_names: for each dialect that is known to hold the family's tensors, the parts of their names that it
@@ -57,7 +57,7 @@ class Architecture:
 
     def fused_group(self, module: str) -> str:
         """Returns a key that is equal for the projections that servers are known to fuse, and unique otherwise."""
-        parent, dot, last = module.rpartition(".")
+        parent, dot, last = stored_name(module, self.model_type).rpartition(".")
         if is_cross_attention_query(module):
             return f"{module}.alone"
         return parent + dot + self._fused_with.get(last, (last,))[0]
@@ -78,7 +78,8 @@ class Architecture:
 
     @cached_property
     def _fused_with(self) -> dict[str, tuple[str, ...]]:
-        return {member: group for group in (*FUSED_PROJECTIONS, *self.fused) for member in group}
+        groups = (*FUSED_PROJECTIONS, *FUSED_IN_FAMILY.get(self.model_type or "", ()), *self.fused)
+        return {member: group for group in groups for member in group}
 
 
 @cache

@@ -28,10 +28,23 @@ FUSED_PROJECTIONS = (
 )
 """The usual names, each group in the order of its rows in the fused matrix."""
 
+FUSED_IN_FAMILY = {
+    "olmo_hybrid": (("b_proj", "a_proj"),),
+    **dict.fromkeys(("dots3_note", "dots3_note_text", "laguna", "step3p5", "step3p7"), (("g_proj",),)),
+}
+"""The groups of the families in which servers fuse those names otherwise, or not at all."""
+
 _CROSS_ATTENTION_QUERY = re.compile(
     r"(^|\.)(encoder_attn|cross_attn|cross_?attention|EncDecAttention|attn2)(\.self|\.attention)?"
     r"\.(q|q_proj|q_lin|query|query_net|to_q|wq)$"
 )
+
+
+def stored_name(module: str, model_type: str | None) -> str:
+    """Undoes transformers' nesting of some projections that are siblings of q, k and v in checkpoints."""
+    if model_type and model_type.startswith("minimax_m3"):
+        module = module.replace(".indexer.", ".index_")
+    return module.replace(".forget_gate.", ".")
 
 
 def is_cross_attention_query(module: str) -> bool:

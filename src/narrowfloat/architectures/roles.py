@@ -39,6 +39,7 @@ _ROUTER = re.compile(r"(^|\.)(\w*router|gate|shared_expert_gate)(\.\w+)?$")
 _EXPERT = re.compile(r"\.experts\.\d+\.")
 _STACKED_EXPERTS = re.compile(r"(experts|moe)\b(?!.*(conv|bias|norm))|\.(input|output)_linear\.weight$")
 _EXPERTS_PARAMETER = re.compile(r"\.experts\.(gate_up|up|down)_proj$")
+_CONCATENATED_EXPERTS = re.compile(r"\.experts\.mlp\.(w1|v1|w2)$")  # DBRX's, one below another in a matrix
 _CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc)$")
 
 
@@ -69,7 +70,14 @@ def is_embedding(module: str) -> bool:
 
 def is_expert_stack(name: str, shape: tuple[int, ...]) -> bool:
     """Whether a tensor holds one matrix for each expert of a block."""
+    if len(shape) == 2:
+        return bool(_CONCATENATED_EXPERTS.search(name))
     return len(shape) == 3 and bool(_STACKED_EXPERTS.search(name))
+
+
+def sums_over_rows(name: str, role: Role) -> bool:
+    """Whether a matrix is stored (in, out), as GPT-2's layers and DBRX's down projections are."""
+    return role is Role.CONV1D or name.endswith(".experts.mlp.w2")
 
 
 def is_experts_parameter(name: str) -> bool:

@@ -1,16 +1,18 @@
 """Turns a recipe into a plan: which layers are quantized, in which scheme, and which share a tensor scale."""
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from narrowfloat.architectures import Architecture, Role, names
 from narrowfloat.architectures.roles import HEADS, QUANTIZED_BY_DEFAULT
+from narrowfloat.architectures.sensitive import is_sensitive
 from narrowfloat.errors import CheckpointError, option
 from narrowfloat.formats.schemes import Scheme
 from narrowfloat.recipes.recipe import NONE, Recipe
 
 EXCLUDED = "excluded"
+_SENSITIVE = "sensitive"
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +24,7 @@ class Candidate:
         in_features: the length of the axis that the layer sums over.
         obstacle: why it cannot be quantized, if it cannot.
         tie: a key that is equal for modules that share one weight. They are quantized together, or not at all.
+        caution: why it is kept unless it is included, whatever its role.
     """
 
     name: str
@@ -30,6 +33,8 @@ class Candidate:
     in_features: int = 0
     obstacle: str | None = None
     tie: Hashable | None = None
+    out_features: int = 0
+    caution: str | None = None
 
     @property
     def module(self) -> str:
@@ -95,6 +100,7 @@ def make_plan(
         overrides: schemes that win over the recipe's, by exact name. None keeps a layer.
     """
     overrides = overrides or {}
+    candidates = [replace(each, caution=_SENSITIVE) if _is_sensitive(each) else each for each in candidates]
     assigned, named = _assign(recipe.layers, candidates, roles)
     wanted = {**assigned, **overrides}
     dropped = {name for name, scheme in wanted.items() if scheme is None}
@@ -113,6 +119,12 @@ def make_plan(
             layers[candidate.name] = LayerPlan(candidate.name, candidate.role, scheme, rule, inputs, group, tied_names)
             requested[candidate.name] = own
     return Plan(layers, kept, requested, assigned.keys() & layers.keys())
+
+
+def _is_sensitive(each: Candidate) -> bool:
+    return any(names.matches(each.name, pattern) for pattern in each.architecture.kept) or (
+        each.role in (Role.LINEAR, Role.CONV1D) and is_sensitive(each.module, each.out_features, each.in_features)
+    )
 
 
 def _assign(
@@ -146,6 +158,13 @@ def select(
     includable = [each.name for each in candidates if each.role.is_matrix or not each.obstacle]
     included = _matching("include", include, "weight matrix", includable).union(also_included)
     excluded = _matching("exclude", exclude, "tensor", [each.name for each in candidates]).union(also_excluded)
+    # Servers need the projections that they fuse all quantized or none, so a sensitive one decides for its group.
+    groups = {_fused_group(each) for each in candidates if each.caution == _SENSITIVE}
+    fused = [each for each in candidates if groups and each.role in roles and _fused_group(each) in groups]
+    lifted = {_fused_group(each) for each in fused if each.name in included}
+    included |= {each.name for each in fused if _fused_group(each) in lifted}
+    joined = {each.name: replace(each, caution=each.caution or "fused with a sensitive layer") for each in fused}
+    candidates = [joined.get(each.name, each) for each in candidates]
     ties: dict[Hashable, list[Candidate]] = {}
     for candidate in candidates:
         ties.setdefault(candidate.name if candidate.tie is None else candidate.tie, []).append(candidate)
@@ -169,8 +188,11 @@ def _why_kept(candidate: Candidate, is_excluded: bool, is_included: bool, roles:
         return None
     if candidate.role not in roles:
         return f"{candidate.role}, kept unless it is included"
-    is_sensitive = any(names.matches(candidate.name, pattern) for pattern in candidate.architecture.kept)
-    return "sensitive, kept unless it is included" if is_sensitive else None
+    return candidate.caution and f"{candidate.caution}, kept unless it is included"
+
+
+def _fused_group(candidate: Candidate) -> str:
+    return candidate.architecture.fused_group(candidate.module)
 
 
 def _matching(keyword: str, patterns: Sequence[str], what: str, available: list[str]) -> set[str]:

@@ -51,7 +51,12 @@ def find_candidates(model: nn.Module, ties: Mapping[str, str] | None = None) -> 
             in_features = matrices[0].shape[0 if is_conv1d(module) else -1] if matrices else 0
             reason = why_not_packable(module) if name else "the model itself"
             role, tie = _role(name, module, architecture), id(matrices[0] if matrices else module)
-            found.append(Candidate(f"{name}.weight", role, architecture, in_features, reason, sources.get(tie, tie)))
+            out_features = matrices[0].shape[-1 if is_conv1d(module) else 0] if matrices else 0
+            found.append(
+                Candidate(
+                    f"{name}.weight", role, architecture, in_features, reason, sources.get(tie, tie), out_features
+                )
+            )
     return found
 
 

@@ -164,10 +164,8 @@ def test_experts_that_they_stack(tmp_path):
     apart, experts = nf.load(tmp_path / "apart"), "model.layers.0.mlp.experts"
     expected = torch.stack([decoded(apart, f"{experts}.{number}.down_proj.weight") for number in range(4)])
     assert torch.equal(decoded(nf.load(tmp_path / "stacked"), f"{experts}.down_proj.weight"), expected)
-    with pytest.raises(nf.CheckpointError, match="not stacks such as"):
-        convert_checkpoint(tmp_path / "stacked", "compressed-tensors", tmp_path / "out")
-    convert_checkpoint(tmp_path / "stacked", "compressed-tensors", tmp_path / "out", loaders="narrowfloat")
-    assert stored(tmp_path / "out") == stored(tmp_path / "stacked")
+    convert_checkpoint(tmp_path / "stacked", "compressed-tensors", tmp_path / "out")
+    assert stored(tmp_path / "out") == stored(tmp_path / "apart")
 
 
 def test_nibble_order_and_the_dividing_scales(tmp_path):

@@ -165,9 +165,9 @@ def test_what_quark_cannot_load_is_not_quantized(tmp_path):
         quantize_checkpoint(
             small.write(tmp_path / "a"), "mxfp4", tmp_path / "out", dialect="quark", include="embed*", loaders="quark"
         )
-    llama4 = small.write(tmp_path / "b", {f"{EXPERTS}.down_proj": f32(np.ones((2, 32, 32)))}, {"model_type": "llama4"})
+    ergo = small.write(tmp_path / "b", {f"{EXPERTS}.down_proj": f32(np.ones((2, 32, 32)))}, {"model_type": "ergo"})
     with pytest.raises(nf.CheckpointError, match="a module for each expert"):
-        quantize_checkpoint(llama4, "mxfp4", tmp_path / "out", dialect="quark", loaders="quark")
+        quantize_checkpoint(ergo, "mxfp4", tmp_path / "out", dialect="quark", loaders="quark")
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def test_every_scheme_and_dtype(tmp_path, scheme, dtype):
 
 
 @pytest.mark.parametrize("scheme", ["fp8_row", "mxfp4"])
-@pytest.mark.parametrize("model_type", [name for name in tiny_models.MODELS if name != "gpt2"])
+@pytest.mark.parametrize("model_type", [name for name in tiny_models.MODELS if name not in ("gpt2", "gpt_oss")])
 def test_every_architecture(tmp_path, model_type, scheme):
     check(tmp_path, tiny_models.save(tmp_path / "source", model_type), scheme)
 
@@ -76,7 +76,7 @@ def test_every_architecture(tmp_path, model_type, scheme):
         ("mixtral", {}, "fp8_tensor", {"exclude": ["layers.0"]}),
         ("qwen2_moe", {}, "fp8_block", {"exclude": ["experts"]}),
         ("deepseek_v3", {}, "mxfp8", {"exclude": ["experts"]}),
-        ("gpt_oss", {}, "nvfp4", {}),
+        ("gpt_oss", {}, "nvfp4", {"exclude": ["experts"]}),
         ("vit", {}, "nvfp4", {"exclude": ["query"]}),
         ("llava", {}, "nvfp4", {"exclude": ["language_model.model.layers.0"]}),
         ("gemma3", {}, "nvfp4", {"exclude": ["vision_tower"]}),
@@ -163,7 +163,7 @@ LLAMA4 = {**tiny_models.MOE, "num_local_experts": 4, "intermediate_size_mlp": 25
         ("mixtral", {}, "mxfp4", ["experts"], "all that it joins to be packed"),
         ("mixtral", {}, "fp8_row", ["experts.0"], "all the experts of a block quantized, or none"),
         ("nomic_bert", NOMIC, "nvfp4", [], r"rearranges .* exclude=\['[^']*Wqkv'"),
-        ("llama4_text", LLAMA4, "fp8_row", [], "a module for each expert"),
+        ("llama4_text", LLAMA4, "fp8_row", ["experts"], "a module for each expert"),
         ("dinov2", {"auto_class": "AutoModel", **tiny_models.VISION}, "fp8_row", [], "any quantized dinov2"),
         ("kimi_linear", KIMI, "mxfp4", [], "all that it joins to be packed"),
         ("qwen4_exp_text", QWEN4, "fp8_row", ["ngram_embedding"], "itself named like a weight"),

@@ -154,12 +154,13 @@ def test_a_model_that_uses_its_weights_itself(kind, scheme, tmp_path):
     config.use_mamba_kernels = False
     model, ids = transformers.AutoModelForCausalLM.from_config(config).eval(), torch.randint(96, (2, 7))
     model.save_pretrained(tmp_path / "plain")
-    quantize_checkpoint(tmp_path / "plain", scheme, tmp_path / "packed", dialect="narrowfloat")
-    nft.quantize_model(in_memory := copy.deepcopy(model), scheme)
+    include = [] if kind == "rwkv" else ["dt_proj", "x_proj"]
+    quantize_checkpoint(tmp_path / "plain", scheme, tmp_path / "packed", dialect="narrowfloat", include=include)
+    nft.quantize_model(in_memory := copy.deepcopy(model), scheme, include=include)
     for packed in (
         in_memory,
         nft.from_pretrained(tmp_path / "packed"),
-        nft.from_pretrained(tmp_path / "plain", scheme=scheme),
+        nft.from_pretrained(tmp_path / "plain", scheme=scheme, include=include),
     ):
         twin = with_values_of(packed, copy.deepcopy(model))
         for is_training in (False, True, False):  # RWKV rescales its weights at each change

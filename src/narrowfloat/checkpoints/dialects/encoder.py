@@ -68,6 +68,10 @@ class Encoder:
         """
         return ()
 
+    def why_kept(self, weight: OutputWeight) -> str | None:
+        """Returns why `quantize` keeps a matrix by default in this dialect, if it does."""
+        return None
+
     def for_quantizing(self, scheme: Scheme) -> Scheme:
         """Returns the variant of `scheme` to quantize to, such as the same scheme with another scale dtype."""
         return scheme

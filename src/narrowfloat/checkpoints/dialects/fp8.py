@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any
 
 from narrowfloat.architectures import Role
+from narrowfloat.architectures.experts import find_stack
 from narrowfloat.architectures.roles import is_embedding, is_experts_parameter
 from narrowfloat.checkpoints.containers.interface import TensorSpec
 from narrowfloat.checkpoints.dialects import attention, companions, encoder, parts
@@ -210,6 +211,8 @@ def _kept_modules(model: OutputModel) -> list[str]:
     for layer in model.kept:
         if layer.role is Role.EXPERT or is_experts_parameter(layer.name):
             kept[parts.experts_of(layer.module)] = None
+        elif layer.role is Role.STACKED_EXPERTS and (stack := find_stack(layer.name)):
+            kept[f"{stack.block}.experts"] = None
         if layer.is_matrix and layer.role is not Role.EMBEDDING:
             kept[layer.module] = None
     return list(kept)

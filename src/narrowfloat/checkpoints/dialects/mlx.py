@@ -42,7 +42,10 @@ _AFFINE_PARTS = ("weight", "scales", "biases")
 _CHUNK_SIZE = 1 << 21  # elements
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-_STACK = re.compile(r"(.+)\.switch_mlp\.(gate_proj|up_proj|down_proj)\.(weight|scales|biases|global_scale)")
+_STACK = re.compile(
+    r"(.+)\.(?:switch_mlp|experts\.switch_glu|experts)\.((?:gate|up|down)_proj)\.(weight|scales|biases|global_scale)"
+)
+_HOLDERS = {"gemma4": "experts.switch_glu", "gemma4_text": "experts.switch_glu", "llama4": "experts"}
 _EXPERT = re.compile(r"(.+)\.experts\.(\d+)\.(\w+)\.(weight|scales|global_scale)")
 
 
@@ -218,7 +221,7 @@ def _unstack_experts(source: Source, projections: Sequence[str]) -> tuple[dict[s
     """Returns the tensors with each stack replaced by per-expert views, and a map from expert to stack."""
     tensors, stacks = dict(source.tensors), {}
     for name, tensor in source.tensors.items() if projections else ():
-        if match := _STACK.fullmatch(name):
+        if (match := _STACK.fullmatch(name)) and f"{match[1]}.experts.gate_up_proj.weight" not in source.tensors:
             block, projection, part = match.groups()
             stack = name.removesuffix(f".{part}")
             shape = parts.stored(source, f"{stack}.weight", name).spec.shape
@@ -332,7 +335,12 @@ class Encoder(encoder.Encoder):
 
     @property
     def file_layout(self) -> "_StackedExperts":
-        return _StackedExperts(self.stem, _metadata, expert_projections=_projections(self.config))
+        return _StackedExperts(
+            self.stem,
+            _metadata,
+            expert_projections=_projections(self.config),
+            holder=_HOLDERS.get(self.architecture.model_type or "", "switch_mlp"),
+        )
 
 
 def _metadata(weights: Sequence[OutputWeight]) -> dict[str, str]:
@@ -341,9 +349,10 @@ def _metadata(weights: Sequence[OutputWeight]) -> dict[str, str]:
 
 @dataclass(frozen=True, kw_only=True)
 class _StackedExperts(FileLayout):
-    """Writes the experts of a block, which are encoded one at a time, as slices of one `switch_mlp` tensor."""
+    """Writes the experts of a block, which are encoded one at a time, as slices of one tensor."""
 
     expert_projections: Sequence[str] | None
+    holder: str  # the module that holds the stacks
 
     def stored_name(self, name: str) -> str:
         return found[0] if (found := self.stack_position(name)) else name
@@ -366,7 +375,7 @@ class _StackedExperts(FileLayout):
         projections = self.expert_projections
         if not (projections and (match := _EXPERT.fullmatch(name)) and match[3] in projections):
             return None
-        return f"{match[1]}.switch_mlp.{_PROJECTIONS[projections.index(match[3])]}.{match[4]}", int(match[2])
+        return f"{match[1]}.{self.holder}.{_PROJECTIONS[projections.index(match[3])]}.{match[4]}", int(match[2])
 
 
 def _older_keys(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -41,13 +41,30 @@ def encode(
     if not is_split(encoder, weight):
         yield encoder.encode(weight, value, global_scale)
         return
+    for expert, (found, own) in enumerate(by_expert(encoder, weight, global_scale)):
+        yield from encode_expert(encoder, found, value[expert], own)
+
+
+def by_expert(
+    encoder: Encoder, weight: OutputWeight, global_scale: GlobalScale | None
+) -> Iterator[tuple[list[OutputWeight], GlobalScale | None]]:
+    """Yields each expert's members of a split stack, and their global scale."""
     found = members(encoder, weight)
-    for index, member in enumerate(found):
-        expert, half = divmod(index, len(found) // weight.shape[0])
-        rows, own = member.shape[0], global_scale
+    count = len(found) // weight.shape[0]
+    for expert in range(weight.shape[0]):
+        own = global_scale
         if global_scale and weight.per_matrix:
             own = replace(global_scale, values=global_scale.values[expert, ...])
-        yield encoder.encode(member, value[expert][half * rows : (half + 1) * rows], own)
+        yield found[expert * count : (expert + 1) * count], own
+
+
+def encode_expert(
+    encoder: Encoder, found: list[OutputWeight], matrix: Quantized, global_scale: GlobalScale | None
+) -> Iterator[Mapping[str, Data]]:
+    """Yields the data of one expert's members, whose rows follow one another in `matrix`."""
+    for index, member in enumerate(found):
+        rows = member.shape[0]
+        yield encoder.encode(member, matrix[index * rows : (index + 1) * rows], global_scale)
 
 
 def stored_scales(encoder: Encoder, scale: StaticScale) -> list[StoredScale]:

@@ -27,7 +27,7 @@ class ComfyUi(Loader):
             yield f"The source has no input scale for {listed(found)}, so ComfyUI casts activations with a scale of 1."
         if any(each.scheme == schemes.nvfp4 for each in weights):
             yield (
-                "ComfyUI detects a model's type from the shapes of a few weights, mostly outside its blocks, and NVFP4 "
-                "halves those shapes. If it does not recognize this model, quantize it again with "
-                f"{option('exclude', ['PATTERN'])} on those weights."
+                "ComfyUI detects a model's type from the shapes of a few weights, and NVFP4 halves their widths. Those "
+                "that it is known to read are not in NVFP4. If it does not recognize this model, quantize again with "
+                f"{option('exclude', ['PATTERN'])} on the weights outside its blocks."
             )

@@ -54,7 +54,7 @@ class Transformers(Loader):
 
     def faults(self, output: Output) -> Iterator[Fault]:
         if output.dialect in ("compressed-tensors", "fp8"):
-            if found := _unmerged_experts(output):
+            if found := unmerged_experts(output):
                 reason = f"transformers cannot load this family's experts quantized, such as {found[0].name!r}"
                 yield Fault(reason, is_silent=True, layers=found)
             yield from _conversion_faults(output)
@@ -72,7 +72,7 @@ class Transformers(Loader):
                 yield Fault(reason, is_silent=True, layers=lost)
 
     def takes_experts(self, output: Output) -> bool:
-        return output.dialect not in ("compressed-tensors", "fp8") or not _unmerged_experts(output)
+        return output.dialect not in ("compressed-tensors", "fp8") or not unmerged_experts(output)
 
     def other_dialect(self, output: Output) -> Fault:
         # It skips a quant_method that it does not know, and then loads elements without their scales, or nothing.
@@ -167,7 +167,7 @@ def _conversion_faults(output: Output) -> Iterator[Fault]:
         yield Fault(f"transformers cannot concatenate the quantized {listed(found)}", is_silent=True, layers=found)
 
 
-def _unmerged_experts(output: Output) -> list[OutputWeight]:
+def unmerged_experts(output: Output) -> list[OutputWeight]:
     """Returns the separate experts of a family that it loads only as stacks, which it cannot decode."""
     layout = output.encoder.expert_layout
     if not (layout and layout.stacks) or (output.dialect == "compressed-tensors" and _is_llama4(output)):

@@ -12,6 +12,7 @@ from narrowfloat.checkpoints.dialects.gpt_oss import kept_experts
 from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight
 from narrowfloat.checkpoints.dialects.modelopt.write import algorithm_name, implied_activations
 from narrowfloat.checkpoints.loaders.interface import PLAIN, Fault, Loader, Output, experts_block, listed
+from narrowfloat.checkpoints.loaders.transformers import unmerged_experts
 from narrowfloat.formats import dtypes, schemes
 from narrowfloat.formats.schemes import Scheme
 
@@ -63,11 +64,16 @@ class Vllm(Loader):
             yield from _activation_faults(output)
 
     def adapt(self, output: Output) -> OutputModel:
-        """Adds dynamic activation quantization, which needs no calibration: vLLM has no weight-only FP8 for Quark."""
-        if output.dialect != "quark":
+        """Adds dynamic activation quantization, which needs no calibration: vLLM has no weight-only FP8 for Quark.
+
+        It has none for experts either. Those get it where no other loader takes them, and so none is held back by it.
+        """
+        if not (
+            output.dialect == "quark" or (output.dialect == "compressed-tensors" and unmerged_experts(output.stored))
+        ):
             return output.model
         weights = [
-            replace(each, activations=_with_float32_scales(each.scheme)) if _is_weight_only_fp8(each) else each
+            replace(each, activations=_dynamic_activations(each.scheme)) if _is_weight_only_fp8(each) else each
             for each in output.model.weights
         ]
         return replace(output.model, weights=weights)
@@ -83,8 +89,11 @@ class Vllm(Loader):
         weights = output.model.weights
         if output.dialect == "fp8" and output.model.kv_cache:
             yield "The fp8 dialect's config has no entry for the KV cache, so start vLLM with --kv-cache-dtype fp8."
-        if output.dialect == "quark" and any(each.activations and not each.has_input_scale for each in weights):
+        is_dynamic = any(each.activations and not each.has_input_scale for each in weights)
+        if is_dynamic and output.dialect == "quark":
             yield "vLLM and Quark will quantize the activations too, with scales computed at run time."
+        elif is_dynamic and output.dialect == "compressed-tensors" and unmerged_experts(output):
+            yield "vLLM will quantize the activations too, with scales computed at run time."
         implied = (each for each in weights if output.dialect == "modelopt" and implied_activations(each))
         if first := next((each for each in implied if not each.activations), None):
             yield f"{algorithm_name(first)} has servers quantize activations too, as {implied_activations(first)}."
@@ -152,8 +161,6 @@ def _compressed_tensors_faults(output: Output) -> Iterator[Fault]:
     model = output.model
     if found := [weight for weight in model.weights if len(weight.shape) > 2]:
         yield Fault(f"vLLM needs a module for each expert, not stacks such as {listed(found)}", layers=found)
-    if stacks := [layer for layer in model.kept if layer.role is Role.STACKED_EXPERTS]:
-        yield Fault(f"vLLM treats unquantized stacks of experts as quantized: {listed(stacks)}")
     experts = [weight for weight in model.weights if weight.role is Role.EXPERT]
     if found := list(filter(_is_weight_only_fp8, experts)):
         yield Fault(f"vLLM needs quantized activations for FP8 experts: {listed(found)}", layers=found)
@@ -233,6 +240,11 @@ def _quark_faults(output: Output) -> Iterator[Fault]:
 
 def _is_weight_only_fp8(weight: OutputWeight) -> bool:
     return weight.scheme.element.bits == 8 and weight.scheme != schemes.mxfp8 and weight.activations is None
+
+
+def _dynamic_activations(weights: Scheme) -> Scheme:
+    scheme = _with_float32_scales(weights)
+    return schemes.fp8_group if scheme == schemes.fp8_block else scheme
 
 
 def _with_float32_scales(scheme: Scheme) -> Scheme:

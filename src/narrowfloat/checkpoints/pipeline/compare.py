@@ -5,13 +5,17 @@ import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from narrowfloat import architectures
+from narrowfloat.architectures.experts import find_stack
 from narrowfloat.arrays.quantized import Quantized
+from narrowfloat.checkpoints import stacks
 from narrowfloat.checkpoints.dialects.interface import SCALE_NAME
 from narrowfloat.checkpoints.entries import Entry
 from narrowfloat.checkpoints.loading import Checkpoint, load
@@ -103,7 +107,7 @@ def compare_checkpoints(
         first, second = (each if isinstance(each, Checkpoint) else load(each) for each in (a, b))
     for side in (first, second):
         side.source.check_no_adapter("compare")
-    left, right = _sides(first), _sides(second)
+    left, right = _sides(first, second), _sides(second, first)
     unmatched = [name for name in left | right if SCALE_NAME.search(name) and (name in left) != (name in right)]
     skipped = {name for name in unmatched if _is_finite((left.get(name) or right[name]).entry.read())}
     batches: list[list[_Pair]] = [[]]
@@ -126,9 +130,35 @@ def compare_checkpoints(
     return Comparison((first.dialect, second.dialect), tuple(ordered), tuple(unmatched))
 
 
-def _sides(checkpoint: Checkpoint) -> dict[str, _Side]:
-    places = ((checkpoint.unquantized(name), entry) for name, entry in checkpoint.entries.items())
-    return {name: _Side(entry, transposed) for (name, transposed), entry in places}
+def _sides(checkpoint: Checkpoint, other: Checkpoint) -> dict[str, _Side]:
+    """Returns the tensors by their unquantized names. A stack is split if `other` has a module for each expert."""
+    config, sides = checkpoint.config, {}
+    layout, is_transposed = architectures.expert_layout(config), stacks.orientations(checkpoint.entries, config)
+    for name, entry in checkpoint.entries.items():
+        key, transposed = checkpoint.unquantized(name)
+        if layout and len(entry.shape) == 3 and (stack := find_stack(name)):
+            if f"{layout.members(stack, 1)[0]}.weight" in other:
+                modules = layout.members(stack, entry.shape[0])
+                sides |= _split(entry, modules, is_transposed.get(name, False))
+                continue
+            if name in is_transposed:  # some families are saved either way
+                transposed = is_transposed[name] != stacks.is_transposed_in_model(config)
+        sides[key] = _Side(entry, transposed)
+    return sides
+
+
+def _split(stack: Entry, modules: list[str], is_transposed: bool) -> dict[str, _Side]:
+    height, width = stack.shape[:0:-1] if is_transposed else stack.shape[1:]
+    rows = height * stack.shape[0] // len(modules)
+    each = replace(stack, shape=(rows, width), nbytes=stack.nbytes // len(modules))
+    places = (divmod(index * rows, height) for index in range(len(modules)))
+    reads = (partial(_read_rows, stack, is_transposed, expert, slice(start, start + rows)) for expert, start in places)
+    return {f"{name}.weight": _Side(replace(each, read=read), False) for name, read in zip(modules, reads, strict=True)}
+
+
+def _read_rows(stack: Entry, is_transposed: bool, expert: int, rows: slice) -> Any:
+    matrix = stack.read()[expert]
+    return (matrix.T if is_transposed else matrix)[rows]
 
 
 def _compare_all(pairs: list[_Pair]) -> list[Difference]:

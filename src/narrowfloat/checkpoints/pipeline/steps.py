@@ -165,10 +165,28 @@ class Quantize(_Quantized):
     def run(self, encoder: Encoder, file: Writer) -> Iterator[TensorReport]:
         global_scale = self.global_scale(encoder)
         for index, (weight, name, entry) in enumerate(zip(self.weights, self.names, self.entries, strict=True)):
-            value, errors = self.quantized(index, global_scale)
-            _write(file, *splitting.encode(encoder, weight, value, global_scale))
+            errors = self.write(encoder, file, index, global_scale)
             report = _report(name, weight.role, entry, splitting.specs(encoder, weight), weight)
             yield replace(report, **errors._asdict(), inexact="requantized" if entry.scheme else "")
+
+    def write(self, encoder: Encoder, file: Writer, index: int, global_scale: GlobalScale | None) -> ErrorSums:
+        """Writes one weight. Of a stack that is stored expert by expert, only one expert is in memory at a time."""
+        weight = self.weights[index]
+        if not splitting.is_split(encoder, weight):
+            return self.write_whole(encoder, file, index, global_scale)
+        source, found = self.read(self.entries[index]), []
+        matrix = replace(weight, shape=weight.shape[1:], per_matrix=False)
+        for expert, (members, own) in enumerate(splitting.by_expert(encoder, weight, global_scale)):
+            value, errors = self.quantizer.quantize(self.names[index], matrix, source[expert], own)
+            _write(file, *splitting.encode_expert(encoder, members, value, own))
+            found.append(errors)
+        signals, noises, sampled = zip(*found, strict=True)
+        return ErrorSums(sum(signals), sum(noises), any(sampled))
+
+    def write_whole(self, encoder: Encoder, file: Writer, index: int, global_scale: GlobalScale | None) -> ErrorSums:
+        value, errors = self.quantized(index, global_scale)
+        _write(file, *splitting.encode(encoder, self.weights[index], value, global_scale))
+        return errors
 
     def global_scale(self, encoder: Encoder) -> GlobalScale | None:
         first = self.weights[0]

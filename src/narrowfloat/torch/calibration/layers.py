@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from narrowfloat.architectures.roles import Role, sums_over_rows
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.formats.schemes import Scheme
 from narrowfloat.torch.nn.activations import round_activations
@@ -71,7 +72,8 @@ class Layer:
     def view(self, weight: Weight, values: Tensor) -> Tensor:
         """Returns the part of a parameter's `values` that is `weight`, as [..., out, in]."""
         is_bare_stack = values.ndim == 3 and weight.attribute != "weight"  # such as Llama 4's
-        if is_conv1d(self.module) or getattr(self.module, "is_transposed", is_bare_stack):
+        role = Role.CONV1D if is_conv1d(self.module) else Role.LINEAR
+        if sums_over_rows(weight.parameter, role) or getattr(self.module, "is_transposed", is_bare_stack):
             values = values.mT
         values = values if weight.expert is None else values[weight.expert]
         return values if weight.half is None else values.chunk(2)[weight.half]

@@ -11,7 +11,7 @@ from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints.containers import safetensors
 from narrowfloat.checkpoints.containers.interface import Data, TensorSpec
 from narrowfloat.checkpoints.dialects import encoder, parts
-from narrowfloat.checkpoints.dialects.comfyui import layout
+from narrowfloat.checkpoints.dialects.comfyui import detection, layout
 from narrowfloat.checkpoints.dialects.comfyui.layout import padded, tiled_shape
 from narrowfloat.checkpoints.dialects.comfyui.spec import METADATA_KEY, SCHEMES, WEIGHT_ONLY, Settings
 from narrowfloat.checkpoints.dialects.file_layout import FileLayout
@@ -30,7 +30,14 @@ class Encoder(encoder.Encoder):
     def schemes(self, weight: OutputWeight) -> Sequence[Scheme]:
         if 0 in weight.shape or len(weight.shape) != (3 if weight.role is Role.STACKED_EXPERTS else 2):
             return ()
-        return [each for each in _FORMATS if weight.role is not Role.EMBEDDING or each.block[1] is None]
+        held = (each for each in _FORMATS if weight.role is not Role.EMBEDDING or each.block[1] is None)
+        return [each for each in held if not self.why_kept(replace(weight, scheme=each))]
+
+    def why_kept(self, weight: OutputWeight) -> str | None:
+        if weight.scheme not in _FORMATS:
+            return None
+        is_misread = detection.is_misread(weight.module, weight.shape, _elements_spec(weight).shape)
+        return "ComfyUI takes the model's sizes from its shape" if is_misread else None
 
     def stored_scale(self, scale: StaticScale) -> StoredScale | None:
         weight = scale.weight
@@ -47,7 +54,7 @@ class Encoder(encoder.Encoder):
 
     def specs(self, weight: OutputWeight) -> dict[str, TensorSpec]:
         name, scheme = weight.name, weight.scheme
-        specs = {name: parts.elements_spec(replace(weight, shape=padded(scheme, weight.shape)))}
+        specs = {name: _elements_spec(weight)}
         if scheme.block[1] is None:
             specs[f"{name}_scale"] = TensorSpec("F32", weight.tensor_scale_shape)
         else:
@@ -82,6 +89,10 @@ def quantizes_input(weight: OutputWeight) -> bool:
     if requested is None or weight.role is Role.EMBEDDING:
         return False
     return (requested if requested.scale.is_narrow else replace(requested, scale=dtypes.float32)) == scheme
+
+
+def _elements_spec(weight: OutputWeight) -> TensorSpec:
+    return parts.elements_spec(replace(weight, shape=padded(weight.scheme, weight.shape)))
 
 
 def _marker(weight: OutputWeight) -> bytes:

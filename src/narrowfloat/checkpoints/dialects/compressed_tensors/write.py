@@ -1,12 +1,14 @@
 """Writes the compressed-tensors dialect."""
 
 import json
+import re
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
 from narrowfloat.architectures import Role
+from narrowfloat.architectures.experts import find_stack
 from narrowfloat.architectures.roles import HEADS
 from narrowfloat.checkpoints.containers.interface import TensorSpec
 from narrowfloat.checkpoints.dialects import encoder, parts
@@ -161,7 +163,11 @@ def _ignored(model: OutputModel) -> list[str]:
     taken = _taken(model.weights)
     kept = (layer.module for layer in model.kept if layer.is_matrix and layer.role is not Role.EMBEDDING)
     heads = "|".join(head for head in HEADS if head not in taken)
-    return [rf"re:(.*\.)?({heads})$", *_patterns(kept, taken)]
+    # vLLM looks unquantized stacks up by the names that their experts would have. A wrapper renames what is above.
+    stacks = (find_stack(layer.name) for layer in model.kept if layer.role is Role.STACKED_EXPERTS)
+    blocks = dict.fromkeys(re.sub(r"^.*?\.(?=\w+\.\d)", "", stack.block) for stack in stacks if stack)
+    experts = (rf"re:(.*\.)?{re.escape(block)}\.experts(\..*)?$" for block in blocks)
+    return [rf"re:(.*\.)?({heads})$", *_patterns(kept, taken), *experts]
 
 
 def _taken(weights: Iterable[OutputWeight]) -> set[str]:

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from narrowfloat.architectures import Role
+from narrowfloat.architectures.experts import find_stack
 from narrowfloat.architectures.names import natural_order
-from narrowfloat.architectures.roles import is_experts_parameter
 from narrowfloat.arrays.array import swap_last
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints.containers.interface import Data, TensorSpec
@@ -157,7 +157,8 @@ def _listed(model: OutputModel) -> dict[str, str]:
 def _ignored(model: OutputModel) -> list[str]:
     """Returns the unquantized modules, including a tied head, which is not in the checkpoint."""
     names = {layer.module for layer in model.kept if layer.is_matrix}
-    names |= {layer.name.rpartition(".")[0] for layer in model.kept if is_experts_parameter(layer.name)}
+    stacks = (find_stack(layer.name) for layer in model.kept if layer.role is Role.STACKED_EXPERTS)
+    names |= {f"{stack.block}.experts" for stack in stacks if stack}
     if not any(weight.role is Role.HEAD for weight in model.weights):
         names.add("lm_head")
     return sorted(names, key=natural_order)

@@ -9,11 +9,13 @@ from pathlib import Path
 from narrowfloat.architectures import Role
 from narrowfloat.backends.devices import check_device
 from narrowfloat.checkpoints.containers.interface import FLOATS
+from narrowfloat.checkpoints.loaders.interface import listed
 from narrowfloat.checkpoints.loading import Checkpoint, interpret
 from narrowfloat.checkpoints.pipeline import extras, preparation
 from narrowfloat.checkpoints.pipeline.calibration import interface
 from narrowfloat.checkpoints.pipeline.calibration.interface import CalibrationSettings, StageProgress
 from narrowfloat.checkpoints.pipeline.calibration.work_folder import work_folder
+from narrowfloat.checkpoints.pipeline.quantize import coverage
 from narrowfloat.checkpoints.pipeline.quantize.contents import output_contents
 from narrowfloat.checkpoints.pipeline.quantize.measuring import Measured, measure
 from narrowfloat.checkpoints.pipeline.quantize.mixing import Budget
@@ -193,7 +195,8 @@ def _notes(job: Job) -> Iterator[str]:
             f"correct it with {option('include', ['PATTERN'])} and {option('exclude', ['PATTERN'])}."
         )
     if stacked := [layer for layer in model.kept if layer.role is Role.STACKED_EXPERTS]:
-        yield f"Experts that are stacked in one tensor, such as {stacked[0].name}, are not quantized."
+        yield f"The stacked experts {listed(stacked)} are not quantized."
+    yield from coverage.notes(job.layers, job.plan)
     yield from job.encoder.notes(model)
     yield from job.verdict.notes
     if job.needs_calibration_file:

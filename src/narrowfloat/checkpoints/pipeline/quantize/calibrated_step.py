@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from narrowfloat.arrays.quantized import Quantized
+from narrowfloat.checkpoints.containers.interface import Writer
+from narrowfloat.checkpoints.dialects.encoder import Encoder
 from narrowfloat.checkpoints.global_scales import GlobalScale
 from narrowfloat.checkpoints.loading import open_checkpoint
 from narrowfloat.checkpoints.pipeline import recoding
@@ -20,6 +22,10 @@ class WriteCalibrated(Quantize):
     """Writes each weight of a group from its file in `files`, where it is [..., out, in]. Others are rounded."""
 
     files: Mapping[str, Path] = field(default_factory=dict)
+
+    def write(self, encoder: Encoder, file: Writer, index: int, global_scale: GlobalScale | None) -> ErrorSums:
+        write = Quantize.write_whole if self.names[index] in self.files else Quantize.write
+        return write(self, encoder, file, index, global_scale)
 
     def quantized(self, index: int, global_scale: GlobalScale | None) -> tuple[Quantized, ErrorSums]:
         name, weight = self.names[index], self.weights[index]

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from narrowfloat.architectures import Architecture, Role
+from narrowfloat.architectures import Role
 from narrowfloat.architectures.names import with_wildcards
-from narrowfloat.architectures.roles import is_experts_parameter
+from narrowfloat.architectures.roles import is_experts_parameter, sums_over_rows
 from narrowfloat.checkpoints import stacks
 from narrowfloat.checkpoints.containers.interface import FLOATS, TensorSpec
 from narrowfloat.checkpoints.dialects import DIALECTS, splitting
@@ -18,6 +18,7 @@ from narrowfloat.checkpoints.loaders.interface import Fault, Output, listed
 from narrowfloat.checkpoints.loading import Checkpoint
 from narrowfloat.checkpoints.pipeline import preparation
 from narrowfloat.checkpoints.pipeline.calibration.interface import has_static_scale
+from narrowfloat.checkpoints.pipeline.quantize import coverage
 from narrowfloat.checkpoints.pipeline.quantize.request import Request
 from narrowfloat.checkpoints.pipeline.quantizer import Quantizer
 from narrowfloat.checkpoints.pipeline.steps import Quantize
@@ -58,10 +59,11 @@ class Job:
     @cached_property
     def plan(self) -> Plan:
         encoder = self.encoder
-        candidates = [_candidate(layer, encoder.architecture, self.is_transposed) for layer in self.layers]
+        candidates = list(map(self._candidate, self.layers))
         plan = make_plan(self.request.recipe, candidates, encoder.ROLES, encoder.for_quantizing, self.overrides)
         if not plan.layers:
             raise _nothing_to_quantize(plan, encoder)
+        coverage.check(self.layers, plan)
         changed = {name: replace(plan.layers[name], activations=None) for name in self.weight_only}
         return replace(plan, layers={**plan.layers, **changed})
 
@@ -147,6 +149,16 @@ class Job:
             transposed = self.is_transposed.get(names[0], False)
             yield Quantize([(weights or self.weights)[name] for name in names], entries, names, quantizer, transposed)
 
+    def _candidate(self, layer: Layer) -> Candidate:
+        name, spec, role, encoder = layer.name, layer.spec, layer.role, self.encoder
+        if not layer.is_matrix:
+            is_known = name in self.is_transposed or (role is Role.STACKED_EXPERTS and len(spec.shape) == 2)
+            is_usable = is_known and spec.size and spec.dtype in FLOATS
+            return Candidate(name, role, encoder.architecture, obstacle=None if is_usable else coverage.NOT_A_MATRIX)
+        out_features, in_features = spec.shape[:: -1 if role is Role.CONV1D else 1]
+        caution = encoder.why_kept(OutputWeight(name, spec.shape, self.request.recipe.scheme, role))
+        return Candidate(name, role, encoder.architecture, in_features, out_features=out_features, caution=caution)
+
     def _unrecorded(self) -> str:
         without_cache = replace(self, request=replace(self.request, kv_cache=None))
         if not without_cache.needs_calibration_file:
@@ -167,18 +179,10 @@ def _likely_cache_scales(layers: Sequence[Layer]) -> list[str]:
     return [f"{module}.{kind}_scale" for module in modules or ["attention"] for kind in "kv"]
 
 
-def _candidate(layer: Layer, architecture: Architecture, known_stacks: Collection[str]) -> Candidate:
-    if layer.is_matrix:
-        in_features = layer.spec.shape[0 if layer.role is Role.CONV1D else 1]
-        return Candidate(layer.name, layer.role, architecture, in_features)
-    is_known_stack = layer.name in known_stacks and layer.spec.size and layer.spec.dtype in FLOATS
-    return Candidate(layer.name, layer.role, architecture, obstacle=None if is_known_stack else "not a weight matrix")
-
-
 def _weight(encoder: Encoder, layer: LayerPlan, shape: tuple[int, ...], is_transposed: bool) -> OutputWeight:
     name = f"{layer.name}.weight" if is_experts_parameter(layer.name) else layer.name
     shape = (shape[0], shape[2], shape[1]) if is_transposed else shape
-    axis = -2 if layer.role is Role.CONV1D else -1
+    axis = -2 if sums_over_rows(name, layer.role) else -1
     inputs = layer.activations if isinstance(layer.activations, Scheme) else None
     is_static = inputs is not None and has_static_scale(inputs)
     weight = OutputWeight(name, shape, layer.scheme, layer.role, axis, activations=inputs, has_input_scale=is_static)

@@ -47,6 +47,8 @@ def _alternatives(job: Job, error: LoaderError) -> Iterator[str]:
     if names := [name for name, scheme in usable.items() if accepting(scheme=scheme)]:
         names.sort(key=lambda name: abs(SCHEMES[name].element.bits - recipe.scheme.element.bits))
         yield _one_of("scheme", names)
+    if job.encoder.architecture.model_type == "gpt_oss" and accepting("gpt-oss", scheme=SCHEMES["mxfp4"]):
+        yield f"{option('dialect', 'gpt-oss')} with {option('scheme', 'mxfp4')}"
     if 0 < len(patterns) <= 4 and accepting(exclude=(*recipe.exclude, *patterns)) == all_loaders:
         yield option("exclude", patterns)
     others = ("compressed-tensors", "fp8", "modelopt", "gguf", "mlx") if request.loaders else ("compressed-tensors",)
