@@ -66,6 +66,14 @@ def test_they_run_what_we_quantize(tmp_path, architecture, mode):
     assert_same_logits(tmp_path / "ours", tmp_path)
 
 
+def test_they_run_experts_that_were_stacked_in_the_source(tmp_path):
+    config = {**tiny_models.LLAMA, "num_local_experts": 4, "num_experts_per_tok": 2, "initializer_range": 0.1}
+    tiny_models.save(tmp_path / "original", "granitemoe", torch.float32, **config)
+    quantize_checkpoint(tmp_path / "original", "mxfp4", tmp_path / "ours", dialect="mlx")
+    assert "model.layers.0.block_sparse_moe.switch_mlp.up_proj.scales" in nf.load(tmp_path / "ours", dialect="plain")
+    assert_same_logits(tmp_path / "ours", tmp_path)
+
+
 def test_mixed_modes_and_an_embedding_both_ways(tmp_path):
     overrides = {"down_proj": {"group_size": 32, "bits": 8, "mode": "mxfp8"}, "o_proj": False}
     overrides["embed_tokens"] = {"group_size": 16, "bits": 4, "mode": "nvfp4"}

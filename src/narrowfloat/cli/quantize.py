@@ -124,11 +124,11 @@ def _show(report: Report) -> None:
         contents += f", with {report.activations} activations" + f" for those in {report.scheme}" * (len(counts) > 1)
     contents += ", with scales for an FP8 KV cache" * bool(report.kv_cache)
     n_kept = sum(math.prod(tensor.shape) for tensor in report.tensors if not tensor.quantized)
-    kept = n_kept / sum(math.prod(tensor.shape) for tensor in report.tensors)
+    share = n_kept / sum(math.prod(tensor.shape) for tensor in report.tensors)
     summary = (
         f"Wrote {report.output} ({report.dialect}): {contents}, "
         f"{report.output_bytes / report.source_bytes:.0%} of the source's size."
-    ) + f" It is mostly unquantized: {kept:.0%} of its values were kept." * (kept > 0.5)
+    ) + f" It is mostly unquantized: {share:.0%} of its values were kept." * (share > 0.5)
     legend = ["~ estimated from evenly spaced rows"] if any(tensor.sampled for tensor in report.tensors) else []
     print("", *legend, sep="\n")
     display.say_notes(report.notes, report.resumed_shards)

@@ -144,6 +144,17 @@ def test_transformers_gets_stacks_that_it_cannot_decode_only_unquantized(tmp_pat
     assert all(torch.equal(loaded.get_parameter(name), each) for name, each in stacks_of(model).items())
 
 
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_an_unknown_family_keeps_its_orientation_and_is_blocked_along_its_inputs(tmp_path, is_transposed):
+    stacks = {"0.experts.gate_up_proj": torch.randn(2, 128, 96), "0.experts.down_proj": torch.randn(2, 96, 64)}
+    stored = {name: each.mT.contiguous() if is_transposed else each for name, each in stacks.items()}
+    save_file(stored, tmp_path / "source.safetensors")
+    quantize_checkpoint(tmp_path / "source.safetensors", "mxfp4", tmp_path / "out", dialect="narrowfloat")
+    convert_checkpoint(tmp_path / "out", "float32", tmp_path / "floats")
+    for name, found in load_file(tmp_path / "floats/model.safetensors").items():
+        assert torch.equal(found.mT if is_transposed else found, nf.dequantize(nf.quantize(stacks[name], "mxfp4")))
+
+
 def test_the_names_of_single_experts_are_those_that_transformers_stacks():
     for family, layout in LAYOUTS.items():
         sources = [each for rule in get_checkpoint_conversion_mapping(family) or () for each in rule.source_patterns]

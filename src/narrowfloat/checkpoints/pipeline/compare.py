@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from narrowfloat import architectures
 from narrowfloat.architectures.experts import find_stack
+from narrowfloat.architectures.roles import is_experts_parameter
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints import stacks
 from narrowfloat.checkpoints.dialects.interface import SCALE_NAME
@@ -132,7 +133,7 @@ def compare_checkpoints(
 
 def _sides(checkpoint: Checkpoint, other: Checkpoint) -> dict[str, _Side]:
     """Returns the tensors by their unquantized names. A stack is split if `other` has a module for each expert."""
-    config, sides = checkpoint.config, {}
+    config, sides = checkpoint.config, dict[str, _Side]()
     layout, is_transposed = architectures.expert_layout(config), stacks.orientations(checkpoint.entries, config)
     for name, entry in checkpoint.entries.items():
         key, transposed = checkpoint.unquantized(name)
@@ -143,6 +144,8 @@ def _sides(checkpoint: Checkpoint, other: Checkpoint) -> dict[str, _Side]:
                 continue
             if name in is_transposed:  # some families are saved either way
                 transposed = is_transposed[name] != stacks.is_transposed_in_model(config)
+        if len(entry.shape) == 3 and is_experts_parameter(bare := key.removesuffix(".weight")):
+            key = bare
         sides[key] = _Side(entry, transposed)
     return sides
 

@@ -21,7 +21,7 @@ def check(layers: Sequence[Layer], plan: Plan) -> None:
     unknown = [each for each in _weights(layers) if plan.kept.get(each.name) == NOT_A_MATRIX]
     if (surplus := 2 * _size(unknown) - _size(_weights(layers))) <= 0:
         return
-    patterns, sizes = [], Counter[str]()
+    patterns, sizes = list[str](), Counter[str]()
     for layer in unknown:
         sizes[_ending(layer.name)] += layer.spec.size
     for pattern, size in sizes.most_common():

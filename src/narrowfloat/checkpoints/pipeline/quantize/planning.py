@@ -71,10 +71,7 @@ class Job:
     def weights(self) -> dict[str, OutputWeight]:
         """The weights to write, by their names in the source."""
         entries = self.checkpoint.entries
-        return {
-            name: _weight(self.encoder, layer, entries[name].shape, self.is_transposed.get(name, False))
-            for name, layer in self.plan.layers.items()
-        }
+        return {name: self._weight(layer, entries[name].shape) for name, layer in self.plan.layers.items()}
 
     @cached_property
     def static_scales(self) -> dict[str, StaticScale]:
@@ -146,7 +143,7 @@ class Job:
         for group in self.plan.groups():
             names, quantizer = [layer.name for layer in group], Quantizer(group[0].scale_rule, device)
             entries = [self.checkpoint.entries[name] for name in names]
-            transposed = self.is_transposed.get(names[0], False)
+            transposed = self.is_transposed.get(names[0], False) and self.weights[names[0]].axis == -1
             yield Quantize([(weights or self.weights)[name] for name in names], entries, names, quantizer, transposed)
 
     def _candidate(self, layer: Layer) -> Candidate:
@@ -158,6 +155,25 @@ class Job:
         out_features, in_features = spec.shape[:: -1 if role is Role.CONV1D else 1]
         caution = encoder.why_kept(OutputWeight(name, spec.shape, self.request.recipe.scheme, role))
         return Candidate(name, role, encoder.architecture, in_features, out_features=out_features, caution=caution)
+
+    def _weight(self, layer: LayerPlan, shape: tuple[int, ...]) -> OutputWeight:
+        name, axis = layer.name, -2 if sums_over_rows(layer.name, layer.role) else -1
+        if self.is_transposed.get(name):
+            if (
+                self.encoder.expert_layout
+                or stacks.is_always_transposed(self.encoder.config)
+                or f"{name}_bias" in self.checkpoint
+            ):
+                shape = (shape[0], shape[2], shape[1])
+            else:  # a reader would not know to transpose it back
+                axis = -2
+        name += ".weight" * (axis == -1 and is_experts_parameter(name))
+        inputs = layer.activations if isinstance(layer.activations, Scheme) else None
+        is_static = inputs is not None and has_static_scale(inputs)
+        weight = OutputWeight(
+            name, shape, layer.scheme, layer.role, axis, activations=inputs, has_input_scale=is_static
+        )
+        return preparation.to_be_quantized(self.encoder, weight)
 
     def _unrecorded(self) -> str:
         without_cache = replace(self, request=replace(self.request, kv_cache=None))
@@ -177,16 +193,6 @@ def patterns_for(layers: Sequence[OutputWeight | Layer]) -> list[str]:
 def _likely_cache_scales(layers: Sequence[Layer]) -> list[str]:
     modules = [layer.module.removesuffix(".k_proj") for layer in layers if layer.module.endswith(".k_proj")]
     return [f"{module}.{kind}_scale" for module in modules or ["attention"] for kind in "kv"]
-
-
-def _weight(encoder: Encoder, layer: LayerPlan, shape: tuple[int, ...], is_transposed: bool) -> OutputWeight:
-    name = f"{layer.name}.weight" if is_experts_parameter(layer.name) else layer.name
-    shape = (shape[0], shape[2], shape[1]) if is_transposed else shape
-    axis = -2 if sums_over_rows(name, layer.role) else -1
-    inputs = layer.activations if isinstance(layer.activations, Scheme) else None
-    is_static = inputs is not None and has_static_scale(inputs)
-    weight = OutputWeight(name, shape, layer.scheme, layer.role, axis, activations=inputs, has_input_scale=is_static)
-    return preparation.to_be_quantized(encoder, weight)
 
 
 def _nothing_to_quantize(plan: Plan, encoder: Encoder) -> CheckpointError:
