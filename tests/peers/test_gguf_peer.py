@@ -8,13 +8,14 @@ import sys
 from pathlib import Path
 
 import gguf
+import gguf_models
 import numpy as np
 import pytest
 import sentencepiece
 import tiny_models
 import torch
 from huggingface_hub import snapshot_download
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
@@ -50,16 +51,17 @@ def their_tokens(folder, text):
     return json.loads(run("llama-tokenize", "-m", first_file(folder), "--ids", "--stdin", "--no-escape", text=text))
 
 
-def agreement(path, tmp_path):
+def agreement(path, tmp_path, original=None):
     """The SQNR of llama.cpp's last logits against those of transformers on our reading of the same file.
 
-    llama.cpp rounds activations to 8 bits, so they are not equal.
+    llama.cpp rounds activations to 8 bits, so they are not equal. If an `original` is given, it is expanded and run
+    instead, so that our reader has no part in the result.
     """
     options = "--save-logits", "--logits-output-dir", tmp_path / "logits", "-c", 1024, "-t", 2
     run("llama-debug", "-m", path, "-p", PROMPT, *options)
     (tokens,) = (tmp_path / "logits").glob("*-tokens.bin")
     theirs = np.fromfile(str(tokens).replace("-tokens", ""), np.float32)
-    convert_checkpoint(path, "float32", tmp_path / "plain")
+    convert_checkpoint(original or path, "float32", tmp_path / "plain", loaders="narrowfloat")
     with torch.no_grad():
         model = tiny_models.load(AutoModelForCausalLM, tmp_path / "plain")
         ours = model(torch.from_numpy(np.fromfile(tokens, np.int32))[None]).logits[0, -1].numpy()
@@ -126,6 +128,22 @@ def test_variants_compute_the_same(tmp_path, scheme, changes, include):
     assert agreement(first_file(tmp_path / "gguf"), tmp_path) > 35
 
 
+@pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("variant", gguf_models.VARIANTS)
+def test_each_family_computes_the_same_or_is_refused_for_a_reason(tmp_path, variant, scheme):
+    source = gguf_models.save(tmp_path / "in", variant, vocab_size=VOCABULARY)
+    byte_level(use_regex=True).save(str(source / "tokenizer.json"))
+    quantize_checkpoint(source, scheme, tmp_path / "ours", dialect="narrowfloat")
+    try:
+        quantize_checkpoint(source, scheme, tmp_path / "gguf", dialect="gguf")
+    except nf.CheckpointError as error:
+        assert scheme == "nvfp4" and "ignores NVFP4's tensor scale" in str(error)
+        quantize_checkpoint(source, scheme, tmp_path / "gguf", dialect="gguf", loaders="narrowfloat")
+        assert agreement(first_file(tmp_path / "gguf"), tmp_path, tmp_path / "ours") < 10
+    else:
+        assert agreement(first_file(tmp_path / "gguf"), tmp_path, tmp_path / "ours") > 28
+
+
 def test_llama_cpp_scales_the_biases_of_an_mlp_which_is_why_nvfp4_is_refused_there(tmp_path):
     source = tiny_llama(tmp_path / "in", byte_level(use_regex=True), mlp_bias=True)
     quantize_checkpoint(source, "mxfp4", tmp_path / "mx", dialect="gguf")
@@ -162,6 +180,7 @@ TOKENIZERS = {
     "smaug-bpe": lambda _: byte_level(split(TikTokenConverter().pattern)),
     "qwen2": lambda _: byte_level(split(PRETOKENIZE_REGEX)),
     "tekken": lambda _: byte_level(split(gguf_tokenizer._TEKKEN), ignore_merges=True),
+    "gpt-4o": lambda _: byte_level(split(gguf_tokenizer._O200K)),
     "SentencePiece": lambda folder: sentence_pieces(folder, True),
     "Metaspace": lambda folder: sentence_pieces(folder, False),
 }
@@ -175,6 +194,34 @@ def test_the_tokens_are_the_same(tmp_path, kind):
     source = tiny_llama(tmp_path / "in", tokenizer)
     assert not quantize_checkpoint(source, "mxfp4", tmp_path / "gguf", dialect="gguf").notes
     text = AWKWARD + PROSE + "</s>" + ("" if kind == "Metaspace" else "more")
+    assert their_tokens(tmp_path / "gguf", text) == tokenizer.encode(text).ids
+
+
+def like_qwen(folder):
+    tokenizer = TOKENIZERS["qwen2"](folder)
+    tokenizer.normalizer = normalizers.NFC()
+    return tokenizer
+
+
+def like_gemma(folder):
+    tokenizer = sentence_pieces(folder, True)
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ("\n\n", "<start_of_turn>")])
+    return tokenizer
+
+
+def like_phi3(folder):
+    tokenizer = sentence_pieces(folder, True)
+    tokenizer.add_special_tokens(["<|endoftext|>", *(AddedToken(text, rstrip=True) for text in ("</s>", "<|user|>"))])
+    return tokenizer
+
+
+@pytest.mark.parametrize("make", [like_qwen, like_gemma, like_phi3])
+def test_the_families_own_tokenizers_give_the_same_tokens(tmp_path, make):
+    source = tiny_llama(tmp_path / "in", tokenizer := make(tmp_path))
+    quantize_checkpoint(source, "mxfp4", tmp_path / "gguf", dialect="gguf")
+    text = f"{AWKWARD}<|user|>\n  Hello<start_of_turn> you</s> {PROSE}<|endoftext|> end"
     assert their_tokens(tmp_path / "gguf", text) == tokenizer.encode(text).ids
 
 

@@ -11,11 +11,15 @@ from narrowfloat.checkpoints.containers.interface import FLOATS, TensorSpec
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    """A tensor of a checkpoint, and its role in the model."""
+    """A tensor of a checkpoint, and its role in the model.
+
+    With `may_round`, a dialect that does not quantize it may still store it with less precision.
+    """
 
     name: str
     spec: TensorSpec
     role: Role
+    may_round: bool = False
 
     @property
     def module(self) -> str:

@@ -25,7 +25,7 @@ from narrowfloat.checkpoints import inspect_checkpoint
 from narrowfloat.checkpoints.containers import gguf as container
 from narrowfloat.checkpoints.dialects.gguf import read as dialect
 from narrowfloat.checkpoints.dialects.gguf import tokenizer as gguf_tokenizer
-from narrowfloat.checkpoints.dialects.gguf.llama import Unsupported
+from narrowfloat.checkpoints.dialects.gguf.spec import Unsupported
 from narrowfloat.checkpoints.sources.opening import open_source
 
 PROSE = (Path(__file__).parents[3] / "LICENSE").read_text()

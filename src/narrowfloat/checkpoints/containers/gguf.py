@@ -43,6 +43,9 @@ class GgmlType(NamedTuple):
     nbytes: int
 
 
+_F8_E4M3 = GgmlType(43, "F8_E4M3", 1, 1)  # newer than the gguf package 0.19
+
+
 @cache
 def tables() -> Any:
     """Returns the `gguf` package, for its constants. It is imported on first use, so other formats start no slower."""
@@ -54,6 +57,8 @@ def tables() -> Any:
 @cache
 def ggml_type(key: int | str) -> GgmlType:
     """Returns a type by its number or name. Raises `ValueError` for an unknown number."""
+    if key in _F8_E4M3[:2]:
+        return _F8_E4M3
     types = tables().GGMLQuantizationType
     kind = types[key] if isinstance(key, str) else types(key)
     return GgmlType(kind.value, kind.name, *tables().GGML_QUANT_SIZES[kind])

@@ -104,6 +104,10 @@ class Encoder:
         """Returns the data of the tensors in `kept_specs`. `values` is an array (bytes, if packed) or chunks of one."""
         return {layer.name: values}
 
+    def rounding(self, layer: Layer) -> str:
+        """Describes the precision that `encode_kept` loses. That is "" unless `layer.may_round`."""
+        return ""
+
     def stored_scale(self, scale: StaticScale) -> StoredScale | None:
         """Returns how an activation or KV cache scale is stored. With None, it goes into the calibration file."""
         return None

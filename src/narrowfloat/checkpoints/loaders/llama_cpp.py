@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from narrowfloat.checkpoints.dialects.gguf import llama, write
-from narrowfloat.checkpoints.dialects.gguf.llama import Unsupported
+from narrowfloat.architectures.names import matches
+from narrowfloat.checkpoints.dialects.gguf import write
+from narrowfloat.checkpoints.dialects.gguf.spec import Unsupported
 from narrowfloat.checkpoints.loaders.interface import Fault, Loader, Output, listed
 from narrowfloat.formats.schemes import nvfp4
 
@@ -14,18 +15,24 @@ class LlamaCpp(Loader):
 
     def faults(self, output: Output) -> Iterator[Fault]:
         encoder, model = _encoder(output), output.model
-        if not encoder.llama:
-            yield Fault(f"llama.cpp cannot run this model as we write it: {encoder.why_not_llama}")
+        if not encoder.model:
+            yield Fault(f"llama.cpp cannot run this model as we write it: {encoder.why_not_whole}")
             return
-        names = write.shapes(model)
-        required = encoder.llama.required(bool(encoder.config.get("tie_word_embeddings")))
-        if missing := next((name for name in required if name not in names), None):
+        names, layout, family = write.shapes(model), encoder.model.layout, encoder.model.family
+        stored = {place.name for name in names for place in layout.places(name)}
+        required = layout.required(encoder.model.settings["num_hidden_layers"], encoder.model.is_tied)
+        if missing := next((name for name, theirs in required if theirs not in stored), None):
             yield Fault(f"llama.cpp needs the tensor {missing!r}, which the model lacks")
-        unknown = (name for name in names if not (llama.gguf_name(name) or encoder.is_dropped(name)))
-        if name := next(unknown, None):
-            yield Fault(f"llama.cpp refuses the tensor {name!r}, which is not part of a Llama")
-        in_mlp = (each for each in model.weights if each.scheme == nvfp4 and ".mlp." in each.name)
-        if biased := [weight for weight in in_mlp if f"{weight.module}.bias" in names]:
+        if name := next((name for name in names if not (layout.places(name) or encoder.is_dropped(name))), None):
+            yield Fault(f"llama.cpp refuses the tensor {name!r}, which is not part of its {family.architecture}")
+        scaled = [each for each in model.weights if each.scheme == nvfp4 and not encoder.is_dropped(each.name)]
+        if ignored := [each for each in scaled if any(matches(each.name, pattern) for pattern in family.unscaled)]:
+            yield Fault(
+                f"llama.cpp, in builds as recent as b9222, ignores NVFP4's tensor scale in {listed(ignored)}",
+                is_silent=True,
+                layers=ignored,
+            )
+        if biased := [each for each in scaled if ".mlp." in each.name and f"{each.module}.bias" in names]:
             yield Fault(
                 f"llama.cpp applies NVFP4's tensor scale to the bias too, in {listed(biased)}",
                 is_silent=True,
@@ -38,8 +45,24 @@ class LlamaCpp(Loader):
                 yield Fault(f"llama.cpp cannot tokenize text as this model does: {reason}")
 
     def notes(self, output: Output) -> Iterator[str]:
-        if not _encoder(output).has_tokenizer():
+        from narrowfloat.checkpoints.dialects.gguf import tokenizer  # imports the gguf package
+
+        encoder = _encoder(output)
+        if not encoder.has_tokenizer():
             yield "The source has no tokenizer, so llama.cpp can run the file only on token ids."
+        if not (model := encoder.model):
+            return
+        if encoder.has_tokenizer() and tokenizer.composes_characters(encoder.tokenizer_fields()):
+            yield "llama.cpp does not normalize text to Unicode's NFC as this model's tokenizer does, so pass it in NFC."
+        if model.context_length < model.settings["max_position_embeddings"]:
+            yield (
+                f"llama.cpp lacks this model's sliding window, so the file's context length is the window's "
+                f"{model.context_length:,} tokens, within which that makes no difference."
+            )
+        if model.rope["rope_type"] == "longrope":
+            yield "llama.cpp chooses the long or the short RoPE factors by the context size, not by the text's length."
+        if model.rope.get("truncate") is False:
+            yield "llama.cpp rounds the ends of YaRN's ramp, as it does for every GGUF of this model."
 
 
 def _encoder(output: Output) -> write.Encoder:

@@ -85,7 +85,8 @@ class Copy(_Kept):
         if isinstance(values, Array):
             values = values.to_numpy() if values.dtype.bits == 8 else np.frombuffer(values.tobytes(), np.uint8)
         _write(file, encoder.encode_kept(self.layer, values))
-        yield _report(self.layer.name, self.layer.role, self.entry, self.specs(encoder))
+        report = _report(self.layer.name, self.layer.role, self.entry, self.specs(encoder))
+        yield replace(report, inexact=encoder.rounding(self.layer))
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,7 +101,7 @@ class Dequantize(_Kept):
         _write(file, encoder.encode_kept(self.layer, self._chunks()))
         report = _report(self.name, self.layer.role, self.entry, self.specs(encoder))
         is_exact = all(recoding.decodes_exactly(entry, dtype) for entry in self.entries)
-        yield report if is_exact else replace(report, inexact=f"rounded to {dtype}")
+        yield replace(report, inexact=encoder.rounding(self.layer) or ("" if is_exact else f"rounded to {dtype}"))
 
     def _chunks(self) -> Iterator[NDArray[Any]]:
         entry = self.entry

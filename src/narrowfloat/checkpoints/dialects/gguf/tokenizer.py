@@ -12,7 +12,7 @@ from gguf.constants import TokenType
 
 from narrowfloat.checkpoints.containers.gguf import Value, encode
 from narrowfloat.checkpoints.dialects.gguf import tokenizer_sources as sources
-from narrowfloat.checkpoints.dialects.gguf.llama import Unsupported
+from narrowfloat.checkpoints.dialects.gguf.spec import Unsupported
 from narrowfloat.checkpoints.dialects.gguf.tokenizer_sources import Document
 from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.errors import CheckpointError
@@ -38,6 +38,8 @@ _TEKKEN = (
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_O200K = _TEKKEN.replace("+|[^", f"+{_CONTRACTION}|[^", 1).replace(r"*|\p{N}|", rf"*{_CONTRACTION}|\p{{N}}{{1,3}}|")
 # (how text is split, whether a word that is in the vocabulary is taken whole): llama.cpp's name
 PRE_TOKENIZERS = {
     (("words", "bytes"), False): "gpt-2",
@@ -46,7 +48,12 @@ PRE_TOKENIZERS = {
     ((_LLAMA3, "bytes"), False): "smaug-bpe",
     ((_LLAMA3.replace("{1,3}", ""), "bytes"), False): "qwen2",
     ((_TEKKEN, "bytes"), True): "tekken",
+    ((_O200K, "bytes"), False): "gpt-4o",
+    ((_O200K, "bytes"), True): "gpt-4o",
 }
+PHI3 = re.compile(r"phi-?3", re.IGNORECASE)
+PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
+"""If a model's name matches `PHI3`, llama.cpp strips the spaces after every added token but these."""
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 
 
@@ -59,6 +66,7 @@ def fields(extra_files: Mapping[str, Path], config: Mapping[str, Any]) -> dict[s
         roles = _tokens_by_role(ids, settings, [config, generation])
         found = _vocabulary(tokenizer, ids, config["vocab_size"]) | _special_tokens(tokenizer, ids, settings, roles)
         found = {PREFIX + key: value for key, value in found.items()} | _templates(extra_files, settings)
+        found |= _stripping(tokenizer)
     except CheckpointError:
         raise
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:  # JSON may hold anything
@@ -77,7 +85,14 @@ def fields(extra_files: Mapping[str, Path], config: Mapping[str, Any]) -> dict[s
 
 def carried(found: Mapping[str, Value]) -> dict[str, Value]:
     """Returns the tokenizer fields among a file's fields."""
-    return {key: value for key, value in found.items() if key.startswith("tokenizer.") or key == ORIGINAL}
+    keys = (ORIGINAL, "general.name")  # llama.cpp knows some tokenizers by the model's name
+    return {key: value for key, value in found.items() if key.startswith("tokenizer.") or key in keys}
+
+
+def composes_characters(found: Mapping[str, Value]) -> bool:
+    """Returns whether the original tokenizer first brings text into Unicode's NFC, which llama.cpp does not."""
+    original = found.get(ORIGINAL)
+    return isinstance(original, list) and "NFC" in _steps(json.loads(original[1]).get("normalizer"))
 
 
 def digest(found: Mapping[str, Value]) -> str:
@@ -102,12 +117,16 @@ def _vocabulary(tokenizer: Mapping[str, Any], ids: Mapping[str, int], size: int)
     for token, number in ids.items():
         tokens[number], kinds[number] = token, TokenType.NORMAL
     for added in tokenizer.get("added_tokens") or ():
-        kinds[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
-        if option := next(filter(added.get, ("lstrip", "rstrip", "single_word")), None):
+        # Gemma's runs of spaces are also ordinary pieces, and only as such does llama.cpp print them as spaces.
+        if added["special"] or added["content"].strip("▁") or added["content"] not in model["vocab"]:
+            kinds[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+        if option := next(filter(added.get, ("lstrip", "single_word")), None):
             raise Unsupported(f"the token {added['content']!r} has {option}, which GGUF cannot record")
     merges = [tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in model["merges"]]
     merges = list(dict.fromkeys(merges[::-1]))[::-1]  # a repeated merge has its last rank, but its first in llama.cpp
     steps = (*_steps(tokenizer.get("normalizer")), *_steps(tokenizer.get("pre_tokenizer")))
+    steps = ("spaces",) if steps == ("spaces", "after spaces") else steps  # no space is left to split at
+    steps = steps[1:] if steps[:1] == ("NFC",) else steps
     takes_words = bool(model.get("ignore_merges"))
 
     found: dict[str, Value] = {"tokens": tokens, "token_type": kinds}
@@ -123,6 +142,16 @@ def _vocabulary(tokenizer: Mapping[str, Any], ids: Mapping[str, int], size: int)
     return found | {"model": "llama", "pre": "default", "add_space_prefix": np.bool_("prefix" in steps)}
 
 
+def _stripping(tokenizer: Document) -> dict[str, Value]:
+    """Returns the name under which llama.cpp strips spaces after the same added tokens, if any of them does so."""
+    strips = {token["content"]: bool(token.get("rstrip")) for token in tokenizer.get("added_tokens") or ()}
+    if not any(strips.values()):
+        return {}
+    if strips != {text: text not in PHI3_UNSTRIPPED for text in (*strips, *PHI3_UNSTRIPPED, "</s>")}:
+        raise Unsupported(f"the token {max(strips, key=strips.__getitem__)!r} has rstrip, which GGUF cannot record")
+    return {"general.name": "Phi-3"}
+
+
 def _steps(stage: Any) -> Iterator[str]:
     """Yields the steps that a normalizer or a pre-tokenizer applies to text."""
     match stage:
@@ -136,6 +165,10 @@ def _steps(stage: Any) -> Iterator[str]:
             yield "digits"
         case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated", "invert": False}:
             yield pattern
+        case {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}:
+            yield "after spaces"
+        case {"type": "NFC"}:
+            yield "NFC"
         case {"type": "Prepend", "prepend": "▁"}:
             yield "prefix"
         case {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:

@@ -11,11 +11,13 @@ from gguf.constants import TokenType
 
 from narrowfloat.checkpoints.containers.gguf import LazyArray, Value
 from narrowfloat.checkpoints.dialects.gguf import tokenizer_sources as sources
-from narrowfloat.checkpoints.dialects.gguf.llama import Unsupported
+from narrowfloat.checkpoints.dialects.gguf.spec import Unsupported
 from narrowfloat.checkpoints.dialects.gguf.tokenizer import (
     BYTES,
     END_TOKENS,
     ORIGINAL,
+    PHI3,
+    PHI3_UNSTRIPPED,
     PRE_TOKENIZERS,
     PREFIX,
     TEMPLATE,
@@ -26,7 +28,7 @@ from narrowfloat.checkpoints.dialects.gguf.tokenizer_sources import Document
 from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.errors import CheckpointError
 
-_SPLITS = {name: splitting for splitting, name in PRE_TOKENIZERS.items()}
+_SPLITS = {name: splitting for splitting, name in reversed(PRE_TOKENIZERS.items())}
 # Other names that llama.cpp has for the same pre-tokenizers.
 ALIASES = {
     **dict.fromkeys(("llama3", "llama-v3"), "llama-bpe"),
@@ -104,8 +106,6 @@ def _from_fields(fields: Mapping[str, Value], values: dict[str, Any]) -> tuple[D
         raise Unsupported(f"its model is {model!r}, and only 'gpt2' and 'llama' are known")
     if option := next(filter(values.get, ("remove_extra_whitespaces", "precompiled_charsmap", "add_sep_token")), None):
         raise Unsupported(f"it has {PREFIX}{option}")
-    if re.search(r"phi-?3", str(fields.get("general.name")), re.IGNORECASE):
-        raise Unsupported("Phi-3's special tokens strip the spaces after them, which the fields do not record")
     ids, tokens, types = _vocabulary(values), values["tokens"], values["token_type"]
     if model == "llama":
         values = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "add_bos_token": True} | values
@@ -125,10 +125,11 @@ def _from_fields(fields: Mapping[str, Value], values: dict[str, Any]) -> tuple[D
     added |= {
         numbers[role] for role in _ROLES if role in numbers and re.fullmatch(r"<.+>|\[.+]", tokens[numbers[role]])
     }
+    is_phi3 = bool(PHI3.search(str(fields.get("general.name"))))
     tokenizer["added_tokens"] = [
         {"id": number}
         | sources.added_token(tokens[number], special=types[number] != TokenType.USER_DEFINED)
-        | {"normalized": False}
+        | {"normalized": False, "rstrip": is_phi3 and tokens[number] not in PHI3_UNSTRIPPED}
         for number in sorted(added)
     ]
     before, after = ([tokens[numbers[role]]] if values.get(f"add_{role}_token") else [] for role in ("bos", "eos"))

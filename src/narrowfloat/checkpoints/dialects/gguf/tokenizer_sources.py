@@ -5,12 +5,13 @@ split, so this module follows what transformers 5 builds from them for each toke
 """
 
 from collections.abc import Collection, Iterator, Mapping
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from gguf.constants import TokenType
 
-from narrowfloat.checkpoints.dialects.gguf.llama import Unsupported
+from narrowfloat.checkpoints.dialects.gguf.spec import Unsupported
 from narrowfloat.checkpoints.storage import jsonfile
 from narrowfloat.errors import MissingPackageError, require
 
@@ -166,7 +167,7 @@ def _special_tokens(settings: Document) -> list[Any]:
 def _add_tokens(tokenizer: Document, settings: Document, declared: Mapping[int, Document], size: int) -> None:
     """Moves the tokens that `settings` describe into `tokenizer`, and leaves only their text in `settings`.
 
-    As in transformers, a new token gets the next id. One that lands beyond the model's `size` is left out, since the
+    As in transformers, a new token gets the next id. An added token beyond the model's `size` is left out, since the
     model has no embedding for it.
     """
     ids, added = token_ids(tokenizer), {token["content"]: token for token in tokenizer.get("added_tokens") or ()}
@@ -177,9 +178,8 @@ def _add_tokens(tokenizer: Document, settings: Document, declared: Mapping[int, 
         number = ids.setdefault(text, len(ids))
         if declared_id not in (None, number):
             raise Unsupported(f"its files give the token {text!r} both the ids {declared_id} and {number}")
-        if number < size:
-            added[text] = {"id": number, **token}
-    tokenizer["added_tokens"] = sorted(added.values(), key=lambda token: token["id"])
+        added[text] = {"id": number, **token}
+    tokenizer["added_tokens"] = sorted((each for each in added.values() if each["id"] < size), key=itemgetter("id"))
     settings |= {key: _text(token) for key, token in _named_tokens(settings).items()}
     extra = settings.pop("extra_special_tokens", settings.pop("additional_special_tokens", None))
     if extra:  # under the name that versions 4 and 5 of transformers both read

@@ -50,7 +50,8 @@ def convert_checkpoint(
         dialect: the source's dialect, if it cannot be detected from its files.
         scheme: the scheme for every quantized weight. By default each keeps its own, or gets the nearest that `to` has.
         requantize: allows a weight whose values that scheme cannot hold to be requantized, on `device` and by
-            `scale_rule`, or to be dequantized if the dialect cannot hold it quantized at all.
+            `scale_rule`, or to be dequantized if the dialect cannot hold it quantized at all. In GGUF it also stores
+            the embedding and the head in Q8_0.
 
     Raises:
         CheckpointError: if the source is not understood, if precision would be lost and `requantize` is not set, or

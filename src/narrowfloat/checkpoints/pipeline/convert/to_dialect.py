@@ -33,7 +33,7 @@ def prepare(checkpoint: Checkpoint, request: Request) -> PreparedConversion:
     encoder, entries = preparation.make_encoder(DIALECTS[request.to].Encoder, checkpoint), checkpoint.entries
     if not any(entry.scheme for entry in entries.values()):
         raise CheckpointError(f"{checkpoint.path} has no quantized weight", f"quantize it to {request.to} instead")
-    classified = preparation.classify(checkpoint)
+    classified = [replace(each, may_round=request.requantize) for each in preparation.classify(checkpoint)]
     candidates = (
         replace(_weight(checkpoint, each), transform=None) for each in classified if entries[each.name].scheme
     )
@@ -53,7 +53,8 @@ def prepare(checkpoint: Checkpoint, request: Request) -> PreparedConversion:
             exact = _rounded_tensor_scale(entry, weight) if exact_tensor_scales else None
             weights[layer.name] = replace(weight, has_exponents=_has_exponents(entry, weight), exact_tensor_scale=exact)
         else:
-            steps.append(dequantize := dequantize_step(checkpoint, layer, encoder.dtype))
+            dtype = dtypes.float32 if encoder.rounding(layer) else encoder.dtype  # so that it is rounded only once
+            steps.append(dequantize := dequantize_step(checkpoint, layer, dtype))
             kept.append(dequantize.layer)
     if not weights:
         raise _no_weight_fits(checkpoint, request.to, encoder)

@@ -47,9 +47,8 @@ def dequantize_step(checkpoint: Checkpoint, layer: Layer, dtype: DType) -> Dequa
     entry = checkpoint.entries[layer.name]
     name, transposed = checkpoint.unquantized(layer.name)
     shape = (*entry.shape[:-2], entry.shape[-1], entry.shape[-2]) if transposed else entry.shape
-    return Dequantize(
-        entry, Layer(name, TensorSpec(DTYPE_NAMES[dtype.name], shape), layer.role), layer.name, transposed
-    )
+    stored = replace(layer, name=name, spec=TensorSpec(DTYPE_NAMES[dtype.name], shape))
+    return Dequantize(entry, stored, layer.name, transposed)
 
 
 def _restack_step(checkpoint: Checkpoint, name: str, stack: stacks.Restacked, dtype: DType) -> Restack:

@@ -90,7 +90,8 @@ class Job:
     @cached_property
     def model(self) -> OutputModel:
         placed = [scale for scale in self.static_scales.values() if splitting.stored_scales(self.encoder, scale)]
-        kept = [layer for layer in self.layers if layer.name in self.plan.kept]
+        reasons = self.plan.kept
+        kept = [replace(each, may_round=reasons[each.name] != EXCLUDED) for each in self.layers if each.name in reasons]
         return OutputModel(list(self.weights.values()), kept, placed, self.request.kv_cache)
 
     @property
