@@ -66,7 +66,10 @@ def main() -> int:
     our_log = run(*measure, "--kl-divergence", "-m", ours / "model.gguf")
 
     rows = []
-    for name, path, log in (("IQ4_XS, imatrix", theirs, their_log), ("NVFP4, calibrated", ours / "model.gguf", our_log)):
+    for name, path, log in (
+        ("IQ4_XS, imatrix", theirs, their_log),
+        ("NVFP4, calibrated", ours / "model.gguf", our_log),
+    ):
         ((kl, error),) = re.findall(r"Mean\s+KLD:\s+(\S+) ±\s+(\S+)", log)
         rows.append((float(kl), path.stat().st_size))
         print(f"{name:18} KL {float(kl):.4f} ± {float(error):.4f}  {path.stat().st_size / 1e6:.1f} MB")

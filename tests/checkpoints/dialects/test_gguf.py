@@ -21,6 +21,7 @@ from narrowfloat.errors import CheckpointError
 SCHEMES = {"mxfp4": Type.MXFP4, "nvfp4": Type.NVFP4}
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 8192}
+TABLES = ["embed_tokens", "lm_head"]
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
 TOKENIZER = {
     "added_tokens": [{"id": 3, "content": "<s>", "special": True}, {"id": 4, "content": "<t>", "special": False}],
@@ -137,10 +138,13 @@ def test_the_tensor_scale_multiplies_and_7f_is_zero(tmp_path, scale, more, expec
     [
         ({"a.weight": nvfp4_block(0xB8)}, "block scale B8"),
         ({"a.weight": (Type.MXFP4, np.full((1, 17), 255, np.uint8))}, "block scale FF"),
-        ({"a.weight": (Type.MXFP4, np.zeros((1, 17), np.uint8)), "a.scale": floats(2)}, "scale of no NVFP4 weight"),
-        ({"a.weight": floats(1), "a.scale": floats(2)}, "scale of no NVFP4 weight"),
+        (
+            {"a.weight": (Type.MXFP4, np.zeros((1, 17), np.uint8)), "a.scale": floats(2)},
+            "scale of no NVFP4 or FP8 weight",
+        ),
+        ({"a.weight": floats(1), "a.scale": floats(2)}, "scale of no NVFP4 or FP8 weight"),
         ({"a.weight": nvfp4_block(1), "a.scale": floats(1, 2)}, "one F32 tensor scale"),
-        ({"a.weight": (Type.Q8_0, np.zeros((1, 34), np.uint8))}, "is Q8_0"),
+        ({"a.weight": (Type.Q4_0, np.zeros((1, 18), np.uint8))}, "is Q4_0"),
     ],
 )
 def test_what_could_be_misread_is_refused(tmp_path, tensors, message):
@@ -183,7 +187,7 @@ def test_mixed_precision_and_calibration_survive(tmp_path):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_a_llama_has_their_names_and_order_of_rows(llama, tmp_path, scheme):
-    assert not quantize_checkpoint(llama, scheme, tmp_path / "gguf", dialect="gguf").notes
+    assert not quantize_checkpoint(llama, scheme, tmp_path / "gguf", dialect="gguf", exclude=TABLES).notes
     quantize_checkpoint(llama, scheme, tmp_path / "ours", dialect="narrowfloat")
     theirs, names = they_read(tmp_path / "gguf"), gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
     again = nf.load(tmp_path / "gguf")
@@ -255,9 +259,8 @@ def test_the_tokenizer_is_written_and_survives_quantizing_a_gguf(llama, tmp_path
 @pytest.mark.parametrize(
     ("config", "tokenizer", "note"),
     [
-        ({"model_type": "qwen2"}, {}, "cannot run this model as we write it: its architecture is 'qwen2'"),
-        ({"model_type": "mistral"}, {}, "sliding window"),
-        ({"hidden_act": "gelu"}, {}, "'gelu', not SiLU"),
+        ({"model_type": "olmo2"}, {}, "cannot run this model as we write it: its architecture is 'olmo2'"),
+        ({"hidden_act": "gelu"}, {}, "'gelu', not 'silu'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, {}, "rope scaling is 'dynamic'"),
         ({"hidden_size": "128"}, {}, "hidden_size = '128'"),
         ({"num_hidden_layers": 3}, {}, "needs the tensor 'model.layers.2"),
@@ -266,7 +269,7 @@ def test_the_tokenizer_is_written_and_survives_quantizing_a_gguf(llama, tmp_path
         ({}, {"model": {"type": "Unigram"}}, "Unigram model"),
         ({}, {"model": []}, "not understood"),
         ({}, {"post_processor": {"type": "BertProcessing"}}, "BertProcessing"),
-        ({"vocab_size": 4}, {}, "distinct ids among the model's 4"),
+        ({"vocab_size": 2}, {}, "distinct ids among the model's 2"),
     ],
 )
 def test_what_llama_cpp_would_not_run_is_refused_unless_it_is_for_us(tmp_path, config, tokenizer, note):
@@ -275,7 +278,7 @@ def test_what_llama_cpp_would_not_run_is_refused_unless_it_is_for_us(tmp_path, c
     (source / "tokenizer.json").write_text(json.dumps(TOKENIZER | tokenizer))
     with pytest.raises(CheckpointError, match=rf"{note}.*loaders=\['narrowfloat'\]"):
         quantize_checkpoint(source, "mxfp4", tmp_path / "out", dialect="gguf")
-    quantize_checkpoint(source, "mxfp4", tmp_path / "out", dialect="gguf", loaders="narrowfloat")
+    quantize_checkpoint(source, "mxfp4", tmp_path / "out", dialect="gguf", loaders="narrowfloat", exclude=TABLES)
     found = nf.load(tmp_path / "out")
     assert found.keys() == nf.load(source).keys() and found["model.embed_tokens.weight"].dtype == ml_dtypes.bfloat16
 

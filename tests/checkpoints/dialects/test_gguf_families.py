@@ -10,15 +10,13 @@ import pytest
 import tiny_models
 import torch
 from gguf import GGMLQuantizationType as Type
-from test_gguf import TOKENIZER, floats, they_read, they_write, values
+from test_gguf import TABLES, TOKENIZER, floats, they_read, they_write, values
 from transformers import AutoModelForCausalLM
 
 import narrowfloat as nf
 import narrowfloat.torch as nft
 from narrowfloat.checkpoints import convert_checkpoint, quantize_checkpoint
 from narrowfloat.errors import CheckpointError
-
-TABLES = ["embed_tokens", "lm_head"]
 
 
 def stored(folder):
@@ -33,7 +31,9 @@ def as_llama_cpp_writes_it(folder, path, is_q8_0=lambda name: False):
     """The same model without our own fields, and with more tensors in Q8_0."""
     reader = gguf.GGUFReader(folder / "model.gguf")
     architecture = reader.fields["general.architecture"].contents()
-    fields = {key: (each.contents(), *each.types) for key, each in reader.fields.items() if key.startswith(architecture)}
+    fields = {
+        key: (each.contents(), *each.types) for key, each in reader.fields.items() if key.startswith(architecture)
+    }
     tensors = {
         each.name: (Type.Q8_0, gguf.quantize(each.data, Type.Q8_0))
         if is_q8_0(each.name)
@@ -87,7 +87,7 @@ def test_a_source_with_stacked_experts_gives_the_same_file(tmp_path, variant):
 
 def test_experts_of_different_types_are_refused(tmp_path):
     source = gguf_models.save(tmp_path / "in", "mixtral")
-    with pytest.raises(CheckpointError, match="4 experts in one tensor.*same scheme"):
+    with pytest.raises(CheckpointError, match=r"4 experts in one tensor.*same scheme"):
         quantize_checkpoint(source, "mxfp4", tmp_path / "out", dialect="gguf", exclude=["experts.2"])
 
 
@@ -113,7 +113,10 @@ def test_a_multimodal_gemma_gives_its_language_model(tmp_path):
     model = tiny_models.save(tmp_path / "in", "gemma3", torch.float32, text_config=text)
     report = quantize_checkpoint(tmp_path / "in", "mxfp4", tmp_path / "gguf", dialect="gguf")
     assert "language model alone" in " ".join(report.notes)
-    assert torch.corrcoef(torch.stack([expanded(tmp_path / "gguf", tmp_path / "out"), logits(model)]).flatten(1)).min() > 0.9
+    assert (
+        torch.corrcoef(torch.stack([expanded(tmp_path / "gguf", tmp_path / "out"), logits(model)]).flatten(1)).min()
+        > 0.9
+    )
 
 
 @pytest.mark.parametrize(
@@ -206,7 +209,12 @@ def test_gemmas_runs_of_spaces_stay_pieces_and_its_image_token_is_left_out(tmp_p
     tokenizer = TOKENIZER | {
         "added_tokens": [{"id": 1, "content": "▁▁", "special": False}, {"id": 258, "content": "<i>", "special": True}],
         "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
-        "pre_tokenizer": {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False},
+        "pre_tokenizer": {
+            "type": "Split",
+            "pattern": {"String": " "},
+            "behavior": "MergedWithPrevious",
+            "invert": False,
+        },
         "model": {"type": "BPE", "byte_fallback": True, "vocab": vocabulary, "merges": [["▁", "▁"]]},
     }
     source = gguf_models.save(tmp_path / "in", "gemma3 with another period", vocab_size=258)

@@ -200,6 +200,7 @@ PRE_TOKENIZERS = {
     "smaug-bpe": split(TikTokenConverter().pattern),
     "qwen2": split(PRETOKENIZE_REGEX),
     "tekken": split(gguf_tokenizer._TEKKEN),
+    "gpt-4o": split(gguf_tokenizer._O200K),
 }
 
 
@@ -213,7 +214,7 @@ def with_tokenizer_json(folder, name="gpt-2", **documents):
     return write(folder, tokenizer=json.loads(tokenizer.to_str()), **documents)
 
 
-@pytest.mark.parametrize("name", gguf_tokenizer.PRE_TOKENIZERS.values())
+@pytest.mark.parametrize("name", dict.fromkeys(gguf_tokenizer.PRE_TOKENIZERS.values()))
 def test_every_pre_tokenizer(tmp_path, name):
     templates = [{"name": "default", "template": TEMPLATE}, {"name": "tool_use", "template": "tools"}]
     settings = {"eos_token": "</s>", "pad_token": "<pad>", "chat_template": templates}

@@ -53,7 +53,7 @@ class LlamaCpp(Loader):
         if not (model := encoder.model):
             return
         if encoder.has_tokenizer() and tokenizer.composes_characters(encoder.tokenizer_fields()):
-            yield "llama.cpp does not normalize text to Unicode's NFC as this model's tokenizer does, so pass it in NFC."
+            yield "llama.cpp does not normalize text to Unicode's NFC as this tokenizer does, so pass it in NFC."
         if model.context_length < model.settings["max_position_embeddings"]:
             yield (
                 f"llama.cpp lacks this model's sliding window, so the file's context length is the window's "

@@ -91,7 +91,7 @@ class Model:
         values = {key.removeprefix(prefix): _python(value) for key, value in fields.items() if key.startswith(prefix)}
         keys = _integer_fields(family) | {"rms_norm_eps": _EPSILON, "sliding_window_pattern": _PERIOD}
         keys |= {"rope_local_base_freq": _LOCAL_THETA, _SOFTCAP: _SOFTCAP}
-        config = {"model_type": family.model_type, "vocab_size": vocab_size, "rms_norm_eps": "missing"}
+        config: dict[str, Any] = {"model_type": family.model_type, "vocab_size": vocab_size, "rms_norm_eps": "missing"}
         config |= {key: allowed[0] for key, allowed in family.fixed.items()}
         config |= {ours: values[theirs] for ours, theirs in keys.items() if theirs in values}
         config["sliding_window"] = values.get(_WINDOW) or None
@@ -105,7 +105,12 @@ class Model:
         model = cls.from_config(config)
 
         written = {key.removeprefix(prefix): _python(value) for key, value in model.fields().items()}
-        expected = {_PERIOD: family.window_period, **_NEUTRAL, **written, "context_length": values.get("context_length")}
+        expected = {
+            _PERIOD: family.window_period,
+            **_NEUTRAL,
+            **written,
+            "context_length": values.get("context_length"),
+        }
         expected.setdefault(_LOCAL_THETA, model.rope["rope_theta"])
         for key, value in values.items():
             wanted = expected.get(key, 0)

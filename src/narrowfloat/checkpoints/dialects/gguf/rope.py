@@ -43,7 +43,8 @@ def parse(found: Any, config: Mapping[str, Any], family: Family) -> Rope:
         raise Unsupported(f"its rope scaling is {kind!r}, and only {' or '.join(family.scalings)} is written")
     given = {_ORIGINAL: config["max_position_embeddings"], _PARTIAL: 1, **config}
     given |= {key: value for key, value in found.items() if value is not None}
-    rope = {"rope_type": kind} | {key: positive(given, key) for key in ("rope_theta", *_NUMBERS[kind])}
+    rope: Rope = {"rope_type": kind}
+    rope |= {key: positive(given, key) for key in ("rope_theta", *_NUMBERS[kind])}
     if given[_PARTIAL] != 1:
         if not is_phi:
             raise Unsupported("it rotates only a part of each head")

@@ -100,7 +100,9 @@ def _entry(source: Source, layout: Layout | None, name: str, expert: int | None,
         entry = parts.scale_entry(source, names[0])
         if expert is None and len(names) == 1:
             return entry
-        return Entry("float32", shape if expert is None else (), owned, spec.nbytes // n_sharing, partial(_values, read))
+        return Entry(
+            "float32", shape if expert is None else (), owned, spec.nbytes // n_sharing, partial(_values, read)
+        )
     rows = _Rows(tensors, expert, _no_order)
     shape = rows.arranged(shape)
     if layout and layout.order(name, shape) is not None:
@@ -153,9 +155,13 @@ def _values(read: Callable[[], GlobalScale]) -> NDArray[np.float32]:
     return read().values
 
 
-def _read_scale(name: str, tensors: tuple[Tensor | None, ...], expert: int | None, shape: tuple[int, ...]) -> GlobalScale:
+def _read_scale(
+    name: str, tensors: tuple[Tensor | None, ...], expert: int | None, shape: tuple[int, ...]
+) -> GlobalScale:
     """Returns the scale that `tensors` agree on. One that is absent is 1."""
-    first, *others = (each.to_numpy().astype(np.float32).ravel() if each else np.ones(1, np.float32) for each in tensors)
+    first, *others = (
+        each.to_numpy().astype(np.float32).ravel() if each else np.ones(1, np.float32) for each in tensors
+    )
     if any((first != other).any() for other in others):
         raise CheckpointError(f"the halves of {name!r} have different scales, so they are not one tensor", AS_STORED)
     return GlobalScale(np.resize(first if expert is None else first[expert % len(first)], shape), "multiplier")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from narrowfloat.architectures import Role
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints import containers
 from narrowfloat.checkpoints.containers import gguf as container
@@ -22,7 +23,6 @@ from narrowfloat.checkpoints.dialects.gguf import blocks
 from narrowfloat.checkpoints.dialects.gguf.model import Model
 from narrowfloat.checkpoints.dialects.gguf.names import Place
 from narrowfloat.checkpoints.dialects.gguf.spec import CONFIG, LARGEST_SCALE, TYPE_NAMES, Unsupported
-from narrowfloat.architectures import Role
 from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight, StaticScale, StoredScale
 from narrowfloat.checkpoints.global_scales import GlobalScale
 from narrowfloat.checkpoints.layers import Layer
@@ -256,7 +256,7 @@ class _SplitFiles(FileLayout):
             yield _Header(split, {}) if index else _Header(fields | split, factors)
 
     def _activation_fields(self, model: OutputModel) -> dict[str, Value]:
-        """Lists the weights whose inputs are not meant to be FP4. On Blackwell, llama.cpp would otherwise round them."""
+        """Lists the weights whose inputs are not meant to be FP4, to which llama.cpp on Blackwell would round them."""
         wide = (each for each in model.weights if not each.activations or each.activations.element.bits > 4)
         names = list(dict.fromkeys(place.name for each in wide for place in self.encoder.places(each.name)))
         fields: dict[str, Value] = {"name": names, "prec_a4": np.zeros(len(names), np.bool_)}

@@ -53,6 +53,8 @@ def prepare(checkpoint: Checkpoint, request: Request) -> PreparedConversion:
             exact = _rounded_tensor_scale(entry, weight) if exact_tensor_scales else None
             weights[layer.name] = replace(weight, has_exponents=_has_exponents(entry, weight), exact_tensor_scale=exact)
         else:
+            if entry.chunks and request.to == checkpoint.dialect:  # rounding it as it was rounded changes nothing
+                layer = replace(layer, may_round=True)
             dtype = dtypes.float32 if encoder.rounding(layer) else encoder.dtype  # so that it is rounded only once
             steps.append(dequantize := dequantize_step(checkpoint, layer, dtype))
             kept.append(dequantize.layer)
