@@ -51,14 +51,15 @@ def their_tokens(folder, text):
     return json.loads(run("llama-tokenize", "-m", first_file(folder), "--ids", "--stdin", "--no-escape", text=text))
 
 
-def agreement(path, tmp_path, original=None):
+def agreement(path, tmp_path, original=None, prompt=PROMPT):
     """The SQNR of llama.cpp's last logits against those of transformers on our reading of the same file.
 
     llama.cpp rounds activations to 8 bits, so they are not equal. If an `original` is given, it is expanded and run
     instead, so that our reader has no part in the result.
     """
+    tmp_path.mkdir(exist_ok=True)
     options = "--save-logits", "--logits-output-dir", tmp_path / "logits", "-c", 1024, "-t", 2
-    run("llama-debug", "-m", path, "-p", PROMPT, *options)
+    run("llama-debug", "-m", path, "-p", prompt, *options)
     (tokens,) = (tmp_path / "logits").glob("*-tokens.bin")
     theirs = np.fromfile(str(tokens).replace("-tokens", ""), np.float32)
     convert_checkpoint(original or path, "float32", tmp_path / "plain", loaders="narrowfloat")
@@ -139,9 +140,14 @@ def test_each_family_computes_the_same_or_is_refused_for_a_reason(tmp_path, vari
     except nf.CheckpointError as error:
         assert scheme == "nvfp4" and "ignores NVFP4's tensor scale" in str(error)
         quantize_checkpoint(source, scheme, tmp_path / "gguf", dialect="gguf", loaders="narrowfloat")
-        assert agreement(first_file(tmp_path / "gguf"), tmp_path, tmp_path / "ours") < 10
-    else:
-        assert agreement(first_file(tmp_path / "gguf"), tmp_path, tmp_path / "ours") > 28
+        assert not agreement(first_file(tmp_path / "gguf"), tmp_path, tmp_path / "ours") > 10  # it may be NaN
+        for name, dialect in (("ours", "narrowfloat"), ("gguf", "gguf")):
+            shutil.rmtree(tmp_path / name)
+            quantize_checkpoint(source, scheme, tmp_path / name, dialect=dialect, exclude=["mlp"])
+    # Where two experts nearly tie, rounding may route a token to the other one. So a mixture gets a second prompt.
+    prompts = [PROMPT, PROMPT[:-50]] if "expert" in " ".join(nf.load(source)) else [PROMPT]
+    path, ours = first_file(tmp_path / "gguf"), tmp_path / "ours"
+    assert any(agreement(path, tmp_path / str(len(each)), ours, each) > 30 for each in prompts)
 
 
 def test_llama_cpp_scales_the_biases_of_an_mlp_which_is_why_nvfp4_is_refused_there(tmp_path):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from narrowfloat.architectures.names import matches
 from narrowfloat.checkpoints.dialects.gguf import write
 from narrowfloat.checkpoints.dialects.gguf.spec import Unsupported
 from narrowfloat.checkpoints.loaders.interface import Fault, Loader, Output, listed
@@ -25,14 +24,15 @@ class LlamaCpp(Loader):
             yield Fault(f"llama.cpp needs the tensor {missing!r}, which the model lacks")
         if name := next((name for name in names if not (layout.places(name) or encoder.is_dropped(name))), None):
             yield Fault(f"llama.cpp refuses the tensor {name!r}, which is not part of its {family.architecture}")
-        scaled = [each for each in model.weights if each.scheme == nvfp4 and not encoder.is_dropped(each.name)]
-        if ignored := [each for each in scaled if any(matches(each.name, pattern) for pattern in family.unscaled)]:
+        in_mlp = [each for each in model.weights if each.scheme == nvfp4 and ".mlp." in each.name]
+        in_mlp = [each for each in in_mlp if not encoder.is_dropped(each.name)]
+        if in_mlp and family.ignores_mlp_scales:
             yield Fault(
-                f"llama.cpp, in builds as recent as b9222, ignores NVFP4's tensor scale in {listed(ignored)}",
+                f"llama.cpp b9222 ignores NVFP4's tensor scale in {listed(in_mlp)}, although later builds apply it",
                 is_silent=True,
-                layers=ignored,
+                layers=in_mlp,
             )
-        if biased := [each for each in scaled if ".mlp." in each.name and f"{each.module}.bias" in names]:
+        if biased := [each for each in in_mlp if f"{each.module}.bias" in names]:
             yield Fault(
                 f"llama.cpp applies NVFP4's tensor scale to the bias too, in {listed(biased)}",
                 is_silent=True,

@@ -30,7 +30,7 @@ class Family:
         experts_key: the setting that counts them.
         window_period: every how many blocks one sees the whole context, if llama.cpp has the sliding window.
         norm_offset: what transformers adds to a norm's weights as it runs, and llama.cpp expects to have been added.
-        unscaled: the modules whose NVFP4 tensor scale llama.cpp b9222 loads and then ignores.
+        ignores_mlp_scales: whether llama.cpp b9222 loads NVFP4's tensor scales in the MLP and then ignores them.
     """
 
     model_type: str
@@ -44,7 +44,7 @@ class Family:
     experts_key: str = "num_local_experts"
     window_period: int = 0
     norm_offset: float = 0.0
-    unscaled: tuple[str, ...] = ()
+    ignores_mlp_scales: bool = False
 
     @property
     def record(self) -> architectures.Architecture:
@@ -73,7 +73,7 @@ _RECORDS = (
         defaults=_MISTRAL | {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_local_experts": 8, "num_experts_per_tok": 2},
         experts="block_sparse_moe.experts",
     ),
-    Family("qwen2", "Qwen2", (*_ATTENTION, *_ATTENTION_BIASES[:3], *_MLP), defaults=_QWEN),
+    Family("qwen2", "Qwen2", (*_ATTENTION, *_ATTENTION_BIASES[:3], *_MLP), defaults=_QWEN, ignores_mlp_scales=True),
     Family("qwen3", "Qwen3", (*_ATTENTION, *_HEAD_NORMS, *_MLP), defaults=_QWEN | {"head_dim": 128}),
     Family(
         "qwen3_moe",
@@ -101,6 +101,7 @@ _RECORDS = (
         scalings=("linear",),
         window_period=6,
         norm_offset=1.0,
+        ignores_mlp_scales=True,
     ),
     Family(
         "phi3",
@@ -116,6 +117,7 @@ _RECORDS = (
         ),
         defaults={"rms_norm_eps": 1e-5, "max_position_embeddings": 4096, "original_max_position_embeddings": 4096},
         scalings=("longrope",),
+        ignores_mlp_scales=True,
     ),
     Family(
         "gpt_oss",
@@ -134,6 +136,7 @@ _RECORDS = (
         fixed={"swiglu_limit": (7.0,), "swiglu_alpha": (1.702,), "tie_word_embeddings": (False,)},
         experts="mlp.experts",
         window_period=2,
+        ignores_mlp_scales=True,
     ),
 )
 FAMILIES = {record.model_type: record for record in _RECORDS}

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from narrowfloat.architectures.experts import LAYOUTS, PROJECTIONS, ExpertLayout
 from narrowfloat.checkpoints.containers.gguf import Value, tables
 from narrowfloat.checkpoints.dialects.gguf.families import FAMILIES, Family
 from narrowfloat.errors import CheckpointError
@@ -17,7 +18,6 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 _OUTER = (EMBEDDING, "model.norm.weight", HEAD)
 _SCALES = ("scale", "input_scale")
-_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _BLOCK = re.compile(r"(?:model\.layers|blk)\.(\d+)\.(.+)")
 _EXPERT = re.compile(r"(?:mlp|block_sparse_moe)\.experts\.(\d+)\.(\w+)\.(weight|scale|input_scale)")
 _STACK = re.compile(r"mlp\.experts\.(gate_up|down)_proj(?:\.(weight|scale|input_scale)|_(bias))?")
@@ -86,7 +86,7 @@ class Layout:
             if self.is_interleaved:
                 suffix = "_bias" if match[2] == "bias" else f".{match[2]}"
                 return [(f"{prefix}.{'down' if match[1] == 'down' else 'gate_up'}_proj{suffix}", None)]
-            projection = self.family.record.expert_projections[_PROJECTIONS.index(f"{match[1]}_proj")]
+            projection = LAYOUTS[self.family.model_type].projections[PROJECTIONS.index(f"{match[1]}_proj")]
             return [(f"{prefix}.{index}.{projection}.{match[2]}", index) for index in range(n_experts)]
         names = _names(self.family.model_type, bool(block))
         return [(prefix + ours, None) for ours, theirs in names.items() if theirs == rest]
@@ -122,8 +122,8 @@ class Layout:
 
     @property
     def _projections(self) -> dict[str, str]:
-        own = dict(zip(self.family.record.expert_projections, _PROJECTIONS, strict=False))
-        return {name: name for name in _PROJECTIONS} | own
+        own = LAYOUTS.get(self.family.model_type, ExpertLayout()).projections
+        return dict(zip((*own, *PROJECTIONS), PROJECTIONS * 2, strict=True))
 
     def _stack(self, projection: str) -> str:
         return _module_name(self.family.architecture, f"model.layers.0.mlp.experts.{projection}")

@@ -71,6 +71,9 @@ class Encoder(encoder.Encoder):
     def _order(self, name: str, shape: tuple[int, ...]) -> NDArray[np.intp] | None:
         return self.model.layout.order(name, shape) if self.model else None
 
+    def splits(self, weight: OutputWeight) -> bool:
+        return bool(self.model)  # and the writer stacks them again, with the gate and up projections apart
+
     def schemes(self, weight: OutputWeight) -> Sequence[Scheme]:
         if self.is_dropped(weight.name):
             return (mxfp4, nvfp4)
