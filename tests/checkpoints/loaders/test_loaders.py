@@ -55,7 +55,8 @@ WIDE = {"hidden_size": 192, "head_dim": 48, "intermediate_size": 256}
         ("llama", WIDE, "fp8_block", "convert --to fp8"),
         ("llama", {}, "nvfp4", "quantize --scheme nvfp4 --dialect quark"),
         ("llama", {}, "fp8_group", "quantize --scheme fp8_group --for vllm"),
-        ("qwen2", {}, "mxfp4", "convert --to gguf"),
+        ("olmo2", {}, "mxfp4", "convert --to gguf"),
+        ("qwen2", {}, "nvfp4", "convert --to gguf"),
     ],
 )
 def test_every_remedy_of_a_refusal_works(tmp_path, model_type, changes, scheme, command):
