@@ -129,7 +129,7 @@ def _is_plain(checkpoint: Checkpoint, parts: Mapping[str, Destination], shape: t
 
 def _read(checkpoint: Checkpoint, parts: Mapping[str, Destination], like: Tensor) -> Tensor:
     values = torch.empty(like.shape, dtype=like.dtype, device=like.device)
-    for name, (_, expert, half, _) in parts.items():
+    for name, (_, expert, half, *_) in parts.items():
         matrix = values if expert is None else values[expert]
         # A GPU reads pinned memory several times faster than it does a mapped file.
         source = checkpoint[name].pin_memory() if like.is_cuda else checkpoint[name]
