@@ -166,7 +166,6 @@ LLAMA4 = {**tiny_models.MOE, "num_local_experts": 4, "intermediate_size_mlp": 25
         ("llama4_text", LLAMA4, "fp8_row", ["experts"], "a module for each expert"),
         ("dinov2", {"auto_class": "AutoModel", **tiny_models.VISION}, "fp8_row", [], "any quantized dinov2"),
         ("kimi_linear", KIMI, "mxfp4", [], "all that it joins to be packed"),
-        ("qwen4_exp_text", QWEN4, "fp8_row", ["ngram_embedding"], "itself named like a weight"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -184,3 +183,11 @@ def test_what_is_refused_is_what_the_loader_gets_wrong(
     with unchecked(), pytest.raises((AssertionError, RuntimeError, ValueError)):
         check(tmp_path, model, scheme, exclude=exclude)
     assert (tmp_path / "out").exists()
+
+
+def test_modules_that_are_named_like_a_weight_load_only_while_they_are_kept(tmp_path):
+    model = tiny_models.save(tmp_path / "source", "qwen4_exp_text", **QWEN4)
+    options = {"exclude": ["ngram_embedding"], "include": ["block_inject_weight"]}
+    with pytest.raises(nf.CheckpointError, match="itself named like a weight"):
+        quantize_checkpoint(tmp_path / "source", "fp8_row", tmp_path / "out", **options)
+    check(tmp_path, model, "fp8_row", exclude=["ngram_embedding"])
