@@ -25,8 +25,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--text", type=Path, required=True, help="the text to measure on")
     parser.add_argument("--imatrix-text", type=Path, required=True, help="the text for the importance matrix")
     parser.add_argument("--work", type=Path, required=True, help="a folder for this model and these texts alone")
-    parser.add_argument("--windows", type=int, default=24, help="how many windows of 512 tokens to measure on")
-    parser.add_argument("--imatrix-windows", type=int, default=32)
+    parser.add_argument("--windows", type=int, default=16, help="how many windows of 512 tokens to measure on")
+    parser.add_argument("--imatrix-windows", type=int, default=24)
     parser.add_argument("--threads", type=int, default=2)
     return parser.parse_args()
 

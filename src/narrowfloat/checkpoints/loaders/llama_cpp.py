@@ -40,7 +40,7 @@ class LlamaCpp(Loader):
             )
         if encoder.has_tokenizer():
             try:
-                encoder.tokenizer_fields()
+                _ = encoder.tokenizer_fields
             except Unsupported as reason:
                 yield Fault(f"llama.cpp cannot tokenize text as this model does: {reason}")
 
@@ -52,7 +52,7 @@ class LlamaCpp(Loader):
             yield "The source has no tokenizer, so llama.cpp can run the file only on token ids."
         if not (model := encoder.model):
             return
-        if encoder.has_tokenizer() and tokenizer.composes_characters(encoder.tokenizer_fields()):
+        if encoder.has_tokenizer() and tokenizer.composes_characters(encoder.tokenizer_fields):
             yield "llama.cpp does not normalize text to Unicode's NFC as this tokenizer does, so pass it in NFC."
         if model.context_length < model.settings["max_position_embeddings"]:
             yield (

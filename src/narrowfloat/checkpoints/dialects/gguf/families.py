@@ -12,7 +12,7 @@ _HEAD_NORMS = ("self_attn.q_norm.weight", "self_attn.k_norm.weight")
 _MLP = tuple(f"mlp.{kind}_proj.weight" for kind in ("gate", "up", "down"))
 _ATTENTION_BIASES = tuple(f"self_attn.{letter}_proj.bias" for letter in "qkvo")
 _SILU = {"hidden_act": ("silu", "swish")}
-_QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32768}
+_QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096}
 
 
 @dataclass(frozen=True)

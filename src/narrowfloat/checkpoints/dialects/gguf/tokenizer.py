@@ -49,7 +49,7 @@ PRE_TOKENIZERS = {
     ((_LLAMA3.replace("{1,3}", ""), "bytes"), False): "qwen2",
     ((_TEKKEN, "bytes"), True): "tekken",
     ((_O200K, "bytes"), False): "gpt-4o",
-    ((_O200K, "bytes"), True): "gpt-4o",
+    ((_O200K, "bytes"), True): "gpt-4o",  # gpt-oss's, whose merges come from tiktoken's ranks and so reach each word
 }
 PHI3 = re.compile(r"phi-?3", re.IGNORECASE)
 PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")

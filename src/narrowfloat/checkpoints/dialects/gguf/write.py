@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -206,8 +207,13 @@ class Encoder(encoder.Encoder):
     def has_tokenizer(self) -> bool:
         return bool(self._source_fields()) or any(map(filenames.is_vocabulary, self.extra_files))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the tokenizer, which workers get in the first file's header."""
+        return {key: value for key, value in vars(self).items() if key != "tokenizer_fields"}
+
+    @cached_property
     def tokenizer_fields(self) -> dict[str, Value]:
-        """Returns the source's tokenizer fields if it is a GGUF file, or else builds them from its other files."""
+        """The source's tokenizer fields if it is a GGUF file, or else those that its other files give."""
         from narrowfloat.checkpoints.dialects.gguf import tokenizer  # imports the gguf package
 
         config = {**self.stored_config, **(self.model.settings if self.model else {})}
@@ -249,7 +255,7 @@ class _SplitFiles(FileLayout):
         if encoder.model:
             fields |= encoder.model.fields() | self._activation_fields(model)
             try:
-                fields |= encoder.tokenizer_fields()
+                fields |= encoder.tokenizer_fields
             except Unsupported:
                 fields["tokenizer.ggml.model"] = "none"
         factors = encoder.model.factors() if encoder.model else {}
