@@ -19,7 +19,6 @@ from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints import stacks
 from narrowfloat.checkpoints.containers.interface import FLOATS, Tensor, TensorSpec
 from narrowfloat.checkpoints.dialects import parts
-from narrowfloat.checkpoints.dialects.modelopt.spec import transpose_bytes
 from narrowfloat.checkpoints.entries import Entry
 from narrowfloat.checkpoints.global_scales import ScaleConvention
 from narrowfloat.checkpoints.sources.opening import AS_STORED, Source
@@ -292,5 +291,5 @@ def _arrange_scales(
 
 def _read_rearranged(scheme: Scheme, elements: Tensor, transposed: bool, scales: Callable[[], Any]) -> Quantized:
     data = elements.data.reshape(elements.spec.shape)
-    data = transpose_bytes(data) if transposed else data
+    data = parts.transpose_bytes(data) if transposed else data
     return Quantized(Array.from_bytes(data, scheme.element, data.shape), scales(), scheme)

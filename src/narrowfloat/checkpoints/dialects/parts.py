@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from narrowfloat.arrays.array import Array
+from narrowfloat.arrays.array import Array, swap_last
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints.containers.interface import BITS, FLOATS, Tensor, TensorSpec
 from narrowfloat.checkpoints.dialects.interface import OutputWeight
@@ -24,6 +25,7 @@ from narrowfloat.formats.spellings import SAFETENSORS_NAMES
 ORDINARY_SCALES = (dtypes.float32, dtypes.bfloat16, dtypes.float16)
 HIDDEN_METHOD = "stored_quant_method"
 """The config key that holds the real `quant_method` when that is hidden from loaders that would misread the output."""
+_TILE = 256
 
 
 def quantization_config(source: Source) -> Mapping[str, Any]:
@@ -210,3 +212,15 @@ def has_whole_blocks(weight: OutputWeight, scheme: Scheme) -> bool:
 def experts_of(module: str) -> str:
     """Returns the name of the module that holds this expert and its siblings."""
     return module.partition(".experts.")[0] + ".experts"
+
+
+def transpose_bytes(stack: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Transposes the last two axes. Each tile goes through padded scratch rows, to avoid cache set conflicts."""
+    result, scratch = np.empty(swap_last(stack.shape), np.uint8), np.empty((_TILE, _TILE + 64), np.uint8)
+    *leading, height, width = stack.shape
+    for index, top, left in product(np.ndindex(*leading), range(0, height, _TILE), range(0, width, _TILE)):
+        tile = stack[index][top : top + _TILE, left : left + _TILE]
+        copy = scratch[: len(tile), : tile.shape[1]]
+        copy[...] = tile
+        result[index][left : left + _TILE, top : top + _TILE] = copy.T
+    return result

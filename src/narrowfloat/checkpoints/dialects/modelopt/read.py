@@ -19,7 +19,6 @@ from narrowfloat.checkpoints.dialects.modelopt.spec import (
     MIXED,
     STACK_ALGORITHMS,
     Algorithm,
-    transpose_bytes,
 )
 from narrowfloat.checkpoints.entries import Entry
 from narrowfloat.checkpoints.sources import manifest
@@ -213,11 +212,11 @@ def _read_stack(entry: Entry, elements: Tensor, scales: Tensor) -> Quantized:
     """Transposes a stack's bytes. `entry` has the right shapes, but reads the bytes in their stored order."""
     value = entry.read()
     data = Array.from_bytes(
-        transpose_bytes(elements.data.reshape(elements.spec.shape)), value.scheme.element, value.shape
+        parts.transpose_bytes(elements.data.reshape(elements.spec.shape)), value.scheme.element, value.shape
     )
     if not value.scheme.tensor_scaled:
         return Quantized(data, value.scales, value.scheme)
-    blocks = transpose_bytes(scales.data.reshape(scales.spec.shape)).view(value.scheme.scale.numpy)
+    blocks = parts.transpose_bytes(scales.data.reshape(scales.spec.shape)).view(value.scheme.scale.numpy)
     return Quantized(data, blocks, value.scheme, tensor_scale=value.tensor_scale)
 
 

@@ -1,13 +1,8 @@
 """The names and tables that the reader and the encoder share."""
 
 from dataclasses import replace
-from itertools import product
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from narrowfloat.arrays.array import swap_last
 from narrowfloat.formats.schemes import Scheme, fp8_block, fp8_row, fp8_tensor, mxfp4, mxfp8, nvfp4
 
 DOCUMENT = "hf_quant_config.json"
@@ -40,16 +35,3 @@ STACK_ALGORITHMS = ("FP8", "W8A16_FP8", "NVFP4", "W4A16_NVFP4")
 MIXED = "MIXED_PRECISION"
 CACHES = {"FP8": fp8_tensor, "NVFP4": nvfp4}
 CACHE_SCALES = {".k_proj.k_scale": ".k_scale", ".v_proj.v_scale": ".v_scale"}
-_TILE = 256
-
-
-def transpose_bytes(stack: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """Transposes the last two axes. Each tile goes through padded scratch rows, to avoid cache set conflicts."""
-    result, scratch = np.empty(swap_last(stack.shape), np.uint8), np.empty((_TILE, _TILE + 64), np.uint8)
-    *leading, height, width = stack.shape
-    for index, top, left in product(np.ndindex(*leading), range(0, height, _TILE), range(0, width, _TILE)):
-        tile = stack[index][top : top + _TILE, left : left + _TILE]
-        copy = scratch[: len(tile), : tile.shape[1]]
-        copy[...] = tile
-        result[index][left : left + _TILE, top : top + _TILE] = copy.T
-    return result

@@ -17,7 +17,6 @@ from narrowfloat.checkpoints.dialects.modelopt.spec import (
     CACHES,
     DOCUMENT,
     MIXED,
-    transpose_bytes,
 )
 from narrowfloat.checkpoints.global_scales import GlobalScale
 from narrowfloat.checkpoints.sources import manifest
@@ -110,7 +109,7 @@ class Encoder(encoder.Encoder):
         if self._is_transposed(weight):
             for name, spec in self.specs(weight).items():
                 if len(spec.shape) == 3:
-                    data[name] = map(transpose_bytes, data[name].reshape(swap_last(spec.shape)))
+                    data[name] = map(parts.transpose_bytes, data[name].reshape(swap_last(spec.shape)))
         return data
 
     def _is_transposed(self, weight: OutputWeight) -> bool:
