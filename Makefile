@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 PEERS := .venv-peers
+VLLM := .venv-vllm
 GPU_TESTS := -m "gpu or triton" -n auto --dist worksteal
 # Each tensor gets an allocation of its own, so that its ends are seen. Graphs cannot be captured that way.
 SANITIZER := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no
@@ -11,7 +12,7 @@ CUDA_TESTS := tests/backends/gpu/test_sm90_tma_gemm.py tests/backends/gpu/test_g
 # Packages are installed without bytecode. If Python could not keep it, each test's subprocess would compile its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test suite test-all test-peers test-installs test-builds lint exhaustive bench cross-tools
+.PHONY: demo test suite test-all test-peers test-vllm test-installs test-builds lint exhaustive bench cross-tools
 .PHONY: test-gpu test-gpu-sanitized bench-gpu bench-calibration docs
 
 demo: $(VENV)/.base
@@ -37,8 +38,12 @@ docs: $(VENV)/.docs
 	$(BIN)/python -m mkdocs build
 
 # The makers' own code for the dialects that `test` cannot afford. It needs micromamba, for llama.cpp.
-test-peers: $(PEERS)/.peers
-	PATH="$(abspath $(PEERS))/bin:$$PATH" pytest -q tests/peers
+test-peers: $(PEERS)/.peers test-vllm
+	PATH="$(abspath $(PEERS))/bin:$$PATH" pytest -q tests/peers --ignore tests/peers/vllm
+
+# vLLM's own wheel, on a CPU. Its environment lacks what tests/conftest.py imports.
+test-vllm: $(VLLM)/.vllm
+	$(VLLM)/bin/pytest -q --confcutdir tests/peers/vllm tests/peers/vllm
 
 # A wheel, the sdist and a git URL, each in a clean environment. It needs micromamba, for the Pythons, and Clang.
 test-installs: $(VENV)/.test
@@ -103,6 +108,14 @@ $(PEERS)/.peers: $(SOURCES) tests/peers/requirements.txt
 	$(MAKE) VENV=$(PEERS) $(PEERS)/.test
 	$(PEERS)/bin/pip install -q --no-compile --no-deps --ignore-requires-python -r tests/peers/requirements.txt
 	micromamba create -q -y -p $(abspath $(PEERS))/llama -c conda-forge llama.cpp
+	touch $@
+
+# narrowfloat is linked from the peers' environment, so that it is not compiled again.
+$(VLLM)/.vllm: $(PEERS)/.peers tests/peers/vllm/requirements.txt
+	$(PYTHON) -m venv $(VLLM)
+	$(VLLM)/bin/pip install -q --no-compile torch==2.13.0
+	$(VLLM)/bin/pip install -q --no-compile --no-deps -r tests/peers/vllm/requirements.txt
+	ln -sf $(abspath $(PEERS))/lib/python*/site-packages/*narrowfloat* $(VLLM)/lib/python*/site-packages/
 	touch $@
 
 # executorch pins a newer torch than the tests do, but works with theirs. What it imports is in the test extra.

@@ -29,6 +29,7 @@ nav:
       - guides/recipes.md
       - guides/convert.md
       - guides/run.md
+      - guides/serve.md
       - guides/compile.md
       - guides/finetune.md
       - guides/train.md
