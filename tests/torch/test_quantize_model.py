@@ -106,3 +106,12 @@ def test_a_refusal_leaves_the_model_as_it_was(options, message):
     with pytest.raises(nf.Error, match=message):
         nft.quantize_model(model, "nvfp4", **options)
     assert [type(each) for each in model] == [nn.Linear] * 2
+
+
+def test_a_language_model_that_would_stay_mostly_unpacked_is_refused_until_those_weights_are_excluded():
+    model = tiny_models.build("xlnet", d_model=64, d_inner=64, n_layer=1, n_head=2, d_head=32, vocab_size=64)
+    with pytest.raises(
+        nf.InvalidValueError, match=r"XLNetRelativeAttention.*exclude=\['transformer.layer.\*.rel_attn'"
+    ):
+        nft.quantize_model(model, "mxfp4")
+    assert len(nft.quantize_model(model, "mxfp4", exclude=["transformer.layer.*.rel_attn"]).quantized) == 2

@@ -1,6 +1,6 @@
 """Describes a model's modules to the planner, which chooses those to quantize."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -8,7 +8,8 @@ from torch import nn
 
 from narrowfloat import architectures
 from narrowfloat.architectures import Architecture, Role
-from narrowfloat.architectures.names import with_wildcards
+from narrowfloat.architectures.names import has_index, with_wildcards
+from narrowfloat.errors import InvalidValueError, option
 from narrowfloat.recipes import Candidate, Plan, Recipe, make_plan
 from narrowfloat.torch.nn.modules import is_conv1d, is_plain_linear
 from narrowfloat.torch.transformers_internals import expert_weight_names, has_accelerate_hook, is_model
@@ -61,7 +62,30 @@ def find_candidates(model: nn.Module, ties: Mapping[str, str] | None = None) -> 
 
 
 def plan_for(model: nn.Module, recipe: Recipe, ties: Mapping[str, str] | None = None) -> Plan:
-    return make_plan(recipe, find_candidates(model, ties), PACKED_BY_DEFAULT)
+    candidates = find_candidates(model, ties)
+    plan = make_plan(recipe, candidates, PACKED_BY_DEFAULT)
+    if plan.layers and getattr(model, "can_generate", bool)():
+        _check_most_is_packed(model, plan, candidates)
+    return plan
+
+
+def _check_most_is_packed(model: nn.Module, plan: Plan, candidates: Sequence[Candidate]) -> None:
+    """Refuses a language model if most of its blocks' weights are parameters that its own code multiplies by."""
+
+    def size(each: Candidate) -> int:
+        return sum(parameter.numel() for parameter in model.get_submodule(each.module).parameters(recurse=False))
+
+    unknown = [
+        each
+        for each in candidates
+        if has_index(each.module) and plan.kept.get(each.name) == f"a {type(model.get_submodule(each.module)).__name__}"
+    ]
+    if sum(map(size, unknown)) > sum(size(each) for each in candidates if each.name in plan.layers):
+        patterns = list(dict.fromkeys(with_wildcards(each.module) for each in unknown))
+        raise InvalidValueError(
+            f"most of the model's weights cannot be packed, because {unknown[0].module} is {unknown[0].obstacle}",
+            f"pass {option('exclude', patterns)} to quantize only the rest",
+        )
 
 
 def skipped_modules(kept: Mapping[str, str]) -> dict[str, str]:
