@@ -12,20 +12,21 @@ _NAMES_BY_SIZE = {
     "n_groups indexer_kv_heads",
     2: "num_hidden_layers n_layer n_layers num_layers decoder_layers num_decoder_layers num_experts_per_tok moe_k "
     "moe_topk moe_top_k num_experts_per_token top_k_experts zero_expert_num linear_num_key_heads eos_token_id "
-    "indexer_n_heads index_n_heads",
+    "indexer_n_heads index_n_heads num_blocks",
     4: "num_attention_heads num_key_value_heads n_head n_heads num_heads encoder_attention_heads kv_n_heads "
     "decoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts linear_num_value_heads "
     "linear_num_heads swa_num_attention_heads swa_num_key_value_heads",
     8: "mamba_n_heads mamba_num_heads mamba_chunk_size chunk_size mamba_d_state ssm_state_size",
     16: "rotary_dim",
     32: "head_dim d_kv global_head_dim swa_head_dim mamba_d_head mamba_head_dim linear_key_head_dim "
-    "linear_value_head_dim linear_head_dim",
+    "linear_value_head_dim linear_head_dim hc_lowrank",
     64: "max_position_embeddings",
     128: "hidden_size intermediate_size d_model n_embd d_ff ffn_dim encoder_ffn_dim decoder_ffn_dim q_lora_rank "
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size kv_lora_rank embed_dim dim "
     "out_hidden_size projection_dim hidden_dim ffn_hidden_size expert_ffn_hidden_size intermediate_size_mlp mlp_dim "
     "word_embed_proj_dim embedding_size dense_intermediate_size d_inner emb_dim o_lora_rank ple_embed_dim dim_ff "
-    "moe_shared_expert_intermediate_size",
+    "moe_shared_expert_intermediate_size indexer_head_dim output_channels ext_pw_out_channel nemo_conv_channels "
+    "depthwise_separable_out_channel",
     200: "ngram_vocab_size_base",
     256: "vocab_size vocab_size_per_layer_input mamba_d_ssm",
     0: "pad_token_id num_kv_shared_layers",
@@ -47,6 +48,7 @@ SETTINGS = {
     "dbrx": {"attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8}, "max_seq_len": 64},
     "deepseek_v2": _EXPERTS,
     "dots1": _EXPERTS,
+    "got_ocr2": {"vision_config": {"image_size": 64}},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from small_checkpoints import SCHEMES, unchecked
 
 import narrowfloat as nf
+import narrowfloat.torch as nft
 from narrowfloat.checkpoints import quantize_checkpoint
 from narrowfloat.checkpoints.dialects.compressed_tensors.write import Encoder
 from narrowfloat.checkpoints.loaders import transformers as transformers_loader
@@ -191,3 +192,16 @@ def test_modules_that_are_named_like_a_weight_load_only_while_they_are_kept(tmp_
     with pytest.raises(nf.CheckpointError, match="itself named like a weight"):
         quantize_checkpoint(tmp_path / "source", "fp8_row", tmp_path / "out", **options)
     check(tmp_path, model, "fp8_row", exclude=["ngram_embedding"])
+
+
+@pytest.mark.parametrize("scheme", ["fp8_block", "fp8_tensor"])
+def test_gpt2_in_square_blocks_loads_in_transformers_and_stays_packed_in_ours(tmp_path, scheme):
+    original = tiny_models.save(tmp_path / "source", "gpt2", torch.float32)
+    with pytest.raises(nf.CheckpointError, match="vLLM transposes"):
+        quantize_checkpoint(tmp_path / "source", scheme, tmp_path / "out", dialect="fp8")
+    quantize_checkpoint(tmp_path / "source", scheme, tmp_path / "out", dialect="fp8", loaders=["transformers"])
+    stock, ours = tiny_models.load(type(original), tmp_path / "out"), nft.from_pretrained(tmp_path / "out")
+    weight, expected = (model.transformer.h[0].mlp.c_fc.weight for model in (stock, original))
+    assert 0.01 < (weight - expected).norm() / expected.norm() < 0.04
+    assert isinstance(ours.transformer.h[0].mlp.c_fc, nft.Linear)
+    torch.testing.assert_close(tiny_models.run(ours), tiny_models.run(stock), atol=1e-5, rtol=1e-4)

@@ -40,6 +40,8 @@ class Encoder:
     """Whether its loaders want a module for each expert. The encoder is then given stacks' matrices one by one."""
     HOLDS_ANY_TENSOR: ClassVar[bool] = False
     """If false, the encoder is only given untransformed weights named `<module>.weight`, blocked along their rows."""
+    HOLDS_CONV1D: ClassVar[bool] = False
+    """Whether it is also given GPT-2's (in, out) weights, if their blocks are square and so have no direction."""
     SCALES_EACH_EXPERT: ClassVar[bool] = True
     """Whether newly quantized stacked experts get one global scale per expert, rather than one for the stack."""
 

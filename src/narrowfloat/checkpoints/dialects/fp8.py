@@ -10,10 +10,13 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from narrowfloat.architectures import Role
 from narrowfloat.architectures.experts import find_stack
 from narrowfloat.architectures.roles import is_embedding, is_experts_parameter
-from narrowfloat.checkpoints.containers.interface import TensorSpec
+from narrowfloat.arrays.quantized import Quantized
+from narrowfloat.checkpoints.containers.interface import Data, TensorSpec
 from narrowfloat.checkpoints.dialects import attention, companions, encoder, parts
 from narrowfloat.checkpoints.dialects.companions import WHOLE, scheme_of
 from narrowfloat.checkpoints.dialects.interface import (
@@ -24,6 +27,7 @@ from narrowfloat.checkpoints.dialects.interface import (
     StoredScale,
 )
 from narrowfloat.checkpoints.entries import Entry
+from narrowfloat.checkpoints.global_scales import GlobalScale
 from narrowfloat.checkpoints.sources import manifest
 from narrowfloat.checkpoints.sources.opening import AS_STORED, Source
 from narrowfloat.errors import CheckpointError
@@ -125,7 +129,7 @@ def _dynamic_activations(block: Block, are_powers_of_two: bool) -> Scheme:
 
 
 class Encoder(encoder.Encoder):
-    SPLITS_STACKS = True
+    SPLITS_STACKS = HOLDS_CONV1D = True
 
     def schemes(self, weight: OutputWeight) -> Sequence[Scheme]:
         is_expert = weight.role in (Role.EXPERT, Role.STACKED_EXPERTS)
@@ -172,6 +176,10 @@ class Encoder(encoder.Encoder):
                 SAFETENSORS_NAMES[weight.scheme.scale], parts.scales_spec(weight).shape
             ),
         }
+
+    def encode(self, weight: OutputWeight, value: Quantized, global_scale: GlobalScale | None) -> Mapping[str, Data]:
+        data = super().encode(weight, value, global_scale)
+        return {name: np.asarray(each).T.copy() for name, each in data.items()} if weight.axis == -2 else data
 
 
 @cache

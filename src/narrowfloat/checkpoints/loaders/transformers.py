@@ -116,6 +116,8 @@ def _loads_into_modules(output: Output) -> bool:
     none of that matters.
     """
     encoder, architecture, weights = output.encoder, output.architecture, output.model.weights
+    if any(weight.role is Role.CONV1D for weight in weights):
+        return False
     if output.dialect == "fp8":
         return architecture.model_type is None or (architecture.is_decoder and architecture.model_type != "falcon")
     ends = _loadable_ends(output)

@@ -44,6 +44,10 @@ class Vllm(Loader):
         if output.dialect in (PLAIN, "gpt-oss"):
             return
         yield from self.mix_faults(output)
+        if found := [weight for weight in weights if weight.role is Role.CONV1D]:
+            yield Fault(
+                f"vLLM transposes {listed(found)} as it loads, but not the scales", is_silent=True, layers=found
+            )
         if found := [weight for weight in weights if weight.role in (Role.EMBEDDING, Role.ROUTER, Role.HEAD)]:
             is_supported = output.dialect == "modelopt" and all(weight.role is Role.HEAD for weight in found)
             if not is_supported:

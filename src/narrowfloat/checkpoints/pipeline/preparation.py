@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from narrowfloat.architectures import Role
 from narrowfloat.checkpoints import layers
 from narrowfloat.checkpoints.containers.interface import DTYPE_NAMES, TensorSpec
 from narrowfloat.checkpoints.dialects import splitting
@@ -158,6 +159,8 @@ def is_calibration(checkpoint: Checkpoint, name: str) -> bool:
 
 def schemes_for(encoder: Encoder, weight: OutputWeight) -> Sequence[Scheme]:
     """Returns the schemes in which the dialect can store `weight`, given its axis and its transform."""
+    if encoder.HOLDS_CONV1D and weight.role is Role.CONV1D and weight.axis == -2 and not weight.transform:
+        return [each for each in encoder.schemes(weight) if each.block[0] == each.block[1]]
     is_usual = weight.name.endswith(".weight") and len(weight.shape) > 1 and weight.axis == -1 and not weight.transform
     if not (is_usual or encoder.HOLDS_ANY_TENSOR):
         return ()

@@ -224,7 +224,8 @@ def _check_storable(dialect: str, encoder: Encoder, scheme: Scheme, weights: lis
     our_dialect = f"pass {option('dialect', 'narrowfloat')}"
     if unfit[0].role is Role.CONV1D:
         raise CheckpointError(
-            f"loaders of {dialect} would not scale {listed(unfit)}, stored (in, out) like GPT-2's Conv1D", our_dialect
+            f"loaders of {dialect} would not scale {listed(unfit)}, stored (in, out) like GPT-2's Conv1D",
+            f"{our_dialect}, or for fp8_block {option('dialect', 'fp8')} with {option('loaders', ['transformers'])}",
         )
     fitting = [name for name, other in SCHEMES.items() if next(refused(other), None) is None]
     remedies = [f"choose from {', '.join(fitting)}"] if fitting else []
