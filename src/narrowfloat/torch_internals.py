@@ -263,3 +263,17 @@ def tensor_at(address: int, device: Any, dtype: Any, shape: Sequence[int], strid
     n_items = 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
     storage = torch._C._construct_storage_from_data_pointer(address, device, n_items * dtype.itemsize)
     return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
+
+
+def wrapper_subclass(kind: type, shape: Sequence[int], dtype: Any, device: object) -> Any:
+    """Returns an instance of a tensor subclass that has no memory, and whose `__torch_dispatch__` does all the work."""
+    import torch
+
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def map_tensors(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
+    """Applies `function` to each instance of `kind` in nested lists, tuples and dictionaries."""
+    from torch.utils._pytree import tree_map_only
+
+    return tree_map_only(kind, function, tree)

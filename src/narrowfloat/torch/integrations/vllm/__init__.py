@@ -1,0 +1,1 @@
+"""The vLLM plug-in. Only `config.py`, `loader.py` and `methods.py` import vLLM."""
