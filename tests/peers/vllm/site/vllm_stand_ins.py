@@ -99,12 +99,16 @@ def cpu_attn_reshape_and_cache(key, value, key_cache, value_cache, slots, *_, kv
 
 @_operation
 def cpu_attention_with_kv_cache(query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, **options):
-    is_plain = options["sliding_window"] == -1 and not options["softcap"] and options["s_aux"] is None
-    assert options["causal"] and is_plain, "the stand-in has only plain causal attention"
+    is_whole = options["sliding_window"] == -1 or seq_lens.max() < options["sliding_window"]
+    assert options["causal"] and is_whole and not options["softcap"], "the stand-in has only plain causal attention"
     for place, length, span in _requests(seq_lens, query_start_loc):
         blocks = options["block_table"][place, : -(-length // key_cache.shape[2])]
         keys, values = (cache[blocks].transpose(0, 1).flatten(1, 2)[:, :length] for cache in (key_cache, value_cache))
         mask = torch.ones(_length(span), length, dtype=torch.bool).tril(length - _length(span))
+        if (sinks := options["s_aux"]) is not None:  # a sink is one more key, with a fixed logit and a value of zero
+            keys, values = (torch.nn.functional.pad(each, (0, 0, 0, 1)) for each in (keys, values))
+            logits = torch.where(mask, 0.0, -torch.inf).expand(len(sinks), -1, -1)
+            mask = torch.cat([logits, sinks.float()[:, None, None].expand(-1, len(mask), 1)], -1)
         operands = (each[None].float() for each in (query[span].transpose(0, 1), keys, values))
         attended = torch.nn.functional.scaled_dot_product_attention(*operands, mask, scale=scale, enable_gqa=True)
         output[span] = attended[0].transpose(0, 1)
