@@ -131,19 +131,15 @@ def test_variants_compute_the_same(tmp_path, scheme, changes, include):
 
 @pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
 @pytest.mark.parametrize("variant", gguf_models.VARIANTS)
-def test_each_family_computes_the_same_or_is_refused_for_a_reason(tmp_path, variant, scheme):
+def test_each_family_computes_the_same(tmp_path, variant, scheme):
     source = gguf_models.save(tmp_path / "in", variant, vocab_size=VOCABULARY)
     byte_level(use_regex=True).save(str(source / "tokenizer.json"))
-    quantize_checkpoint(source, scheme, tmp_path / "ours", dialect="narrowfloat")
-    try:
-        quantize_checkpoint(source, scheme, tmp_path / "gguf", dialect="gguf")
-    except nf.CheckpointError as error:
-        assert scheme == "nvfp4" and "ignores NVFP4's tensor scale" in str(error)
-        quantize_checkpoint(source, scheme, tmp_path / "gguf", dialect="gguf", loaders="narrowfloat")
-        assert not agreement(first_file(tmp_path / "gguf"), tmp_path, tmp_path / "ours") > 10  # it may be NaN
-        for name, dialect in (("ours", "narrowfloat"), ("gguf", "gguf")):
-            shutil.rmtree(tmp_path / name)
-            quantize_checkpoint(source, scheme, tmp_path / name, dialect=dialect, exclude=["mlp"])
+    layers = {}
+    if "ignores NVFP4's" in " ".join(quantize_checkpoint(source, scheme, tmp_path / "gguf", dialect="gguf").notes):
+        quantize_checkpoint(source, scheme, tmp_path / "later", dialect="gguf", loaders="narrowfloat")
+        assert not agreement(first_file(tmp_path / "later"), tmp_path) > 10  # it may be NaN
+        layers = {"mlp": "mxfp4"}
+    quantize_checkpoint(source, scheme, tmp_path / "ours", dialect="narrowfloat", layers=layers)
     # Where two experts nearly tie, rounding may route a token to the other one. So a mixture gets a second prompt.
     prompts = [PROMPT, PROMPT[:-50]] if "expert" in " ".join(nf.load(source)) else [PROMPT]
     path, ours = first_file(tmp_path / "gguf"), tmp_path / "ours"
@@ -223,7 +219,11 @@ def like_phi3(folder):
     return tokenizer
 
 
-@pytest.mark.parametrize("make", [like_qwen, like_gemma, like_phi3])
+def like_phi4(_):
+    return byte_level(pre_tokenizers.Split(Regex(TikTokenConverter().pattern), "removed", invert=True))
+
+
+@pytest.mark.parametrize("make", [like_qwen, like_gemma, like_phi3, like_phi4])
 def test_the_families_own_tokenizers_give_the_same_tokens(tmp_path, make):
     source = tiny_llama(tmp_path / "in", tokenizer := make(tmp_path))
     quantize_checkpoint(source, "mxfp4", tmp_path / "gguf", dialect="gguf")

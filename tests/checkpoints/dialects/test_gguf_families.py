@@ -12,6 +12,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from test_gguf import TABLES, TOKENIZER, floats, they_read, they_write, values
 from transformers import AutoModelForCausalLM
+from transformers.convert_slow_tokenizer import TikTokenConverter
 
 import narrowfloat as nf
 import narrowfloat.torch as nft
@@ -83,6 +84,41 @@ def test_a_source_with_stacked_experts_gives_the_same_file(tmp_path, variant):
         source = gguf_models.save(tmp_path / f"{name}-in", variant, is_original)
         quantize_checkpoint(source, "mxfp4", tmp_path / name, dialect="gguf", exclude=["layers.0"])
     assert contents(tmp_path / "stacked") == contents(tmp_path / "apart")
+
+
+@pytest.mark.parametrize(
+    ("variant", "options"),
+    [("qwen2", {}), ("gpt_oss", {}), ("phi3", {"calibrate": True, "calibration_tokens": 128})],
+)
+def test_mlps_whose_tensor_scale_llama_cpp_ignores_are_mxfp4(tmp_path, variant, options):
+    source = gguf_models.save(tmp_path / "in", variant)
+    report = quantize_checkpoint(source, "nvfp4", tmp_path / "out", dialect="gguf", **options)
+    assert report.loaders == ("llama.cpp",) and "stored in mxfp4" in " ".join(report.notes)
+    quantize_checkpoint(source, "nvfp4", tmp_path / "later", dialect="gguf", loaders="narrowfloat")
+    found, later = ({name: kind for name, (kind, _) in contents(tmp_path / each).items()} for each in ("out", "later"))
+    fp4 = [name for name, kind in later.items() if kind == Type.NVFP4]
+    assert [found[name] for name in fp4] == [Type.MXFP4 if "ffn" in name else Type.NVFP4 for name in fp4]
+    assert {found[name] for name in fp4} == {Type.MXFP4, Type.NVFP4}
+    with pytest.raises(CheckpointError, match="ignores NVFP4's tensor scale"):
+        quantize_checkpoint(source, "nvfp4", tmp_path / "named", dialect="gguf", layers={"mlp": "nvfp4"})
+
+
+def test_phi_4s_tokenizer_is_written_once_its_tokens_keep_their_spaces(tmp_path):
+    split = {"type": "Split", "pattern": {"Regex": TikTokenConverter().pattern}, "behavior": "Removed", "invert": True}
+    steps = [split, {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}]
+    source = gguf_models.save(tmp_path / "in", "phi3")
+
+    def write(strips):
+        added = {"id": 3, "content": "<|im_sep|>", "special": True, "lstrip": strips, "rstrip": strips}
+        model = {"type": "BPE", "vocab": {"a": 0, "b": 1, "ab": 2}, "merges": [["a", "b"]]}
+        tokenizer = {"added_tokens": [added], "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
+        (source / "tokenizer.json").write_text(json.dumps(tokenizer | {"model": model}))
+        quantize_checkpoint(source, "mxfp4", tmp_path / "out", dialect="gguf")
+
+    with pytest.raises(CheckpointError, match="set lstrip to false"):
+        write(True)
+    write(False)
+    assert gguf.GGUFReader(tmp_path / "out/model.gguf").fields["tokenizer.ggml.pre"].contents() == "smaug-bpe"
 
 
 def test_experts_of_different_types_are_refused(tmp_path):

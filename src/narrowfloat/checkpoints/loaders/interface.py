@@ -12,6 +12,7 @@ from narrowfloat.checkpoints.dialects.encoder import Encoder
 from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight
 from narrowfloat.checkpoints.dialects.parts import experts_of
 from narrowfloat.checkpoints.layers import Layer
+from narrowfloat.formats.schemes import Scheme
 
 PLAIN = "plain"
 """Stands for the dialect of an output that is not quantized."""
@@ -50,11 +51,13 @@ class Fault(NamedTuple):
         reason: a sentence whose subject is the loader, without its full stop.
         is_silent: True if the loader would load wrong values, and False if it would raise an error.
         layers: the layers that cause the fault. Leaving them unquantized may avoid it.
+        substitute: a scheme of the same width that `quantize` gives those layers instead, if the fault has one.
     """
 
     reason: str
     is_silent: bool = False
     layers: Sequence[OutputWeight | Layer] = ()
+    substitute: Scheme | None = None
 
 
 class Loader:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from narrowfloat.checkpoints.dialects.gguf import write
 from narrowfloat.checkpoints.dialects.gguf.spec import Unsupported
 from narrowfloat.checkpoints.loaders.interface import Fault, Loader, Output, listed
-from narrowfloat.formats.schemes import nvfp4
+from narrowfloat.formats.schemes import mxfp4, nvfp4
 
 
 class LlamaCpp(Loader):
@@ -31,6 +31,7 @@ class LlamaCpp(Loader):
                 f"llama.cpp b9222 ignores NVFP4's tensor scale in {listed(in_mlp)}, although later builds apply it",
                 is_silent=True,
                 layers=in_mlp,
+                substitute=mxfp4,
             )
         if biased := [each for each in in_mlp if f"{each.module}.bias" in names]:
             yield Fault(

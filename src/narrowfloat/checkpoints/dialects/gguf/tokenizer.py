@@ -121,7 +121,7 @@ def _vocabulary(tokenizer: Mapping[str, Any], ids: Mapping[str, int], size: int)
         if added["special"] or added["content"].strip("▁") or added["content"] not in model["vocab"]:
             kinds[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
         if option := next(filter(added.get, ("lstrip", "single_word")), None):
-            raise Unsupported(f"the token {added['content']!r} has {option}, which GGUF cannot record")
+            raise _unrecorded(added["content"], option)
     merges = [tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in model["merges"]]
     merges = list(dict.fromkeys(merges[::-1]))[::-1]  # a repeated merge has its last rank, but its first in llama.cpp
     steps = (*_steps(tokenizer.get("normalizer")), *_steps(tokenizer.get("pre_tokenizer")))
@@ -148,8 +148,15 @@ def _stripping(tokenizer: Document) -> dict[str, Value]:
     if not any(strips.values()):
         return {}
     if strips != {text: text not in PHI3_UNSTRIPPED for text in (*strips, *PHI3_UNSTRIPPED, "</s>")}:
-        raise Unsupported(f"the token {max(strips, key=strips.__getitem__)!r} has rstrip, which GGUF cannot record")
+        raise _unrecorded(max(strips, key=strips.__getitem__), "rstrip")
     return {"general.name": "Phi-3"}
+
+
+def _unrecorded(token: str, flag: str) -> Unsupported:
+    return Unsupported(
+        f"the token {token!r} has {flag}, which GGUF cannot record (to do without it, set {flag} to false for every "
+        "added token in the tokenizer's files)"
+    )
 
 
 def _steps(stage: Any) -> Iterator[str]:
@@ -165,6 +172,8 @@ def _steps(stage: Any) -> Iterator[str]:
             yield "digits"
         case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated", "invert": False}:
             yield pattern
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Removed", "invert": True}:
+            yield pattern  # this keeps only the matches, and the known patterns match every character
         case {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}:
             yield "after spaces"
         case {"type": "NFC"}:

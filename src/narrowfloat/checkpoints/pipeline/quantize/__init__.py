@@ -20,7 +20,7 @@ from narrowfloat.checkpoints.pipeline.quantize.contents import output_contents
 from narrowfloat.checkpoints.pipeline.quantize.measuring import Measured, measure
 from narrowfloat.checkpoints.pipeline.quantize.mixing import Budget
 from narrowfloat.checkpoints.pipeline.quantize.planning import Job
-from narrowfloat.checkpoints.pipeline.quantize.remedies import checked
+from narrowfloat.checkpoints.pipeline.quantize.remedies import checked, with_substitutes
 from narrowfloat.checkpoints.pipeline.quantize.request import DEFAULT_DIALECT, parse_request
 from narrowfloat.checkpoints.pipeline.report import Report
 from narrowfloat.checkpoints.pipeline.tasks import Progress
@@ -119,7 +119,7 @@ def quantize_checkpoint(
     writer.check("quantize")
 
     checkpoint = _open_unquantized(source)
-    job = Job(checkpoint, preparation.classify(checkpoint), request)
+    job = with_substitutes(Job(checkpoint, preparation.classify(checkpoint), request))
     checked(job)
     if not request.runs_model:
         return _write(writer, Measured(job), device, request)
@@ -196,6 +196,7 @@ def _notes(job: Job) -> Iterator[str]:
         )
     if stacked := [layer for layer in model.kept if layer.role is Role.STACKED_EXPERTS]:
         yield f"The stacked experts {listed(stacked)} are not quantized."
+    yield from job.notes
     yield from coverage.notes(job.layers, job.plan)
     yield from job.encoder.notes(model)
     yield from job.verdict.notes

@@ -70,7 +70,7 @@ def _without_static_inputs(job: Job, unused: set[str]) -> tuple[Job, list[str]]:
     cause = f"Calibration cannot observe the inputs of {layers}, so no input scale can be measured"
     if (weight_only := replace(job, weight_only=names)).is_loaded_like(job):
         return weight_only, [f"{cause}. Only the weights are quantized there."]
-    checked(kept := replace(job, overrides=dict.fromkeys(names)))
+    checked(kept := replace(job, overrides={**job.overrides, **dict.fromkeys(names)}))
     return kept, [f"{cause}. Those layers are not quantized."]
 
 

@@ -38,6 +38,7 @@ class Job:
         overrides: the scheme of some weights, by name, whatever the recipe says. None keeps a weight unquantized.
         weight_only: the weights whose inputs are not quantized, whatever the recipe says.
         cache_scales: the names of the KV cache's scales. Until they are measured, they are guessed from the weights.
+        notes: why some weights have another scheme than the recipe's.
     """
 
     checkpoint: Checkpoint
@@ -46,6 +47,7 @@ class Job:
     overrides: Mapping[str, Scheme | None] = field(default_factory=dict)
     weight_only: Collection[str] = ()
     cache_scales: Sequence[str] | None = None
+    notes: tuple[str, ...] = ()
 
     @cached_property
     def encoder(self) -> Encoder:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from narrowfloat.checkpoints.loaders import LoaderError, Verdict, refusal, targets
+from narrowfloat.checkpoints.loaders import OURS, LoaderError, Verdict, refusal, targets
 from narrowfloat.checkpoints.pipeline.calibration.interface import has_static_scale
 from narrowfloat.checkpoints.pipeline.quantize.planning import Job, patterns_for
 from narrowfloat.errors import option
@@ -20,6 +20,25 @@ def checked(job: Job) -> Verdict:
         return job.verdict
     except LoaderError as error:
         raise refusal("quantize", error, job.request.loaders, list(_alternatives(job, error))) from None
+
+
+def with_substitutes(job: Job) -> Job:
+    """Returns the job with another scheme for the weights that a loader would misread, if its fault names one.
+
+    Schemes that the user chose for those very layers, or for their activations, are never replaced.
+    """
+    try:
+        _ = job.verdict
+    except LoaderError as error:
+        fault = error.fault
+        stored = {getattr(each, "stack", None) or each.name for each in fault.layers}
+        names = {name for name, weight in job.weights.items() if weight.name in stored}
+        if fault.substitute and not job.request.recipe.activations and names.isdisjoint(job.plan.pinned):
+            keep = option("loaders", [OURS])
+            note = f"{fault.reason}. Those weights are stored in {fault.substitute} unless you pass {keep}."
+            changed = replace(job, overrides=dict.fromkeys(sorted(names), fault.substitute), notes=(note,))
+            return changed if changed.accepting_loaders() else job
+    return job
 
 
 def _alternatives(job: Job, error: LoaderError) -> Iterator[str]:
