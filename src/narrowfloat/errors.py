@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 # We use these packages' private APIs, so an older release would fail obscurely. pyproject.toml has the same minimums.
-_MINIMUM_VERSIONS = {"transformers": "5.17", "triton": "3.6"}
+_MINIMUM_VERSIONS = {"diffusers": "0.44", "transformers": "5.17", "triton": "3.6"}
 
 
 class Error(Exception):

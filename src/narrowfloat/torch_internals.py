@@ -249,7 +249,8 @@ def empty_strided_cuda() -> Any:
 
 def scaled_mm(*operands: Any, **options: Any) -> Any:
     """Runs cuBLAS's FP8 GEMM on two matrices and their scales."""
-    return sys.modules["torch"]._scaled_mm(*operands, **options)
+    has_torch()
+    return torch._scaled_mm(*operands, **options)
 
 
 def extension_path() -> Any:

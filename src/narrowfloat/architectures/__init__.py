@@ -5,7 +5,7 @@ from typing import Any
 
 from narrowfloat.architectures.architecture import Architecture
 from narrowfloat.architectures.experts import LAYOUTS, ExpertLayout
-from narrowfloat.architectures.families import FAMILIES
+from narrowfloat.architectures.families import DIFFUSION, DIFFUSION_FAMILIES, FAMILIES
 from narrowfloat.architectures.roles import Role
 
 __all__ = ["FAMILIES", "Architecture", "Role", "expert_layout", "find", "model_types"]
@@ -13,6 +13,8 @@ __all__ = ["FAMILIES", "Architecture", "Role", "expert_layout", "find", "model_t
 
 def find(config: Mapping[str, Any] | None) -> Architecture:
     """Returns the record for a model's config. A family that has none gets an untested record with the defaults."""
+    if config and "_class_name" in config:
+        return DIFFUSION_FAMILIES.get(str(config["_class_name"]), DIFFUSION)
     model_type = str(config["model_type"]) if config and config.get("model_type") else None
     return FAMILIES.get(model_type or "") or Architecture(model_type, is_described=False)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 
-from narrowfloat.architectures import names
+from narrowfloat.architectures import diffusion, names
 from narrowfloat.architectures.fusion import FUSED_IN_FAMILY, FUSED_PROJECTIONS, is_cross_attention_query, stored_name
 from narrowfloat.architectures.roles import Role, is_experts_parameter, role_by_name
 
@@ -27,6 +27,8 @@ class Architecture:
         gguf_architecture: the name of the equivalent architecture in llama.cpp.
         llama_like_classes: what the names of its transformers classes start with, if its blocks compute what Llama's
             do, apart from biases, head norms, sliding windows and softmax-routed experts. It then has a fused step.
+        is_diffusion: whether it is a diffusers model, in which only attention and feed-forward layers are quantized.
+        fused_across: for a projection that is fused with those of another module, the name of the first of them.
     """
 
     model_type: str | None
@@ -39,6 +41,8 @@ class Architecture:
     dialect_names: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     gguf_architecture: str | None = None
     llama_like_classes: str | None = None
+    is_diffusion: bool = False
+    fused_across: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def is_tested(self) -> bool:
@@ -51,6 +55,10 @@ class Architecture:
         has_row_per_token = has_row_per_token and not self.is_described  # then its names are enough
         return next(given, None) or role_by_name(module, has_conv1d=has_conv1d, has_row_per_token=has_row_per_token)
 
+    def why_kept(self, module: str) -> str | None:
+        """Returns why a linear layer is kept by default because of its place in a diffusion model, if it is."""
+        return diffusion.why_kept(module) if self.is_diffusion else None
+
     def is_transposed_stack(self, name: str, tensors: Container[str] = ()) -> bool:
         """Whether a parameter is known to hold experts as (experts, in, out). Only gpt-oss's stacks have biases."""
         return (self.has_transposed_experts or f"{name}_bias" in tensors) and is_experts_parameter(name)
@@ -60,7 +68,7 @@ class Architecture:
         parent, dot, last = stored_name(module, self.model_type).rpartition(".")
         if is_cross_attention_query(module):
             return f"{module}.alone"
-        return parent + dot + self._fused_with.get(last, (last,))[0]
+        return parent + dot + self.fused_across.get(last, self._fused_with.get(last, (last,))[0])
 
     def fused_position(self, module: str) -> int:
         """Returns the place of a projection's rows in the fused matrix."""

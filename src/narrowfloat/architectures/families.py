@@ -1,8 +1,11 @@
 """The record of each family that we know. A family that only uses the usual names needs no more than its name here."""
 
+from dataclasses import replace
 from functools import partial
 
 from narrowfloat.architectures.architecture import Architecture
+from narrowfloat.architectures.original_names import FLUX
+from narrowfloat.architectures.roles import Role
 
 _decoder = partial(Architecture, is_decoder=True)
 _SAME_IN_MLX: dict[str, dict[str, str]] = {"mlx": {}}
@@ -42,3 +45,10 @@ _RECORDS = (
     *map(Architecture, ("clip", "vit", "gemma3", "llava", "mistral3", "qwen2_vl", "qwen2_5_vl")),
 )
 FAMILIES = {str(record.model_type): record for record in _RECORDS}
+
+DIFFUSION = Architecture(None, is_diffusion=True, fused=(("add_q_proj", "add_k_proj", "add_v_proj"),))
+"""The record of any diffusers model. It has no `model_type`, because no server of language models loads it."""
+DIFFUSION_FAMILIES = {
+    FLUX: replace(DIFFUSION, fused_across={"proj_mlp": "attn.to_q"}),
+    "Krea2Transformer2DModel": replace(DIFFUSION, roles={"ff.gate": Role.LINEAR}),
+}

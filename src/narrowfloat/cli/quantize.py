@@ -64,6 +64,10 @@ def quantize(
     recipe: Annotated[
         Path | None, typer.Option(metavar="FILE", help="These options in TOML. Flags override the file.")
     ] = None,
+    text_encoders: Annotated[
+        bool,
+        typer.Option("--text-encoders", help="In a diffusers pipeline, quantize these as well as the transformer."),
+    ] = False,
     max_shard_size: options.MaxShardSize = options.DEFAULT_SHARD_SIZE,
 ) -> None:
     """Write a copy of a model with its linear weights quantized."""
@@ -89,6 +93,7 @@ def quantize(
             layers=options.parse_layers(layers or []),
             bits=bits,
             recipe=recipe,
+            text_encoders=text_encoders,
             max_shard_bytes=options.parse_size(max_shard_size),
             progress=progress.update_bytes,
             stage_progress=progress.update_stage,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 from narrowfloat.architectures import Architecture, Role, names
+from narrowfloat.architectures.diffusion import MODULATION
 from narrowfloat.architectures.roles import HEADS, QUANTIZED_BY_DEFAULT
 from narrowfloat.architectures.sensitive import is_sensitive
 from narrowfloat.errors import CheckpointError, option
@@ -100,7 +101,7 @@ def make_plan(
         overrides: schemes that win over the recipe's, by exact name. None keeps a layer.
     """
     overrides = overrides or {}
-    candidates = [replace(each, caution=_SENSITIVE) if _is_sensitive(each) else each for each in candidates]
+    candidates = [replace(each, caution=_caution(each)) for each in candidates]
     assigned, named = _assign(recipe.layers, candidates, roles)
     wanted = {**assigned, **overrides}
     dropped = {name for name, scheme in wanted.items() if scheme is None}
@@ -119,6 +120,11 @@ def make_plan(
             layers[candidate.name] = LayerPlan(candidate.name, candidate.role, scheme, rule, inputs, group, tied_names)
             requested[candidate.name] = own
     return Plan(layers, kept, requested, assigned.keys() & layers.keys())
+
+
+def _caution(each: Candidate) -> str | None:
+    by_place = each.architecture.why_kept(each.module) if each.role is Role.LINEAR else None
+    return _SENSITIVE if _is_sensitive(each) and not by_place else each.caution or by_place
 
 
 def _is_sensitive(each: Candidate) -> bool:
@@ -156,6 +162,9 @@ def select(
 ) -> tuple[list[list[Candidate]], dict[str, str]]:
     """Returns the chosen candidates, with those that are tied in one list, and the reason why each other is kept."""
     includable = [each.name for each in candidates if each.role.is_matrix or not each.obstacle]
+    include = [include] if isinstance(include, str) else include
+    if MODULATION in include and (found := [each.name for each in candidates if each.caution == MODULATION]):
+        include, also_included = [each for each in include if each != MODULATION], {*also_included, *found}
     included = _matching("include", include, "weight matrix", includable).union(also_included)
     excluded = _matching("exclude", exclude, "tensor", [each.name for each in candidates]).union(also_excluded)
     # Servers need the projections that they fuse all quantized or none, so a sensitive one decides for its group.

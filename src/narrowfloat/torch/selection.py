@@ -103,12 +103,20 @@ def _role(name: str, module: nn.Module, architecture: Architecture) -> Role:
 
 
 def _architectures(model: nn.Module) -> dict[str, Architecture]:
-    """Returns the architecture of each outermost transformers model by its name prefix, and a default for "" last."""
+    """Returns the architecture of each outermost transformers or diffusers model by its prefix, and "" last."""
     found: dict[str, Architecture] = {}
     for name, module in model.named_modules():
         if is_model(module) and not any(map(f"{name}.".startswith, found)):
             found[name and f"{name}."] = architectures.find({"model_type": module.config.model_type})
+        elif is_diffusers_class(type(module)) and not any(map(f"{name}.".startswith, found)):
+            found[name and f"{name}."] = architectures.find({"_class_name": type(module).__name__})
     return found | {"": found.get("") or architectures.find(None)}
+
+
+def is_diffusers_class(kind: object) -> bool:
+    """Whether this is a class of diffusers models. It does not import diffusers."""
+    bases = kind.__mro__ if isinstance(kind, type) else ()
+    return any(base.__name__ == "ModelMixin" and base.__module__.startswith("diffusers.") for base in bases)
 
 
 def why_not_packable(module: nn.Module) -> str | None:

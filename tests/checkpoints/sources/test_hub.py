@@ -275,3 +275,20 @@ def test_a_split_gguf_is_fetched_with_all_its_parts(hub, tmp_path, name):
     hub.push("owner/split", tmp_path / "split")
     assert len(inspect_checkpoint(name)["files"]) == 2
     assert list(nf.load(name)) == ["a.weight", "b.weight"]
+
+
+def test_a_pipeline_is_quantized_without_downloading_what_is_left_out(hub, tmp_path):
+    weights = {"blocks.0.attn.to_q.weight": np.ones((64, 64), np.float32)}
+    for name in ("transformer", "vae"):
+        (folder := tmp_path / "pipeline" / name).mkdir(parents=True)
+        (folder / "config.json").write_text('{"_class_name": "Acme"}')
+        for variant in ("", ".fp16"):
+            save_file(weights, folder / f"diffusion_pytorch_model{variant}.safetensors")
+    save_file(weights, tmp_path / "pipeline/single-file.safetensors")
+    (tmp_path / "pipeline/model_index.json").write_text('{"transformer": [], "vae": []}')
+    hub.push("owner/pipeline", tmp_path / "pipeline")
+    report = quantize_checkpoint("owner/pipeline", "nvfp4", "out")
+    assert [nf.load(f"out/{name}").dialect for name in ("transformer", "vae")] == ["compressed-tensors", "plain"]
+    assert len(report.left_out) == 3
+    assert "vae/diffusion_pytorch_model.safetensors" in hub.sent
+    assert not report.left_out.keys() & hub.sent.keys()

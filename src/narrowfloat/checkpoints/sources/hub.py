@@ -118,6 +118,23 @@ def fetch(name: HubName, headers_into: Path | None = None) -> Fetched:
     return Fetched(folder, files, where)
 
 
+def list_folder(name: HubName) -> tuple[list[str], manifest.Fetch]:
+    """Returns the relative names of the files under `name`, and a function that downloads one of them."""
+    commit, prefix = _pinned_commit(name), f"{name.path}/" if name.path else ""
+    snapshot = _cache(name.repo) / "snapshots" / commit.sha
+    names = manifest.list_files(snapshot) if commit.names is None else commit.names
+
+    def fetch_one(file: str) -> Path:
+        if not commit.failure:
+            with _translating_errors(name):
+                _download(name.repo, prefix + file, commit.sha)
+        elif not (snapshot / name.path / file).exists():
+            raise _incomplete(name, commit, file)
+        return snapshot / name.path / file
+
+    return [each.removeprefix(prefix) for each in names if each.startswith(prefix)], fetch_one
+
+
 def cached_commit(repo: str) -> str | None:
     """Returns the commit of a repository that another program has loaded: the main branch's, or else the newest."""
     with suppress(ValueError):  # the name is no repository's

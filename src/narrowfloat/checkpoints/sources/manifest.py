@@ -27,6 +27,7 @@ NOT_FOR_TRANSFORMERS = (
 )
 """A value for the config's `transformers_weights` that names no file, and so stops transformers."""
 
+PIPELINE_INDEX = "model_index.json"
 DIFFUSERS_STEM = "diffusion_pytorch_model"
 _LOADERS_STEMS = ("model", DIFFUSERS_STEM)
 _VARIANTS = ("", "fp32", "bf16", "fp16")  # in the order in which they are looked for
@@ -66,6 +67,9 @@ class Manifest:
 def of_folder(where: str, names: Iterable[str], fetch: Fetch, named: str | None = None) -> Manifest:
     """Returns the manifest of the folder `where`. `named` is the weight file or index that the user chose, if any."""
     names = sorted(name for name in names if not _IGNORED.search(name))
+    if PIPELINE_INDEX in names and not named and not _find(CONFIG, names):
+        part = "unet" if any(name.startswith("unet/") for name in names) else "transformer"
+        raise CheckpointError(f"{where} is a diffusers pipeline of several models", f"pass one, such as {where}/{part}")
     documents = {document: name for document in DOCUMENTS if (name := _find(document, names))}
     has_safetensors = any(file.suffix == "safetensors" for file in _weight_files([named] if named else names))
     config = _config(names, fetch) if has_safetensors else {}

@@ -42,7 +42,7 @@ def replacing_model(folder: Path) -> Iterator[Path]:
         raise staging.not_written(folder, cause, outcome) from cause
 
 
-def replaced_files(folder: Path, is_gguf: bool) -> list[str]:
+def replaced_files(folder: Path, is_gguf: bool, is_diffusers: bool = False) -> list[str]:
     """Returns the files that a new model replaces: the weights of the same format that loaders would read.
 
     Their configs, tokenizer and generation config are included. If there are no such weights, nothing is replaced.
@@ -50,7 +50,7 @@ def replaced_files(folder: Path, is_gguf: bool) -> list[str]:
     weights = manifest.model_files(folder)
     if not weights or weights[0].lower().endswith(".gguf") != is_gguf:
         return []
-    if weights[0].lower().startswith(manifest.DIFFUSERS_STEM):  # transformers would not read these
+    if weights[0].lower().startswith(manifest.DIFFUSERS_STEM) and not is_diffusers:  # transformers would not read these
         return []
     names = manifest.list_files(folder)
     documents = [*([manifest.CALIBRATION] if is_gguf else manifest.DOCUMENTS), filenames.RECIPE]
@@ -79,7 +79,8 @@ def _swap(folder: Path, scratch: Path) -> None:
     new = scratch / NEW
     incoming = {path.relative_to(new) for path in new.rglob("*") if path.is_file()}
     is_gguf = any(name.lower().endswith(".gguf") for name in manifest.model_files(new))
-    outgoing = set(map(Path, replaced_files(folder, is_gguf)))
+    is_diffusers = Path(manifest.CONFIG) in incoming and "_class_name" in jsonfile.read_object(new / manifest.CONFIG)
+    outgoing = set(map(Path, replaced_files(folder, is_gguf, is_diffusers)))
     for name in incoming - outgoing:
         if os.path.lexists(folder / name) and not _is_overwritten(name):
             raise CheckpointError(

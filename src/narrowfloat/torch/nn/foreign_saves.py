@@ -13,7 +13,7 @@ _BY_HAND = "save the state_dict with torch.save, and load it into a model that w
 _REMEDIES = {
     "transformers": "call narrowfloat.torch.save_pretrained(model, folder)",
     "sentence_transformers": "exclude this module from quantize_model, or save the state_dict with torch.save",
-    "diffusers": _BY_HAND,
+    "diffusers": "call narrowfloat.torch.save_pretrained(model, folder)",
     "huggingface_hub": _BY_HAND,
 }
 _SAVING_FUNCTIONS = ("save_pretrained", "_save_pretrained", "save_torch_weights")

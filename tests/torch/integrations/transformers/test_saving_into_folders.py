@@ -230,7 +230,7 @@ def test_sentence_transformers_does_not_save_what_stock_transformers_cannot_load
 
 def test_other_libraries_raise_instead_of_saving_codes_as_weights(tmp_path):
     prior, llama = diffusers.PriorTransformer(2, 16, 1, 32, 4), tiny_models.build("llama")
-    nft.quantize_model(prior, "fp8_row")
+    nft.quantize_model(prior.transformer_blocks[0], "fp8_row")
     nft.quantize_model(llama.model.layers[0], "fp8_row")  # which cannot know its parent
     for model, library in ((prior, "diffusers"), (llama, "transformers")):
         with pytest.raises(nf.Error, match=f"{library} cannot save"):

@@ -10,7 +10,7 @@ from narrowfloat.checkpoints.containers.interface import FLOATS, Tensor, TensorS
 from narrowfloat.checkpoints.dialects import parts
 from narrowfloat.checkpoints.dialects.comfyui import layout
 from narrowfloat.checkpoints.dialects.comfyui.layout import padded, tiled_shape
-from narrowfloat.checkpoints.dialects.comfyui.spec import METADATA_KEY, SCHEMES, WEIGHT_ONLY, Settings
+from narrowfloat.checkpoints.dialects.comfyui.spec import CONFIG_KEY, METADATA_KEY, SCHEMES, WEIGHT_ONLY, Settings
 from narrowfloat.checkpoints.dialects.interface import (
     Reading,
 )
@@ -70,7 +70,9 @@ def read(source: Source) -> Reading:
         if name.endswith(".weight") and name not in entries and tensor.spec.dtype in _FP8:
             entries[name] = plain_entry(name, tensor)
     caveats = partial(_caveats, maybe_padded)
-    return Reading(entries, markers, caveats=caveats, warnings=caveats)
+    text = None if source.config else source.metadata.get(CONFIG_KEY)
+    config = text and jsonfile.parse_object(text.encode(errors="surrogatepass"), f"{source.path}: {CONFIG_KEY}")
+    return Reading(entries, markers, config=config or None, caveats=caveats, warnings=caveats)
 
 
 def _marked_settings(source: Source) -> dict[str, Settings]:

@@ -6,6 +6,7 @@ from typing import Any
 from narrowfloat.formats import dtypes, schemes
 
 METADATA_KEY = "_quantization_metadata"
+CONFIG_KEY = "diffusers_config"  # ours, so that a file that is moved out of its folder still describes its model
 SCHEMES = {
     "float8_e4m3fn": schemes.fp8_tensor,
     "float8_e5m2": replace(schemes.fp8_tensor, element=dtypes.float8_e5m2),

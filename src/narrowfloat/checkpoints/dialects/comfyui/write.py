@@ -13,7 +13,7 @@ from narrowfloat.checkpoints.containers.interface import Data, TensorSpec
 from narrowfloat.checkpoints.dialects import encoder, parts
 from narrowfloat.checkpoints.dialects.comfyui import detection, layout
 from narrowfloat.checkpoints.dialects.comfyui.layout import padded, tiled_shape
-from narrowfloat.checkpoints.dialects.comfyui.spec import METADATA_KEY, SCHEMES, WEIGHT_ONLY, Settings
+from narrowfloat.checkpoints.dialects.comfyui.spec import CONFIG_KEY, METADATA_KEY, SCHEMES, WEIGHT_ONLY, Settings
 from narrowfloat.checkpoints.dialects.file_layout import FileLayout
 from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight, StaticScale, StoredScale
 from narrowfloat.checkpoints.dialects.narrowfloat.spec import KEY as NARROWFLOAT_KEY
@@ -80,7 +80,9 @@ class Encoder(encoder.Encoder):
         path = self.source_file
         found = safetensors.read(path).metadata if path and path.suffix.lower() == ".safetensors" else {}
         kept = {key: text for key, text in found.items() if key not in (METADATA_KEY, NARROWFLOAT_KEY)}
-        return kept | {"format": "pt"}
+        return (
+            kept | {"format": "pt"} | ({CONFIG_KEY: json.dumps(self.config)} if self.architecture.is_diffusion else {})
+        )
 
 
 def quantizes_input(weight: OutputWeight) -> bool:

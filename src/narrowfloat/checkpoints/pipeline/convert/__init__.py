@@ -11,14 +11,16 @@ from typing import Any
 from narrowfloat.backends.devices import check_device
 from narrowfloat.checkpoints.dialects import DIALECTS
 from narrowfloat.checkpoints.loaders import LoaderError, parse_loaders, refusal
-from narrowfloat.checkpoints.loading import Checkpoint, open_checkpoint
+from narrowfloat.checkpoints.loading import Checkpoint, interpret, open_checkpoint
 from narrowfloat.checkpoints.pipeline import extras, preparation
 from narrowfloat.checkpoints.pipeline.convert import to_dialect, to_floats
 from narrowfloat.checkpoints.pipeline.convert.request import PreparedConversion, Request
+from narrowfloat.checkpoints.pipeline.diffusion import components, renaming
 from narrowfloat.checkpoints.pipeline.report import Conversion
 from narrowfloat.checkpoints.pipeline.steps import Step
 from narrowfloat.checkpoints.pipeline.tasks import Progress
 from narrowfloat.checkpoints.pipeline.writing import SHARD_BYTES, CheckpointWriter, OutputContents
+from narrowfloat.checkpoints.sources import hub, opening, pipelines
 from narrowfloat.errors import CheckpointError, Error, InvalidValueError, check_choice, option
 from narrowfloat.formats.schemes import Scheme, parse_scheme
 from narrowfloat.formats.spellings import parse_dtype
@@ -44,6 +46,7 @@ def convert_checkpoint(
     """Writes a quantized model in another dialect. Codes and block scales keep their values, or the job is refused.
 
     `output`, `loaders`, `executor` and `progress` are as in `quantize_checkpoint`, and an interrupted call resumes.
+    Of a diffusers pipeline, the quantized components are converted and the rest is copied.
 
     Args:
         to: a dialect; or "bfloat16", "float16" or "float32" for a checkpoint that is not quantized.
@@ -69,7 +72,17 @@ def convert_checkpoint(
     request = Request(to, parse_loaders("convert", loaders), requested, bool(requantize), scale_rule, device)
     writer = CheckpointWriter(Path(output).expanduser(), max_shard_bytes, executor, progress)
     writer.check("convert")
-    checkpoint = open_checkpoint(source, dialect)
+    with hub.one_commit():
+        if not (pipeline := pipelines.find(source)):
+            return _convert_model(open_checkpoint(source, dialect), request, writer)
+        sources = {name: opening.open_source(f"{pipeline.where}/{name}") for name in pipeline.models}
+        names = [name for name, each in sources.items() if opening.quantization_evidence(each)] or pipeline.denoisers()
+        return components.write_pipeline(
+            pipeline, names, writer, lambda name, own: _convert_model(interpret(sources[name], dialect), request, own)
+        )
+
+
+def _convert_model(checkpoint: Checkpoint, request: Request, writer: CheckpointWriter) -> Conversion:
     checkpoint.source.check_no_adapter("convert")
     try:
         return _run(checkpoint, request, writer)
@@ -94,7 +107,7 @@ def _parse_target(to: str) -> str:
 
 def _prepare(checkpoint: Checkpoint, request: Request) -> PreparedConversion:
     prepare = to_floats.prepare if request.to in PLAIN_TARGETS else to_dialect.prepare
-    return prepare(checkpoint, request)
+    return prepare(renaming.named_for(request.to, request.loaders, checkpoint), request)
 
 
 def _run(checkpoint: Checkpoint, request: Request, writer: CheckpointWriter) -> Conversion:

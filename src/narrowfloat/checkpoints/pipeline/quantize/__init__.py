@@ -15,18 +15,19 @@ from narrowfloat.checkpoints.pipeline import extras, preparation
 from narrowfloat.checkpoints.pipeline.calibration import interface
 from narrowfloat.checkpoints.pipeline.calibration.interface import CalibrationSettings, StageProgress
 from narrowfloat.checkpoints.pipeline.calibration.work_folder import work_folder
+from narrowfloat.checkpoints.pipeline.diffusion import components, renaming
 from narrowfloat.checkpoints.pipeline.quantize import coverage
 from narrowfloat.checkpoints.pipeline.quantize.contents import output_contents
 from narrowfloat.checkpoints.pipeline.quantize.measuring import Measured, measure
 from narrowfloat.checkpoints.pipeline.quantize.mixing import Budget
 from narrowfloat.checkpoints.pipeline.quantize.planning import Job
 from narrowfloat.checkpoints.pipeline.quantize.remedies import checked, with_substitutes
-from narrowfloat.checkpoints.pipeline.quantize.request import DEFAULT_DIALECT, parse_request
+from narrowfloat.checkpoints.pipeline.quantize.request import DEFAULT_DIALECT, Request, parse_request
 from narrowfloat.checkpoints.pipeline.report import Report
 from narrowfloat.checkpoints.pipeline.tasks import Progress
 from narrowfloat.checkpoints.pipeline.writing import SHARD_BYTES, CheckpointWriter, identity
-from narrowfloat.checkpoints.sources import manifest, opening
-from narrowfloat.errors import CheckpointError, InvalidTypeError, option
+from narrowfloat.checkpoints.sources import hub, manifest, opening, pipelines
+from narrowfloat.errors import CheckpointError, InvalidTypeError, InvalidValueError, option
 from narrowfloat.formats.schemes import Scheme
 
 
@@ -57,6 +58,7 @@ def quantize_checkpoint(
     layers: Mapping[str, str | Scheme | None] | None = None,
     bits: float | None = None,
     recipe: str | os.PathLike[str] | None = None,
+    text_encoders: bool = False,
     max_shard_bytes: int = SHARD_BYTES,
     executor: Executor | None = None,
     progress: Progress | None = None,
@@ -67,13 +69,15 @@ def quantize_checkpoint(
     If the job is stopped, the same call carries on from its finished calibration work and shards.
 
     Args:
-        source: a safetensors file, a model's folder or a name on the hub. It is only read.
+        source: a safetensors file, a model's folder or a name on the hub. It is only read. Of a diffusers pipeline,
+            the transformer is quantized and the rest is copied.
         scheme: the weights' scheme. It is required unless `recipe` has one.
         output: a folder that does not exist yet, or is empty. It is required.
         dialect: the output's dialect. A recipe's dialect replaces the default.
         scale_rule: one of `scheme.rules`; by default the first, but "search" for NVFP4.
         device: "cpu", "cuda" or "cuda:N". Only a GPU or calibration needs torch.
         include: globs for more matrices to quantize, such as "lm_head". They match whole dotted parts of a name.
+            In a diffusion model, "modulation" stands for all the modulation layers.
         exclude: globs for tensors to keep as they are, which win over `include`.
         loaders: the programs that must load the output, such as "vllm". By default, the dialect's usual ones.
         calibrate: whether to run the model and fit the weights to its activations. By default it is on only if
@@ -88,6 +92,7 @@ def quantize_checkpoint(
             schemes than `scheme`.
         recipe: a TOML file with any of the options from `scheme` to `bits`, except `output` and `device`. Arguments
             override it, and `layers` is added after its own.
+        text_encoders: whether a pipeline's text encoders are quantized too. They get only the scheme and its rule.
         executor: writes each shard as a task. Its workers must see `source` and `output` at the same paths.
         progress: called with the source bytes done and their total, before the first tensor and after each one.
         stage_progress: called with the name of a stage of calibration, its steps done and their total.
@@ -118,7 +123,51 @@ def quantize_checkpoint(
     writer = CheckpointWriter(Path(output).expanduser(), max_shard_bytes, executor, progress)
     writer.check("quantize")
 
-    checkpoint = _open_unquantized(source)
+    with hub.one_commit():
+        if pipeline := pipelines.find(source):
+            return _quantize_pipeline(pipeline, text_encoders, request, writer, device)
+        if text_encoders:
+            raise InvalidValueError(
+                f"quantize: {option('text_encoders')} is for a diffusers pipeline, and {source} has no "
+                f"{manifest.PIPELINE_INDEX}",
+                "pass the pipeline's folder, or leave it out",
+            )
+        return _quantize_model(source, request, writer, device, stage_progress)
+
+
+def _quantize_pipeline(
+    pipeline: pipelines.Pipeline, text_encoders: bool, request: Request, writer: CheckpointWriter, device: str
+) -> Report:
+    _check_no_calibration(request)
+    plain = replace(request, recipe=replace(request.recipe, include=(), exclude=(), layers=(), activations=None))
+    requests = dict.fromkeys(pipeline.text_encoders() if text_encoders else (), plain)
+    requests |= dict.fromkeys(pipeline.denoisers(), request)
+    return components.write_pipeline(
+        pipeline,
+        list(requests),
+        writer,
+        lambda name, own: _quantize_model(f"{pipeline.where}/{name}", requests[name], own, device, None),
+    )
+
+
+def _check_no_calibration(request: Request) -> None:
+    if request.runs_model:
+        raise InvalidValueError(
+            "quantize: these options need calibration on text, which a diffusion model cannot run on",
+            f"round to nearest, with no activations or with dynamic ones such as {option('activations', 'fp8_row')}",
+        )
+
+
+def _quantize_model(
+    source: str | os.PathLike[str],
+    request: Request,
+    writer: CheckpointWriter,
+    device: str,
+    stage_progress: StageProgress | None,
+) -> Report:
+    checkpoint = renaming.named_for(request.dialect, request.loaders, _open_unquantized(source))
+    if preparation.is_diffusers(checkpoint.config or {}):
+        _check_no_calibration(request)
     job = with_substitutes(Job(checkpoint, preparation.classify(checkpoint), request))
     checked(job)
     if not request.runs_model:

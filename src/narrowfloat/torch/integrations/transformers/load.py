@@ -19,6 +19,7 @@ from narrowfloat.formats.schemes import Scheme
 from narrowfloat.formats.spellings import parse_dtype
 from narrowfloat.recipes import Recipe
 from narrowfloat.torch import transformers_internals
+from narrowfloat.torch.integrations.diffusers import load as diffusers_load
 from narrowfloat.torch.integrations.transformers import apply_plan
 from narrowfloat.torch.integrations.transformers.load_plan import make_load_plan
 from narrowfloat.torch.integrations.transformers.origin import ModelOrigin, tokenizer_files
@@ -44,7 +45,7 @@ def from_pretrained(
     activations: str | Scheme | None = None,
     **settings: Any,
 ) -> Any:
-    """Loads a model's folder, file or hub id into the ordinary transformers model, with its weights left packed.
+    """Loads a model's folder, file or hub id into the ordinary transformers or diffusers model, with packed weights.
 
     A quantized weight that no packed module can hold is dequantized, with a warning.
 
@@ -55,7 +56,7 @@ def from_pretrained(
         dtype: the dtype of the activations and of all unquantized weights. The default is the checkpoint's.
         dialect: the checkpoint's dialect. By default it is detected.
         model_class: an Auto class or a model class. The default is the one that the config names.
-        config: a transformers config to use in place of the checkpoint's.
+        config: a transformers config, or a diffusers config as a dict, to use in place of the checkpoint's.
         scale_rule: how block scales are chosen for `scheme`.
         include: globs over module names, for modules to quantize besides those that `quantize_model` would.
         exclude: globs for modules to keep unquantized. They win over `include`.
@@ -66,7 +67,6 @@ def from_pretrained(
     Raises:
         CheckpointError: if the checkpoint is not understood, or a weight is missing, unexpected or of the wrong shape.
     """
-    transformers = require("transformers", "from_pretrained", extra="models")
     device = check_device("from_pretrained", device)
     check_activations("from_pretrained", activations)
     recipe = None
@@ -92,6 +92,9 @@ def from_pretrained(
         preparation.model_dtype(checkpoint) if dtype in (None, "auto") else parse_dtype("from_pretrained", dtype)[0]
     ).name
     dtype = getattr(torch, check_choice("from_pretrained", "dtype", name, _DTYPES))
+    if diffusers_load.is_diffusion_model(checkpoint, model_class, config):
+        return diffusers_load.load_model(checkpoint, model_class, config, settings, recipe, device, dtype, activations)
+    transformers = require("transformers", "from_pretrained", extra="models")
     options = {key: settings.pop(key) for key in _IMPLEMENTATIONS if key in settings}
     model_class, config = _model_class(model_class, _config(checkpoint, config, model_class, settings))
     if content := tokenizer_files(checkpoint).get(manifest.GENERATION_CONFIG):

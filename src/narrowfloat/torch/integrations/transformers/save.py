@@ -14,11 +14,9 @@ from torch import Tensor, nn
 
 from narrowfloat.architectures.experts import find_stack
 from narrowfloat.architectures.names import natural_order
-from narrowfloat.arrays import frameworks
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints.dialects import DIALECTS
 from narrowfloat.checkpoints.entries import Entry
-from narrowfloat.checkpoints.global_scales import GlobalScale
 from narrowfloat.checkpoints.loaders import LOADERS, OURS, LoaderError, parse_loaders
 from narrowfloat.checkpoints.loading import Checkpoint
 from narrowfloat.checkpoints.pipeline.convert import write_checkpoint
@@ -35,12 +33,14 @@ from narrowfloat.errors import (
     check_choice,
     option,
 )
-from narrowfloat.formats.schemes import Scheme
 from narrowfloat.torch import transformers_internals
+from narrowfloat.torch.integrations import saving
+from narrowfloat.torch.integrations.diffusers import save as diffusers_save
 from narrowfloat.torch.integrations.transformers.origin import ModelOrigin, extra_files_for, weight_file_stamps
 from narrowfloat.torch.nn import foreign_saves
 from narrowfloat.torch.nn.experts import Experts
 from narrowfloat.torch.nn.packed_weight import PackedWeight
+from narrowfloat.torch.selection import is_diffusers_class
 
 if TYPE_CHECKING:
     from narrowfloat.torch.integrations.transformers.names import CheckpointNames
@@ -50,6 +50,8 @@ _DEFAULT_DIALECT = "compressed-tensors"  # the dialect that stock transformers l
 
 def patch_model(model: nn.Module, origin: ModelOrigin | None = None) -> None:
     """Makes `save_pretrained` and `tie_weights` handle packed weights, on `model` or the transformers models in it."""
+    if is_diffusers_class(type(model)):
+        diffusers_save.patch_model(model)
     if not transformers_internals.is_model(model):
         for child in model.children():
             if any(isinstance(each, PackedWeight) for each in child.modules()):
@@ -107,29 +109,27 @@ def save_pretrained(
     loaders: str | Sequence[str] | None = None,
     max_shard_bytes: int = SHARD_BYTES,
 ) -> Conversion:
-    """Writes a transformers model that has packed weights. Nothing is requantized.
+    """Writes a transformers or diffusers model that has packed weights. Nothing is requantized.
 
     A model in `folder` is replaced once the new one is complete, even if it is this one's source. Other files stay.
 
     Args:
         dialect: by default the first that holds the weights and suits its loaders, out of the one that the model came
-            from, "compressed-tensors" and "narrowfloat".
+            from, "compressed-tensors" and "narrowfloat". For a diffusers model it is "narrowfloat".
         loaders: the programs that must load the result, as in `quantize_checkpoint`.
 
     Raises:
         CheckpointError: if the `dialect` cannot hold the weights exactly, if its loaders would not load them correctly,
             or if the files in `folder` would change the model or be lost.
     """
+    if is_diffusers_class(type(model)):
+        return diffusers_save.save_pretrained(model, folder, dialect, loaders, max_shard_bytes)
     dialect = dialect and check_choice("save_pretrained", "dialect", dialect, DIALECTS)
     named = parse_loaders("save_pretrained", loaders)
     is_component = foreign_saves.is_called_by_sentence_transformers()
     named = named or ("transformers",) * is_component
     _check_model(model)
-    folder, origin = Path(folder).expanduser(), _origin(model).downloaded()
-    if folder.exists() and not folder.is_dir():
-        raise CheckpointError(f"save_pretrained: {folder} is a file", "name a folder")
-    if any(each.name == "snapshots" and each.parent.name.startswith("models--") for each in folder.resolve().parents):
-        raise CheckpointError(f"save_pretrained: {folder} is in the hub's cache, which others share", "choose another")
+    folder, origin = saving.check_folder(folder), _origin(model).downloaded()
     entries, candidates = _entries(model, origin), [dialect] if dialect else _default_dialects(origin, named)
     with replacing.replacing_model(folder) as scratch:
         failures = []
@@ -178,7 +178,7 @@ def _check_model(model: Any) -> None:
     if not (isinstance(model, nn.Module) and transformers_internals.is_model(model)):
         raise InvalidTypeError(
             f"save_pretrained: the model is a {type(model).__name__}",
-            "pass a transformers model, or save its state_dict",
+            "pass a transformers or diffusers model, or save its state_dict",
         )
     if adapted := next((name for name, each in model.named_modules() if hasattr(each, "base_layer")), None):
         raise InvalidValueError(
@@ -209,7 +209,7 @@ def _entries(model: Any, origin: ModelOrigin) -> dict[str, Entry]:
     from narrowfloat.torch.integrations.transformers.names import CheckpointNames
 
     names, (plain, packed) = CheckpointNames(model), _state(model, origin)
-    entries = {name: _plain_entry(name, tensor) for name, tensor in names.convert(plain, packed).items()}
+    entries = {name: saving.plain_entry(name, tensor) for name, tensor in names.convert(plain, packed).items()}
     weights = dict(part for name, values in packed.items() for part in _stored(names, name, values))
     modules = {name.rsplit(".", depth)[0] for name in (*entries, *weights) for depth in (1, 2)}
 
@@ -221,7 +221,7 @@ def _entries(model: Any, origin: ModelOrigin) -> dict[str, Entry]:
 
     activations, global_scales = renamed(origin.activations), renamed(origin.global_scales)
     for name, value in weights.items():
-        entries[name] = _packed_entry(value, activations.get(name), global_scales.get(name))
+        entries[name] = saving.packed_entry(value, activations.get(name), global_scales.get(name))
     for name, (global_scale, dtype) in renamed(origin.scales).items():
         values = global_scale.to("multiplier")
         read, stored = partial(np.asarray, values), partial(replace, global_scale)
@@ -279,33 +279,3 @@ def _stored(names: "CheckpointNames", name: str, values: list[Quantized]) -> Ite
         raise InvalidValueError(
             f"save_pretrained: this model's checkpoints have {name} in one piece", "join its halves"
         )
-
-
-def _plain_entry(name: str, tensor: Tensor) -> Entry:
-    def read() -> Any:
-        return frameworks.as_numpy(tensor.cpu())
-
-    return Entry(frameworks.dtype_name(tensor), tuple(tensor.shape), (name,), tensor.nbytes, read)
-
-
-def _packed_entry(value: Quantized, activations: Scheme | None, global_scale: GlobalScale | None) -> Entry:
-    """Returns a packed weight's entry. An unchanged tensor scale keeps its stored convention, to avoid rounding."""
-    t, scheme = value.tensor_scale, value.scheme
-    spans_each = scheme.block == (None, None) and value.ndim > 2 and value.scales.shape[0] > 1
-    entry = Entry(
-        scheme.element.name,
-        value.shape,
-        (),
-        value.nbytes,
-        lambda: value.to("cpu").to_numpy(),
-        scheme,
-        value.axis,
-        per_matrix=spans_each or (t is not None and t.ndim > 0),
-        activations=activations,
-    )
-    if t is None:
-        return entry
-    current = np.array(t.tolist(), np.float32)
-    if not (global_scale and np.array_equal(global_scale.to("multiplier").ravel(), current.ravel())):
-        global_scale = GlobalScale(current)
-    return replace(entry, factor=partial(replace, global_scale), form=global_scale.convention)

@@ -1,0 +1,1 @@
+"""What quantizing and converting do differently for diffusers: whole pipelines, and ComfyUI's tensor names."""
