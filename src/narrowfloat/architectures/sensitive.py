@@ -10,8 +10,11 @@ _BY_NAME = re.compile(
         # The step sizes, decays and gates of state-space models and of linear attention
         (dt|x|bcdt|a|b|ba|f|f_a|f_b|g_a|g_b)_proj$ | in_proj_(a|b|ba)$ | forget_gate\.
         # Indexers and compressors, which choose what sparse attention sees
-        | \w*indexer\. | index_\w+_proj$ | compressor\.
-        # Hyper-connections, and gated norms
+        | \w*indexer(\.|_w$) | index_\w+_proj$ | w(q|k|v|kv)_index$ | compressor\.
+        # The input of a multi-token prediction layer, which vLLM mostly builds without quantization
+        | eh_proj$ | mtp\.fc$
+        # Hyper-connections, the scores of attention over residuals, and gated norms
+        | (\w+_)?res_proj$
         | input_mix_weight_\w+$ | block_inject_weight$ | (hc_\w+|\w+_hc|\w*hyper_connection\w*|altup)\.
         | \w*norm\.(W_down|W_up|mlp\.fc[12])$
         # The layers inside a router

@@ -63,6 +63,13 @@ def test_only_narrow_gates_are_kept_and_never_an_mlp_s(tmp_path):
     assert quantized(quantize_checkpoint(source, "mxfp4", tmp_path / "out")) == {"b.attn.g_proj", "a.mlp.gate_proj"}
 
 
+def test_sensitive_layers_of_families_that_only_vllm_runs_are_kept(tmp_path):
+    kept = ["layers.0.mlp_res_proj", "layers.0.attn.wk_index", "layers.0.attn.sparse_indexer_w", "layers.1.eh_proj"]
+    others = {"layers.0.query_features_proj", "mtp.layers.0.mlp.fc"}
+    source = write(tmp_path, {f"{name}.weight": (64, 64) for name in (*kept, "mtp.fc", *others)})
+    assert quantized(quantize_checkpoint(source, "mxfp4", tmp_path / "out")) == others
+
+
 def test_a_model_that_is_mostly_unknown_tensors_is_refused_until_they_are_excluded(tmp_path):
     source = write(tmp_path, {"layers.0.attn.o_proj.weight": (64, 64), "layers.0.moe.bank": (8, 64, 64)})
     with pytest.raises(nf.CheckpointError, match=r"89% of the weights would stay.*exclude=\['moe.bank'\]"):
