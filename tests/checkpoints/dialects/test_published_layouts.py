@@ -158,6 +158,7 @@ def compressed(**changes):
     return {"quant_method": "compressed_tensors", "format": "float-quantized", "config_groups": groups, **changes}
 
 
+BLOCKS = {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": [64, 64]}
 MX = {"dtype": "fp4", "qscheme": "per_group", "ch_axis": -1, "group_size": 32, "scale_format": "e8m0"}
 QUARK = {"quant_method": "quark", "global_quant_config": {"weight": MX | {"is_dynamic": False}}}
 MIXED = {"quant_algo": "MIXED_PRECISION", "quantized_layers": {EXPERTS: {"quant_algo": "NVFP4"}}}
@@ -165,6 +166,14 @@ QWEN3_VL = {"model_type": "qwen3_vl_moe", "text_config": {"hidden_size": 384, "m
 MIMO = {"model_type": "mimo_v2", "num_key_value_heads": 4}
 LAYOUTS = {
     "MiniMax's fmt": lambda: (Files().linear(UP, fp8((130, 128))), said(FP8 | {"fmt": "float8_e4m3fn"})),
+    "one number for a block, and no activations": lambda: (
+        Files().linear(UP, fp8((100, 130), (64, 64))),
+        said(FP8 | {"weight_block_size": 64, "activation_scheme": "none"}),
+    ),
+    "compressed-tensors' blocks under fp8's names": lambda: (
+        Files().linear(UP, fp8((100, 130), (64, 64))),
+        said(compressed(config_groups={"a": {"targets": ["Linear"], "weights": BLOCKS}})),
+    ),
     "settings in text_config": lambda: (Files().linear(UP, fp8((130, 128))), {"text_config": said()}),
     "several conventions": lambda: (mixed_fp8(), said()),
     "MXFP8 under fp8's names": lambda: (

@@ -82,7 +82,7 @@ def remaining(source: Source, entries: Mapping[str, Entry]) -> dict[str, Entry]:
     """Returns the entries for the weights that are not among `entries`, and for their input scales."""
     taken, found = {part for entry in entries.values() for part in entry.parts}, dict[str, Entry]()
     for elements, scales in weights(source, taken).items():
-        found |= read(source, elements, scales, _declared_block(source))
+        found |= read(source, elements, scales, declared_block(source))
     return found
 
 
@@ -97,7 +97,7 @@ def overrule(source: Source, module: str, scheme: Scheme | None) -> bool:
         if len(shape) != 2 or count == math.prod(scheme.scales_shape(shape)):
             return False
     try:
-        return bool(read(source, elements, scales, _declared_block(source)))
+        return bool(read(source, elements, scales, declared_block(source)))
     except CheckpointError:
         return False
 
@@ -176,9 +176,13 @@ def _text_config(source: Source) -> Mapping[str, Any]:
     return config.get("text_config") or config
 
 
-def _declared_block(source: Source) -> Block | None:
-    size = parts.quantization_config(source).get("weight_block_size")
-    return replace(schemes.fp8_block, block=size).block if size else None
+def declared_block(source: Source) -> Block | None:
+    """Returns the config's FP8 block size, if it has only one. A single number stands for a square."""
+    config = parts.quantization_config(source)
+    groups = [each.get("weights") for each in (config.get("config_groups") or {}).values() if isinstance(each, dict)]
+    sizes = {tuple(own) for each in groups if each and isinstance(own := each.get("block_structure"), list)}
+    size: Any = config.get("weight_block_size") or (sizes.pop() if len(sizes) == 1 else None)
+    return replace(schemes.fp8_block, block=(size, size) if type(size) is int else size).block if size else None
 
 
 def _fp4(source: Source, module: str, elements: str, scales: str, block: Block | None) -> Entry:
@@ -191,7 +195,8 @@ def _fp4(source: Source, module: str, elements: str, scales: str, block: Block |
         return parts.weight_entry(
             source, schemes.nvfp4, elements, scales, scales + ("2" if scales.endswith(".scale") else "_2")
         )
-    if scale != _E8M0 and (block is None or scale.is_narrow):  # integers have float scales too
+    is_fp8_model = block is not None and "config_groups" not in parts.quantization_config(source)
+    if scale != _E8M0 and (not is_fp8_model or scale.is_narrow):  # integers have float scales too
         raise CheckpointError(
             f"{source.path}: {elements!r} is {source.tensors[elements].spec.dtype} with {scale} scales, so it may "
             "hold integers",
@@ -258,7 +263,8 @@ def _block(
     candidates = [*([declared] if declared else []), WHOLE, ROWS]
     if scale == _E8M0 and width % 32 == 0:
         candidates.append(schemes.mxfp8.block)
-    if declared in (None, WHOLE, ROWS) and any(length > 128 and length % 128 == 0 for length in (height, width)):
+    is_open = declared in (None, WHOLE, ROWS) or "config_groups" in parts.quantization_config(source)
+    if is_open and any(length > 128 and length % 128 == 0 for length in (height, width)):
         candidates.append(schemes.fp8_block.block)
     if found := next(filter(fits, candidates), None):
         return found, 1

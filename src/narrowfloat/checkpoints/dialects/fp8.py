@@ -60,20 +60,21 @@ def read(source: Source) -> Reading:
         ("quant_method", _METHODS),
         ("fmt", ("e4m3", "e4m3fn", "fp8_e4m3", "fp8_e4m3fn", "float8_e4m3", "float8_e4m3fn")),
         ("scale_fmt", ("float", "float32", "fp32", *_EXPONENTS)),
-        ("activation_scheme", ("dynamic", "static")),
+        ("activation_scheme", ("dynamic", "static", "none")),
     ):
         if config.get(key) is not None and _spelling(config, key) not in known:
             raise CheckpointError(f"{source.path} has the {key} {config[key]!r}, which fp8 does not know", AS_STORED)
     found = companions.weights(source)
     block = _block(source, config, found)
     is_static = _spelling(config, "activation_scheme") == "static"
-    dynamic = _dynamic_activations(block, _spelling(config, "scale_fmt") in _EXPONENTS) if config else None
+    dynamic = _dynamic_activations(block, _spelling(config, "scale_fmt") in _EXPONENTS)
+    has_activations = bool(config) and str(config.get("activation_scheme") or "").lower() != "none"
 
     entries: dict[str, Entry] = {}
     for elements, scales in found.items():
         entries |= (own := companions.read(source, elements, scales, block))
         name, module = next(iter(own)), elements.removesuffix(".weight")
-        if own[name].activations is None and not is_embedding(module.partition(".shard_")[0]):
+        if has_activations and own[name].activations is None and not is_embedding(module.partition(".shard_")[0]):
             if is_static:
                 parts.stored(source, f"{module}.activation_scale", elements)
             entries[name] = replace(own[name], activations=dynamic)
@@ -104,8 +105,8 @@ def _is_quantized(source: Source, name: str) -> bool:
 
 def _block(source: Source, config: Mapping[str, Any], weights: Mapping[str, str]) -> Block:
     """Returns the block size from the config, or from the shapes if they leave no doubt."""
-    if size := config.get("weight_block_size"):
-        return replace(schemes.fp8_block, block=size).block
+    if declared := companions.declared_block(source):
+        return declared
     if config.get("quant_method") == "fbgemm_fp8":
         return companions.ROWS
     shapes = [
