@@ -278,13 +278,17 @@ def test_a_split_gguf_is_fetched_with_all_its_parts(hub, tmp_path, name):
 
 
 def test_a_pipeline_is_quantized_without_downloading_what_is_left_out(hub, tmp_path):
-    weights = {"blocks.0.attn.to_q.weight": np.ones((64, 64), np.float32)}
+    counter = itertools.count(1)  # the cache would not download a second file with the same contents
+
+    def weights():
+        return {"blocks.0.attn.to_q.weight": np.full((64, 64), next(counter), np.float32)}
+
     for name in ("transformer", "vae"):
         (folder := tmp_path / "pipeline" / name).mkdir(parents=True)
         (folder / "config.json").write_text('{"_class_name": "Acme"}')
         for variant in ("", ".fp16"):
-            save_file(weights, folder / f"diffusion_pytorch_model{variant}.safetensors")
-    save_file(weights, tmp_path / "pipeline/single-file.safetensors")
+            save_file(weights(), folder / f"diffusion_pytorch_model{variant}.safetensors")
+    save_file(weights(), tmp_path / "pipeline/single-file.safetensors")
     (tmp_path / "pipeline/model_index.json").write_text('{"transformer": [], "vae": []}')
     hub.push("owner/pipeline", tmp_path / "pipeline")
     report = quantize_checkpoint("owner/pipeline", "nvfp4", "out")

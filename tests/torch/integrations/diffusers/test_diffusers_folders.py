@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import diffusers
@@ -141,6 +142,8 @@ def test_the_guide_runs(source, tmp_path, monkeypatch):
     for command in re.findall(r"(?m)^narrowfloat (.*)", guide):
         result = CliRunner().invoke(app, command, catch_exceptions=False)
         assert result.exit_code == 0, result.output
+    without_tokenizers = partial(diffusers.FluxPipeline.from_pretrained, **ABSENT)
+    monkeypatch.setattr(diffusers.FluxPipeline, "from_pretrained", without_tokenizers)
     exec(re.search(r"(?s)```python\n(.*?)```", guide)[1], found := {})
     assert found["pipeline"].transformer.transformer_blocks[0].attn.to_q.scheme == nf.nvfp4
     assert tiny.step(diffusers.FluxTransformer2DModel.from_pretrained("flux-transformer")).isfinite().all()
