@@ -25,6 +25,18 @@ os.environ.update(
 )
 
 
+@pytest.fixture(autouse=True)
+def _transformers_llama():
+    """vLLM runs Llama with transformers' class, and changes that class so that nobody else can use it."""
+    from transformers import LlamaModel
+
+    bases, methods = LlamaModel.__bases__, dict(vars(LlamaModel))
+    yield
+    LlamaModel.__bases__, LlamaModel.__init__ = bases, methods["__init__"]
+    for name in vars(LlamaModel).keys() - methods.keys():
+        delattr(LlamaModel, name)
+
+
 @pytest.fixture(scope="session")
 def smollm2():
     """The folder of a small real model."""

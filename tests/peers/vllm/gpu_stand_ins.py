@@ -16,8 +16,12 @@ import numpy as np
 import torch
 from vllm import _custom_ops
 from vllm.model_executor.kernels import linear
+from vllm.model_executor.layers.fused_moe.config import ocp_mx_moe_quant_config
 from vllm.model_executor.layers.fused_moe.oracle import fp8, mxfp4, mxfp8, nvfp4
 from vllm.model_executor.layers.quantization import compressed_tensors, modelopt, quark  # noqa: F401
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+    compressed_tensors_moe_w6a8_mxfp6 as fp6_experts,
+)
 from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp6E2M3Static
 from vllm.platforms import PlatformEnum, current_platform
 from vllm.platforms.interface import DeviceCapability
@@ -112,7 +116,8 @@ class _Mxfp4(_Kernel, linear.EmulationMxfp4LinearKernel):
 
     @classmethod
     def _supports_quant_scheme(cls, *keys):
-        return any(each._supports_quant_scheme(*keys) for each in linear._POSSIBLE_MXFP4_KERNELS[PlatformEnum.CUDA])
+        """Only Humming, which is not installed, could say which FP8 activations it takes."""
+        return True
 
     def matrix(self, layer):
         return scaled(unpack(layer.weight, ml_dtypes.float4_e2m1fn), layer.weight_scale, (1, 32))
@@ -169,11 +174,21 @@ def _nvfp4_as_loaded(w13, w13_scale, w13_scale_2, a13_scale, w2, w2_scale, w2_sc
     return w13, w13_scale, w13_scale_2, a13_scale, w2, w2_scale, w2_scale_2, a2_scale
 
 
+def _humming_config(layer, **_):
+    scales = (each.view(torch.uint8) for each in (layer.w13_weight_scale, layer.w2_weight_scale))
+    return ocp_mx_moe_quant_config("mxfp6_e2m3", *scales)
+
+
 def _no_kernel(*_, **__):
     return mock.MagicMock()
 
 
 _FUNCTIONS = {
+    fp6_experts.select_humming_moe_experts: _no_kernel,
+    fp6_experts.humming_moe_input_schema: _no_kernel,
+    fp6_experts.convert_to_humming_moe_kernel_format: _no_kernel,
+    fp6_experts.make_humming_moe_kernel: _no_kernel,
+    fp6_experts.get_humming_moe_quant_config: _humming_config,
     _custom_ops.scaled_fp8_quant: _scaled_fp8_quant,
     linear.init_nvfp4_linear_kernel: _Nvfp4,
     fp8.select_fp8_moe_backend: _choose(fp8.Fp8MoeBackend.TRITON),
@@ -207,7 +222,9 @@ def installed():
                 if vars(module).get(function.__name__) is function:
                     stack.enter_context(mock.patch.object(module, function.__name__, stand_in))
         for name, kernel in _KERNELS.items():
-            stack.enter_context(mock.patch.dict(vars(linear)[f"_POSSIBLE_{name}_KERNELS"], {PlatformEnum.CPU: [kernel]}))
+            stack.enter_context(
+                mock.patch.dict(vars(linear)[f"_POSSIBLE_{name}_KERNELS"], {PlatformEnum.CPU: [kernel]})
+            )
         capability = classmethod(lambda cls, device_id=0: DeviceCapability(9, 0))
         stack.enter_context(mock.patch.object(type(current_platform), "get_device_capability", capability))
         attention = classmethod(lambda *_, **__: AttentionBackendEnum.CPU_ATTN.get_path())  # even with an FP8 cache

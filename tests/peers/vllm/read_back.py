@@ -1,6 +1,7 @@
-"""Loads a checkpoint with vLLM's own config, model classes and loader, without an engine, and reads its weights back."""
+"""Loads a checkpoint with vLLM's own config, models and loader, without an engine, and reads its weights back."""
 
 import contextlib
+import sys
 import tempfile
 from typing import NamedTuple
 from unittest import mock
@@ -29,6 +30,7 @@ class Loaded(NamedTuple):
 @contextlib.contextmanager
 def one_rank():
     load_general_plugins()
+    sys.modules.setdefault("torchvision.transforms.v2", mock.MagicMock())  # Qwen3.5 imports it, for images
     with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(VllmConfig()):
         distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
         distributed.initialize_model_parallel()

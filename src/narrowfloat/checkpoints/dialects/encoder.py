@@ -32,6 +32,7 @@ class Encoder:
         extra_files: The source's other files, such as its tokenizer's, by name.
         source_file: The source's first tensor file, whose header may hold a tokenizer or a config.
         stem: The base name of the source's tensor files, such as "model".
+        is_for_vllm: Whether vLLM is the only target loader. It wants other names than some dialects' own loaders do.
     """
 
     ROLES: ClassVar[Collection[Role]] = QUANTIZED_BY_DEFAULT
@@ -52,9 +53,10 @@ class Encoder:
         extra_files: Mapping[str, Path],
         source_file: Path | None = None,
         stem: str = "model",
+        is_for_vllm: bool = False,
     ) -> None:
         self.config, self.dtype, self.extra_files = config, dtype, extra_files
-        self.source_file, self.stem = source_file, stem
+        self.source_file, self.stem, self.is_for_vllm = source_file, stem, is_for_vllm
         self.architecture, self.expert_layout = architectures.find(config), architectures.expert_layout(config)
 
     # Quantized weights

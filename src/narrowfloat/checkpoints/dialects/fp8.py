@@ -144,7 +144,8 @@ class Encoder(encoder.Encoder):
         if not scale.name.endswith(".input_scale"):
             return StoredScale(scale.name, TensorSpec(scale.spec.dtype, ()))
         if scale.weight and scale.weight.activations == schemes.fp8_tensor:
-            return StoredScale(f"{scale.weight.module}.activation_scale", TensorSpec(scale.spec.dtype, ()))
+            name = scale.name if self.is_for_vllm else f"{scale.weight.module}.activation_scale"
+            return StoredScale(name, TensorSpec(scale.spec.dtype, ()))
         return None
 
     def documents(self, model: OutputModel) -> dict[str, dict[str, Any]]:
@@ -171,6 +172,11 @@ class Encoder(encoder.Encoder):
 
     def specs(self, weight: OutputWeight) -> dict[str, TensorSpec]:
         elements = parts.elements_spec(weight)
+        if self.is_for_vllm and weight.scheme.block == WHOLE:
+            return {
+                weight.name: elements,
+                f"{weight.name}_scale": TensorSpec(SAFETENSORS_NAMES[weight.scheme.scale], ()),
+            }
         return {
             weight.name: TensorSpec("I8", elements.shape) if weight.scheme == schemes.mxfp4 else elements,
             f"{weight.name}_scale_inv": TensorSpec(

@@ -87,6 +87,10 @@ class Loader:
         """Returns the output's model with any small change that this loader needs. The weights keep their values."""
         return output.model
 
+    def wants_fused_scale(self, dialect: str, encoder: Encoder, weight: OutputWeight) -> bool:
+        """Returns whether it would round a per-tensor weight again, unless the fused projections share their scale."""
+        return False
+
     def configure(self, output: Output, config: Mapping[str, Any]) -> Mapping[str, Any]:
         """Returns the output's config with any settings that this loader needs in order to load it correctly."""
         return config

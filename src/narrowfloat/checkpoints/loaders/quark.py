@@ -21,6 +21,8 @@ class Quark(Loader):
                 is_silent=True,
                 layers=found,
             )
+        if output.encoder.is_for_vllm and output.architecture.dialect_names.get("quark"):
+            yield Fault("Quark has other names than vLLM for this family's tensors", is_silent=True)
         stacks: list[Layer | OutputWeight] = [each for each in model.weights if len(each.shape) > 2 and not is_gpt_oss]
         if stacks := stacks + [layer for layer in model.kept if is_experts_parameter(layer.name)]:
             yield Fault(f"Quark expects a module for each expert, not stacks such as {listed(stacks)}", is_silent=True)

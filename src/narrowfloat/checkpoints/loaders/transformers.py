@@ -226,6 +226,8 @@ def _compressed_tensors_faults(output: Output) -> Iterator[Fault]:
 
 def _fp8_faults(output: Output) -> Iterator[Fault]:
     weights = output.model.weights
+    if output.encoder.is_for_vllm and any(weight.scheme.block == (None, None) for weight in weights):
+        yield Fault("transformers has other names than vLLM for the fp8 dialect's per-tensor scales", is_silent=True)
     if ragged := [weight for weight in weights if _has_short_blocks(weight)]:
         reason = (
             "without FP8 kernels transformers infers the block size from the shapes, which goes wrong where the last "

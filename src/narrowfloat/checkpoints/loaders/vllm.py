@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from narrowfloat.architectures import Role
+from narrowfloat.architectures.roles import is_experts_parameter
 from narrowfloat.checkpoints.dialects import parts
+from narrowfloat.checkpoints.dialects.encoder import Encoder
 from narrowfloat.checkpoints.dialects.gpt_oss import kept_experts
 from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight
 from narrowfloat.checkpoints.dialects.modelopt.write import algorithm_name, implied_activations
 from narrowfloat.checkpoints.loaders.interface import PLAIN, Fault, Loader, Output, experts_block, listed
-from narrowfloat.checkpoints.loaders.transformers import unmerged_experts
 from narrowfloat.formats import dtypes, schemes
 from narrowfloat.formats.schemes import Scheme
 
@@ -29,6 +30,8 @@ _ACTIVATIONS = {
     schemes.fp8_block: (schemes.fp8_group,),
 }
 """The activation schemes that its kernels take with each weight scheme."""
+_MX = (schemes.mxfp4, schemes.mxfp6, schemes.mxfp6_e3m2)
+_QUARK_ACTIVATIONS = _ACTIVATIONS | dict.fromkeys(_MX, _MX) | {schemes.mxfp4: (*_MX, schemes.fp8_tensor)}
 
 
 class Vllm(Loader):
@@ -48,10 +51,15 @@ class Vllm(Loader):
             yield Fault(
                 f"vLLM transposes {listed(found)} as it loads, but not the scales", is_silent=True, layers=found
             )
-        if found := [weight for weight in weights if weight.role in (Role.EMBEDDING, Role.ROUTER, Role.HEAD)]:
-            is_supported = output.dialect == "modelopt" and all(weight.role is Role.HEAD for weight in found)
-            if not is_supported:
-                yield Fault(f"vLLM has no loader for a quantized {found[0].role}: {listed(found)}", layers=found)
+        unloaded = (Role.EMBEDDING, Role.ROUTER, *[Role.HEAD] * (output.dialect in ("fp8", "quark")))
+        if found := [weight for weight in weights if weight.role in unloaded]:
+            yield Fault(f"vLLM has no loader for a quantized {found[0].role}: {listed(found)}", layers=found)
+        if output.dialect != "fp8" and output.architecture.model_type in ("llama4", "llama4_text"):
+            rotary = (each for each in weights if each.module.endswith((".q_proj", ".k_proj")))
+            if found := [each for each in rotary if each.scheme.block[0] not in (1, None)]:
+                yield Fault(
+                    f"vLLM permutes Llama 4's rows, which FP8 blocks do not allow: {listed(found)}", layers=found
+                )
         yield from {
             "compressed-tensors": _compressed_tensors_faults,
             "fp8": _fp8_faults,
@@ -68,19 +76,20 @@ class Vllm(Loader):
             yield from _activation_faults(output)
 
     def adapt(self, output: Output) -> OutputModel:
-        """Adds dynamic activation quantization, which needs no calibration: vLLM has no weight-only FP8 for Quark.
-
-        It has none for experts either. Those get it where no other loader takes them, and so none is held back by it.
-        """
-        if not (
-            output.dialect == "quark" or (output.dialect == "compressed-tensors" and unmerged_experts(output.stored))
-        ):
-            return output.model
+        """Adds dynamic activation quantization, which needs no calibration, where vLLM has no weight-only kernel."""
         weights = [
-            replace(each, activations=_dynamic_activations(each.scheme)) if _is_weight_only_fp8(each) else each
+            replace(each, activations=_dynamic_activations(each.scheme))
+            if each.activations is None and _needs_activations(output.dialect, each)
+            else each
             for each in output.model.weights
         ]
         return replace(output.model, weights=weights)
+
+    def wants_fused_scale(self, dialect: str, encoder: Encoder, weight: OutputWeight) -> bool:
+        """With quantized activations, it rounds fused projections again, to the largest of their scales."""
+        is_implied = encoder.is_for_vllm if dialect == "fp8" else _needs_activations(dialect, weight)
+        has_activations = is_implied or weight.activations is not None
+        return has_activations and len(weight.shape) == 2 and weight.scheme.block == (None, None)
 
     def make_unloadable(self, config: Mapping[str, Any], has_other_loader: bool) -> Mapping[str, Any]:
         """Sets a `quant_method` that vLLM does not know. Other loaders would refuse it too, so none may be a target."""
@@ -91,13 +100,18 @@ class Vllm(Loader):
 
     def notes(self, output: Output) -> Iterator[str]:
         weights = output.model.weights
-        if output.dialect == "fp8" and output.model.kv_cache:
-            yield "The fp8 dialect's config has no entry for the KV cache, so start vLLM with --kv-cache-dtype fp8."
-        is_dynamic = any(each.activations and not each.has_input_scale for each in weights)
-        if is_dynamic and output.dialect == "quark":
+        if output.dialect in ("fp8", "quark") and output.model.kv_cache:
+            yield f"In the {output.dialect} dialect, vLLM quantizes the KV cache only with --kv-cache-dtype fp8."
+        dynamic = [each for each in weights if each.activations and not each.has_input_scale]
+        if dynamic and output.dialect == "quark":
             yield "vLLM and Quark will quantize the activations too, with scales computed at run time."
-        elif is_dynamic and output.dialect == "compressed-tensors" and unmerged_experts(output):
+        elif any(_needs_activations(output.dialect, each) for each in dynamic):
+            yield "vLLM will quantize the experts' activations too, with scales computed at run time."
+        elif output.dialect == "fp8" and output.encoder.is_for_vllm and not any(each.activations for each in weights):
             yield "vLLM will quantize the activations too, with scales computed at run time."
+        is_mxfp8 = all(each.scheme == schemes.mxfp8 for each in weights)
+        if output.dialect == "modelopt" and is_mxfp8 and output.encoder.dtype == dtypes.float16:
+            yield "vLLM runs ModelOpt's MXFP8 only in bfloat16, so start it with --dtype bfloat16."
         implied = (each for each in weights if output.dialect == "modelopt" and implied_activations(each))
         if first := next((each for each in implied if not each.activations), None):
             yield f"{algorithm_name(first)} has servers quantize activations too, as {implied_activations(first)}."
@@ -148,15 +162,15 @@ def _activation_faults(output: Output) -> Iterator[Fault]:
     for weight in output.model.weights:
         scheme = _with_float32_scales(weight.scheme)
         inputs = weight.activations and _with_float32_scales(weight.activations)
-        known = _ACTIVATIONS.get(scheme)
-        if scheme in (schemes.fp8_tensor, schemes.fp8_row) and weight.role is Role.EXPERT:
+        known = (_QUARK_ACTIVATIONS if output.dialect == "quark" else _ACTIVATIONS).get(scheme)
+        is_quark_fp6 = output.dialect == "quark" and scheme.element.bits == 6
+        if weight.role in _EXPERTS and (scheme in (schemes.fp8_tensor, schemes.fp8_row) or is_quark_fp6):
             known = (scheme,)
-        is_quark_mx = output.dialect == "quark" and scheme.scale == dtypes.float8_e8m0fnu  # it emulates any MX pair
-        if inputs and known and inputs not in known and not is_quark_mx:
+        if inputs and known and inputs not in known:
             unpaired[scheme, inputs].append(weight)
     for (scheme, inputs), found in unpaired.items():
         # It chooses these kernels by the weights alone, and then quantizes the activations in their way.
-        is_silent = scheme in (schemes.mxfp4, schemes.mxfp8)
+        is_silent = output.dialect != "quark" and scheme in (schemes.mxfp4, schemes.mxfp8)
         reason = f"vLLM has no kernel for {scheme} weights with {inputs} activations: {listed(found)}"
         yield Fault(reason, is_silent, found)
 
@@ -166,11 +180,9 @@ def _compressed_tensors_faults(output: Output) -> Iterator[Fault]:
     if found := [weight for weight in model.weights if len(weight.shape) > 2]:
         yield Fault(f"vLLM needs a module for each expert, not stacks such as {listed(found)}", layers=found)
     experts = [weight for weight in model.weights if weight.role is Role.EXPERT]
-    if found := list(filter(_is_weight_only_fp8, experts)):
+    if found := [each for each in experts if _is_fp8(each) and not each.activations]:
         yield Fault(f"vLLM needs quantized activations for FP8 experts: {listed(found)}", layers=found)
-    if found := [weight for weight in experts if weight.scheme.element.bits == 6]:
-        yield Fault(f"vLLM needs the Humming kernels for FP6 experts: {listed(found)}", layers=found)
-    fp8 = [weight for weight in model.weights if weight.scheme.element.bits == 8 and weight.scheme != schemes.mxfp8]
+    fp8 = list(filter(_is_fp8, model.weights))
     if found := [weight for weight in fp8 if weight.scheme.block[0] == 1 and weight.scheme.block[1]]:
         yield Fault(f"vLLM has no FP8 weights in groups: {listed(found)}", layers=found)
     blocked = [weight for weight in fp8 if weight.scheme.block[0] not in (1, None)]
@@ -186,8 +198,12 @@ def _fp8_faults(output: Output) -> Iterator[Fault]:
     weights = [weight for weight in output.model.weights if weight.scheme != schemes.mxfp4]
     if found := [weight for weight in output.model.weights if len(weight.shape) > 2]:
         yield Fault(f"vLLM needs a module for each expert, not stacks such as {listed(found)}", layers=found)
+    fp4 = [weight for weight in output.model.weights if weight.scheme == schemes.mxfp4]
+    if fp4 and output.architecture.model_type != "deepseek_v4":
+        yield Fault(f"vLLM takes the fp8 dialect's FP4 experts only in DeepSeek-V4, unlike {listed(fp4)}", layers=fp4)
     if any(weight.scheme.block == (None, None) for weight in weights):
-        yield Fault("vLLM has other names than transformers for the fp8 dialect's per-tensor scales")
+        if not output.encoder.is_for_vllm:
+            yield Fault("vLLM has other names than transformers for the fp8 dialect's per-tensor scales")
     elif any(weight.scheme.block[0] != weight.scheme.block[1] for weight in weights):
         yield Fault("vLLM's kernels for the fp8 dialect need square blocks")
     elif any(weight.has_input_scale for weight in weights):
@@ -213,14 +229,15 @@ def _modelopt_faults(output: Output) -> Iterator[Fault]:
     weights = output.model.weights
     is_mixed = len(set(map(algorithm_name, weights))) > 1
     experts = [weight for weight in weights if weight.role in _EXPERTS]
-    allowed = (*_MODELOPT_EXPERTS, *["FP8_PB_WO"] * is_mixed)
-    if found := [weight for weight in experts if algorithm_name(weight) not in allowed]:
+    if found := [weight for weight in experts if algorithm_name(weight) not in _MODELOPT_EXPERTS]:
         yield Fault(f"vLLM has no {algorithm_name(found[0])} for experts: {listed(found)}", layers=found)
     if experts and output.architecture.model_type == "gpt_oss":
         yield Fault("vLLM's ModelOpt experts have no biases, which gpt-oss needs", layers=experts)
     stacks = [weight for weight in weights if len(weight.shape) > 2]
     if found := [each for each in stacks if not output.architecture.is_transposed_stack(each.module)]:
         yield Fault(f"vLLM needs a module for each expert, not stacks such as {listed(found)}", layers=found)
+    if stacks and output.encoder.config.get("model_type") == "llama4_text":
+        yield Fault(f"vLLM does not find the scales of a text-only Llama 4's {listed(stacks)}", layers=stacks)
     if found := [weight for weight in stacks if weight.per_matrix]:
         yield Fault(f"vLLM expects one scale for a stack of experts, unlike {listed(found)}", layers=found)
     if not is_mixed and (found := [weight for weight in weights if _MODELOPT_TOWER.search(weight.module)]):
@@ -234,16 +251,31 @@ def _quark_faults(output: Output) -> Iterator[Fault]:
     weights = output.model.weights
     if found := [weight for weight in weights if weight.scheme.tensor_scaled and not weight.has_input_scale]:
         yield Fault(f"vLLM needs calibrated activations for Quark's NVFP4: {listed(found)}", layers=found)
-    if found := list(filter(_is_weight_only_fp8, weights)):
-        yield Fault(f"vLLM needs quantized activations for Quark's FP8: {listed(found)}", layers=found)
-    if output.architecture.model_type == "mixtral":
+    if found := [each for each in weights if _needs_activations("quark", each) and not each.activations]:
+        yield Fault(f"vLLM needs quantized activations for Quark's {found[0].scheme}: {listed(found)}", layers=found)
+    if output.architecture.model_type == "mixtral" and not output.encoder.is_for_vllm:
         yield Fault("vLLM does not know Quark's names for Mixtral's experts")
-    elif output.architecture.model_type != "gpt_oss" and (found := [each for each in weights if len(each.shape) > 2]):
-        yield Fault(f"vLLM needs a module for each expert, not stacks such as {listed(found)}", layers=found)
+    stacks = [weight for weight in weights if len(weight.shape) > 2]
+    if output.architecture.model_type != "gpt_oss":
+        if stacks:
+            yield Fault(f"vLLM needs a module for each expert, not stacks such as {listed(stacks)}", layers=stacks)
+        return
+    if kept := [layer for layer in output.model.kept if is_experts_parameter(layer.name)]:
+        yield Fault(f"in Quark's gpt-oss, vLLM leaves unquantized experts unloaded: {listed(kept)}", is_silent=True)
+    if found := [weight for weight in stacks if weight.scheme.element.bits == 6]:
+        yield Fault(f"vLLM has no loader for gpt-oss's experts in FP6: {listed(found)}", layers=found)
 
 
-def _is_weight_only_fp8(weight: OutputWeight) -> bool:
-    return weight.scheme.element.bits == 8 and weight.scheme != schemes.mxfp8 and weight.activations is None
+def _is_fp8(weight: OutputWeight) -> bool:
+    return weight.scheme.element.bits == 8 and weight.scheme != schemes.mxfp8
+
+
+def _needs_activations(dialect: str, weight: OutputWeight) -> bool:
+    """Returns whether vLLM runs this weight only on quantized activations, although the dialect could declare none."""
+    is_expert = weight.role in _EXPERTS
+    if dialect == "quark":
+        return _is_fp8(weight) or (is_expert and weight.scheme.element.bits == 6)
+    return dialect == "compressed-tensors" and is_expert and _is_fp8(weight)
 
 
 def _dynamic_activations(weights: Scheme) -> Scheme:

@@ -71,13 +71,13 @@ def model_dtype(checkpoint: Checkpoint) -> DType:
     return dtypes.float32 if dtype == dtypes.float64 else dtype
 
 
-def make_encoder(kind: type[Encoder], checkpoint: Checkpoint) -> Encoder:
+def make_encoder(kind: type[Encoder], checkpoint: Checkpoint, loaders: Sequence[str]) -> Encoder:
     config, dtype = plain_config(checkpoint), model_dtype(checkpoint)
     if config and not is_diffusers(config) and not (config.get("dtype") or config.get("torch_dtype")):
         config["dtype"] = dtype.name  # otherwise loaders use the first float tensor's, which may be a scale
     source = checkpoint.source
     first_file = next((path.absolute() for path in source.files), None)
-    return kind(config, dtype, source.extra_files, first_file, source.weights_stem)
+    return kind(config, dtype, source.extra_files, first_file, source.weights_stem, tuple(loaders) == ("vllm",))
 
 
 def documents(checkpoint: Checkpoint, verdict: Verdict) -> dict[str, dict[str, Any]]:

@@ -53,13 +53,22 @@ class Quantizer:
         largest = np.max(np.array(found, np.float32), axis=0 if weight.per_matrix else None)
         return global_scales.storable(np.reshape(largest, weight.tensor_scale_shape), convention)
 
+    def shared_scale(self, weight: OutputWeight, sources: Iterable[Any]) -> GlobalScale:
+        """Returns one scale for all of `sources`, which are matrices in a per-tensor scheme."""
+        matrices = [matrix for source in sources for matrix in _matrices(weight, source)]
+        return GlobalScale(np.asarray(self._spanning_scales(weight, matrices), np.float32))
+
     def quantize(
         self, name: str, weight: OutputWeight, source: Any, global_scale: GlobalScale | None
     ) -> tuple[Quantized, ErrorSums]:
         scheme, matrices = weight.scheme, list(_matrices(weight, source))
         t = global_scale.to("multiplier") if global_scale else None
+        shared = None
+        if t is not None and not scheme.tensor_scaled:  # it is the weight's only scale
+            shared, t = t.astype(scheme.scale.numpy).reshape(1, 1), None
+        elif not weight.per_matrix:
+            shared = self._spanning_scales(weight, matrices)
         pieces, errors = [], []
-        shared = None if weight.per_matrix else self._spanning_scales(weight, matrices)
         for index, matrix in enumerate(matrices):
             scales = self._spanning_scales(weight, [matrix]) if shared is None else shared
             options = {"scale_rule": self.rule} if scales is None else {"scales": scales}

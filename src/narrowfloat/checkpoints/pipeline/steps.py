@@ -186,11 +186,15 @@ class Quantize(_Quantized):
 
     def write_whole(self, encoder: Encoder, file: Writer, index: int, global_scale: GlobalScale | None) -> ErrorSums:
         value, errors = self.quantized(index, global_scale)
-        _write(file, *splitting.encode(encoder, self.weights[index], value, global_scale))
+        stored_scale = global_scale if value.scheme.tensor_scaled else None
+        _write(file, *splitting.encode(encoder, self.weights[index], value, stored_scale))
         return errors
 
     def global_scale(self, encoder: Encoder) -> GlobalScale | None:
+        """Returns the scale that the group shares: a tensor scale, or the only scale of a per-tensor scheme."""
         first = self.weights[0]
+        if len(self.weights) > 1 and not first.scheme.tensor_scaled:
+            return self.quantizer.shared_scale(first, map(self.read, self.entries))
         return self.quantizer.tensor_scale(first, map(self.read, self.entries), encoder.scale_convention(first))
 
     def quantized(self, index: int, global_scale: GlobalScale | None) -> tuple[Quantized, ErrorSums]:

@@ -122,7 +122,9 @@ def _quantization_config(model: OutputModel) -> dict[str, Any]:
     most_common = next((kind for kind in kinds if not kind.is_expert), None)
     for kind, weights in kinds.items():
         if kind == most_common:
-            targets = ["Linear", *(weight.module for weight in weights if weight.role is Role.EMBEDDING)]
+            # vLLM's head is no Linear, and the pattern also finds it inside a wrapper.
+            heads = (ending_pattern(each.module.rpartition(".")[2]) for each in weights if each.role is Role.HEAD)
+            targets = ["Linear", *(weight.module for weight in weights if weight.role is Role.EMBEDDING), *heads]
         elif kind.is_expert and sum(other.is_expert for other in kinds) == 1:
             targets = [r"re:.*\.experts\.\d+\."]
         else:

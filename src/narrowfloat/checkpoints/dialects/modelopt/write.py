@@ -113,6 +113,8 @@ class Encoder(encoder.Encoder):
         return data
 
     def _is_transposed(self, weight: OutputWeight) -> bool:
+        if self.is_for_vllm and self.config.get("model_type") == "llama4_text":
+            return False  # vLLM finds the stacks' scales only in a Llama 4 that also takes images
         return len(weight.shape) == 3 and self.architecture.is_transposed_stack(weight.module)
 
     def _prefix(self, weight: OutputWeight) -> str:

@@ -126,7 +126,7 @@ class Encoder(encoder.Encoder):
         return [f"{experts}.{number}.{last}" for number in range(shape[0])]
 
     def _name(self, name: str) -> str:
-        return renamed(name, self.architecture.dialect_names.get("quark", {}))
+        return name if self.is_for_vllm else renamed(name, self.architecture.dialect_names.get("quark", {}))
 
 
 def _preset(scheme: Scheme | None) -> Scheme | None:

@@ -30,7 +30,8 @@ from narrowfloat.recipes import default_scale_rule
 
 
 def prepare(checkpoint: Checkpoint, request: Request) -> PreparedConversion:
-    encoder, entries = preparation.make_encoder(DIALECTS[request.to].Encoder, checkpoint), checkpoint.entries
+    encoder = preparation.make_encoder(DIALECTS[request.to].Encoder, checkpoint, targets(request.to, request.loaders))
+    entries = checkpoint.entries
     if not any(entry.scheme for entry in entries.values()):
         raise CheckpointError(f"{checkpoint.path} has no quantized weight", f"quantize it to {request.to} instead")
     classified = [replace(each, may_round=request.requantize) for each in preparation.classify(checkpoint)]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -33,9 +34,8 @@ class WriteCalibrated(Quantize):
             return Quantize.quantized(self, index, global_scale)
         value = recoding.stored_plainly(open_checkpoint(self.files[name]).entries[name].read())
         stored = value.T if weight.axis == -2 else value
-        has_scale = global_scale is None or np.all(
-            np.ravel(value.tensor_scale) == global_scale.to("multiplier").ravel()
-        )
+        scale: Any = value.tensor_scale if value.scheme.tensor_scaled else value.scales
+        has_scale = global_scale is None or np.all(np.ravel(scale) == global_scale.to("multiplier").ravel())
         if (stored.shape, stored.scheme) != (weight.shape, weight.scheme) or not has_scale:
             raise CheckpointError(
                 f"quantize: {self.files[name]} has another shape, scheme or tensor scale for {name!r} than the output",

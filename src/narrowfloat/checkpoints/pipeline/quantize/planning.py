@@ -13,7 +13,7 @@ from narrowfloat.checkpoints.dialects import DIALECTS, splitting
 from narrowfloat.checkpoints.dialects.encoder import Encoder
 from narrowfloat.checkpoints.dialects.interface import OutputModel, OutputWeight, StaticScale
 from narrowfloat.checkpoints.layers import Layer
-from narrowfloat.checkpoints.loaders import OURS, LoaderError, Verdict, check, check_mix, targets
+from narrowfloat.checkpoints.loaders import LOADERS, OURS, LoaderError, Verdict, check, check_mix, targets
 from narrowfloat.checkpoints.loaders.interface import Fault, Output, listed
 from narrowfloat.checkpoints.loading import Checkpoint
 from narrowfloat.checkpoints.pipeline import preparation
@@ -51,7 +51,8 @@ class Job:
 
     @cached_property
     def encoder(self) -> Encoder:
-        return preparation.make_encoder(DIALECTS[self.request.dialect].Encoder, self.checkpoint)
+        loaders = targets(self.request.dialect, self.request.loaders)
+        return preparation.make_encoder(DIALECTS[self.request.dialect].Encoder, self.checkpoint, loaders)
 
     @cached_property
     def is_transposed(self) -> dict[str, bool]:
@@ -143,7 +144,14 @@ class Job:
 
     def quantize_steps(self, device: str, weights: Mapping[str, OutputWeight] | None = None) -> Iterator[Quantize]:
         """Yields a step that rounds to nearest for each group of weights that share a tensor scale."""
-        for group in self.plan.groups():
+        loaders = [LOADERS[name] for name in targets(self.request.dialect, self.request.loaders) if name != OURS]
+        groups: dict[object, list[LayerPlan]] = {}
+        for planned in self.plan.groups():
+            key, weight = planned[0].group, self.weights[planned[0].name]
+            if any(loader.wants_fused_scale(self.request.dialect, self.encoder, weight) for loader in loaders):
+                key = self.encoder.architecture.fused_group(weight.module), weight.scheme
+            groups.setdefault(key, []).extend(planned)
+        for group in groups.values():
             names, quantizer = [layer.name for layer in group], Quantizer(group[0].scale_rule, device)
             entries = [self.checkpoint.entries[name] for name in names]
             transposed = self.is_transposed.get(names[0], False) and self.weights[names[0]].axis == -1
