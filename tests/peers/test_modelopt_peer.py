@@ -137,7 +137,7 @@ def test_its_other_exports_keep_their_values_in_what_we_write(tmp_path, recipe):
         ("llama", "fp8_block", "narrowfloat"),
         ("gpt_oss", "nvfp4", "narrowfloat"),
         ("gpt_oss", "fp8_tensor", "narrowfloat"),
-        ("llama4_text", "nvfp4", "vllm"),
+        ("llama4_text", "nvfp4", "narrowfloat"),
         ("llama4_text", "fp8_tensor", "narrowfloat"),
     ],
 )

@@ -131,7 +131,10 @@ def test_fp4_experts_among_fp8_layers(tmp_path):
     expert = {"ffn.experts.0.w1.weight": u8(E2M1_BYTES, (1, 16)).view(np.int8), "ffn.experts.0.w1.scale": u8([[128]])}
     tensors = {**RAGGED, "a.weight_scale_inv": u8([[127], [129]]), **expert}
     config = {**CONFIG, "scale_fmt": "ue8m0", "expert_dtype": "fp4"}
-    convert_checkpoint(write(tmp_path / "a", tensors, config), "fp8", tmp_path / "out", loaders="vllm")
+    with pytest.raises(nf.CheckpointError, match="FP4 experts only in DeepSeek-V4"):
+        convert_checkpoint(source := write(tmp_path / "a", tensors, config), "fp8", tmp_path / "out", loaders="vllm")
+    (source / "config.json").write_text(json.dumps({"model_type": "deepseek_v4", "quantization_config": config}))
+    convert_checkpoint(source, "fp8", tmp_path / "out", loaders="vllm")
     assert written_config(tmp_path / "out").items() >= config.items()
     for folder in ("a", "out"):
         assert decoded(nf.load(tmp_path / folder), "ffn.experts.0.w1.weight").tolist() == [[2 * x for x in E2M1 * 4]]

@@ -101,7 +101,8 @@ def test_calibration_survives_a_trip_through_modelopt(tmp_path):
     scales = {"s.k_proj.output_scale": f32(5), "s.v_proj.output_scale": f32(7)}
     folder = with_cache(tmp_path, fp8("s.k_proj") | fp8("s.v_proj") | fp8() | scales, "*k_proj", "*v_proj")
     assert not convert_checkpoint(folder, "modelopt", tmp_path / "between").notes
-    assert not convert_checkpoint(tmp_path / "between", "quark", tmp_path / "out").notes
+    (note,) = convert_checkpoint(tmp_path / "between", "quark", tmp_path / "out").notes
+    assert "--kv-cache-dtype fp8" in note
     assert small.stored(tmp_path / "out") == small.stored(folder)
     found = nf.load(tmp_path / "out")
     assert (found["a.input_scale"], found["s.k_scale"], found["s.v_scale"], found.kv_cache) == (3, 5, 7, nf.fp8_tensor)
@@ -155,7 +156,9 @@ def test_mixtral_has_its_usual_names_and_is_written_under_quarks(tmp_path):
     block = "model.layers.0.block_sparse_moe"
     assert list(nf.load(folder)) == [f"{block}.experts.0.w3.weight", f"{block}.gate.weight"]
     with pytest.raises(nf.CheckpointError, match=r"vLLM does not know Quark's names.*loaders=\['quark'\]"):
-        convert_checkpoint(folder, "quark", tmp_path / "out")
+        convert_checkpoint(folder, "quark", tmp_path / "out", loaders=["quark", "vllm"])
+    convert_checkpoint(folder, "quark", tmp_path / "served")
+    assert all(name.startswith(block) for name in small.stored(tmp_path / "served"))
     convert_checkpoint(folder, "quark", tmp_path / "out", loaders="quark")
     assert small.stored(tmp_path / "out") == small.stored(folder)
 

@@ -24,7 +24,9 @@ def expected_weights(folder, report, dtype):
     scheme = report.scheme if report.scheme.scale.is_narrow else replace(report.scheme, scale=dtype)
     for name in (tensor.name for tensor in report.tensors if tensor.quantized):
         scale = 1 / written[f"{name}_global_scale"][0] if scheme.tensor_scaled else None
-        values = nf.dequantize(nf.quantize(tensors[name], scheme, scale_rule=report.scale_rule, tensor_scale=scale))
+        is_shared = scheme.block == (None, None) and ".experts." in name  # by the projections that vLLM fuses
+        rule = {"scales": written[f"{name}_scale"][None]} if is_shared else {"scale_rule": report.scale_rule}
+        values = nf.dequantize(nf.quantize(tensors[name], scheme, tensor_scale=scale, **rule))
         tensors[name] = (values.bfloat16() if scheme.scale.is_narrow else values).to(dtype)  # as the loader decodes
     return tensors
 

@@ -204,14 +204,28 @@ def test_a_budget_goes_to_the_sensitive_layers_and_is_never_exceeded(models, fak
 
 
 def test_a_budget_uses_only_what_the_loaders_read(models, tmp_path):
-    def expert_schemes(name, **options):
-        report = quantize_checkpoint(models / "qwen3_moe", "mxfp4", tmp_path / name, bits=16, **options)
+    def expert_schemes(name, scheme="mxfp4", **options):
+        report = quantize_checkpoint(models / "qwen3_moe", scheme, tmp_path / name, bits=16, **options)
         assert any("widest mix" in note for note in report.notes)
         return {scheme for name, scheme in report.schemes.items() if "experts" in name}
 
-    assert expert_schemes("both") == {nf.mxfp4}
-    assert expert_schemes("vllm", loaders="vllm") == {nf.mxfp8}
+    assert expert_schemes("both") == {nf.fp8_row}
+    assert expert_schemes("modelopt", "nvfp4", dialect="modelopt") == {nf.mxfp8}
     assert expert_schemes("transformers", loaders="transformers") == {nf.fp8_row}
+
+
+@pytest.mark.parametrize(
+    "options", [{"activations": "fp8_row"}, {"dialect": "quark"}, {"dialect": "fp8", "loaders": "vllm"}]
+)
+def test_fused_projections_share_the_largest_scale_if_vllm_would_round_them_again(models, tmp_path, options):
+    def scales(name, **options):
+        quantize_checkpoint(models / "llama", "fp8_tensor", tmp_path / name, **options)
+        found = nf.load(tmp_path / name)
+        return [float(found[f"model.layers.0.self_attn.{each}_proj.weight"].scales.item()) for each in "qkvo"]
+
+    *fused, alone = scales("apart")
+    assert len(set(fused)) > 1
+    assert scales("shared", **options) == pytest.approx([max(fused)] * 3 + [alone], rel=2**-8)
 
 
 def test_the_recorded_recipe_repeats_the_output_and_names_no_folder(models, fake, tmp_path):

@@ -5,6 +5,7 @@ import gc
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -25,16 +26,11 @@ os.environ.update(
 )
 
 
-@pytest.fixture(autouse=True)
-def _transformers_llama():
-    """vLLM runs Llama with transformers' class, and changes that class so that nobody else can use it."""
-    from transformers import LlamaModel
-
-    bases, methods = LlamaModel.__bases__, dict(vars(LlamaModel))
-    yield
-    LlamaModel.__bases__, LlamaModel.__init__ = bases, methods["__init__"]
-    for name in vars(LlamaModel).keys() - methods.keys():
-        delattr(LlamaModel, name)
+@pytest.fixture(scope="session", autouse=True)
+def _keep_transformers_usable():
+    """vLLM would prepare transformers' Llama class for torch.compile, after which only vLLM could use that class."""
+    with mock.patch("vllm.model_executor.models.transformers.base.Base._decorate_for_torch_compile"):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,7 @@
-"""Describes vLLM 0.36's loader. It does not check that every parameter was loaded, so a missing scale is silent."""
+"""Describes vLLM 0.36's loader. It does not check that every parameter was loaded, so a missing scale is silent.
+
+The tests in tests/peers/vllm load both accepted and refused outputs in it.
+"""
 
 import re
 from collections import defaultdict
