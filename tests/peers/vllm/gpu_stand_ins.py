@@ -194,6 +194,7 @@ _FUNCTIONS = {
     fp8.select_fp8_moe_backend: _choose(fp8.Fp8MoeBackend.TRITON),
     mxfp8.select_mxfp8_moe_backend: _choose(fp8.Fp8MoeBackend.TRITON),
     mxfp4.select_mxfp4_moe_backend: _choose(mxfp4.Mxfp4MoeBackend.EMULATION),
+    mxfp4.select_deepseek_v4_mxfp4_moe_backend: _choose(mxfp4.Mxfp4MoeBackend.EMULATION),
     nvfp4.select_nvfp4_moe_backend: _choose(nvfp4.NvFp4MoeBackend.MARLIN),
     nvfp4.convert_to_nvfp4_moe_kernel_format: _nvfp4_as_loaded,
     **dict.fromkeys((fp8.make_fp8_moe_kernel, mxfp4.make_mxfp4_moe_kernel, nvfp4.make_nvfp4_moe_kernel), _no_kernel),
