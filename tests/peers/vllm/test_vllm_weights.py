@@ -134,7 +134,8 @@ def write(source, scheme, output, options):
 
 
 def errors(found, expected):
-    return {name: float((found.weights[name] - each).norm() / each.norm()) for name, each in expected.weights.items()}
+    pairs = ((name, found.weights[name], each) for name, each in expected.weights.items())
+    return {name: float((ours - each).norm() / each.norm().clamp(min=1e-9)) for name, ours, each in pairs}
 
 
 def load_expanded(folder):
