@@ -126,6 +126,30 @@ def test_other_features_are_refused(options, flag, engine, tmp_path):
         pass
 
 
+def test_an_fp8_cache_gets_the_checkpoints_scales(engine, tmp_path):
+    folder = checkpoint(tmp_path, "qwen3", "mxfp4", "compressed-tensors", {"num_hidden_layers": 1})
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"]["kv_cache_scheme"] = {"type": "float", "num_bits": 8, "strategy": "tensor"}
+    (folder / "config.json").write_text(json.dumps(config))
+    file = folder / "model.safetensors"
+    tensors = {name: each.clone() for name, each in load_file(file).items()}
+    scales = {
+        f"model.layers.0.self_attn.{kind}_scale": torch.tensor([value]) for kind, value in (("k", 0.5), ("v", 3.0))
+    }
+    save_file(tensors | scales, file)
+    with engine(folder, **OPTIONS | {"dtype": "bfloat16"}, kv_cache_dtype="fp8") as llm:
+        (attention,) = llm.apply_model(lambda model: model.model.layers[0].self_attn.attn)
+    assert (attention._k_scale_float, attention._v_scale_float) == (0.5, 3.0)
+
+
+def test_a_gguf_is_served_with_its_original_config(engine, smollm2, tmp_path):
+    quantize_checkpoint(smollm2, "mxfp4", tmp_path / "model", dialect="gguf")
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    with engine(tmp_path / "model", quantization="narrowfloat", hf_config_path=str(smollm2)) as llm:
+        (output,) = llm.chat(question, SamplingParams(temperature=0, max_tokens=12), use_tqdm=False)
+    assert "Paris" in output.outputs[0].text
+
+
 def test_another_release_is_refused_only_if_the_plug_in_is_asked_for(tmp_path, monkeypatch):
     folder = str(checkpoint(tmp_path, "qwen3", "mxfp4", "compressed-tensors"))
     monkeypatch.setattr("vllm.__version__", "0.37.0")

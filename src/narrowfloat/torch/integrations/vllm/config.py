@@ -6,9 +6,11 @@ import torch
 from torch import nn
 from vllm import envs
 from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization import QuantizationConfig
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from narrowfloat.architectures.experts import find_stack
@@ -53,7 +55,7 @@ class NarrowfloatConfig(QuantizationConfig):
         checkpoint = loader.open_model(model_name, revision)
         quantized = [name for name, entry in checkpoint.entries.items() if entry.scheme]
         self.has_quantized_experts = any(".experts." in name or find_stack(name) for name in quantized)
-        self.has_cache_scales = checkpoint.kv_cache is not None
+        self.has_cache_scales = any(loader.is_cache_scale(checkpoint, name) for name in checkpoint)
         has_own_head = "lm_head.weight" in quantized
         for config in filter(None, (hf_config, *(getattr(hf_config, key, None) for key in TEXT_CONFIGS))):
             for key in QUANTIZED_KEYS:
@@ -62,11 +64,14 @@ class NarrowfloatConfig(QuantizationConfig):
                 config.tie_word_embeddings = False
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
-        self._check_options(get_current_vllm_config())
+        self._check_options(config := get_current_vllm_config())
         if isinstance(layer, LinearBase | VocabParallelEmbedding):
             return LinearMethod()
         if isinstance(layer, RoutedExperts) and self.has_quantized_experts:
             return ExpertsMethod(layer.moe_config)
+        is_cache_narrow = config.cache_config.cache_dtype.startswith(("fp8", "nvfp4"))
+        if isinstance(layer, Attention | MLAAttention) and self.has_cache_scales and is_cache_narrow:
+            return BaseKVCacheMethod(self)
         return None
 
     def _check_options(self, config: Any) -> None:
@@ -88,8 +93,3 @@ class NarrowfloatConfig(QuantizationConfig):
         }
         if option := next((option for option, value in given.items() if value), None):
             raise UnavailableError(f"{loader.OPERATION} does not work with {option}", "drop one of the two")
-        if self.has_cache_scales and (dtype := config.cache_config.cache_dtype) not in ("auto", "bfloat16", "float16"):
-            raise UnavailableError(
-                f"{loader.OPERATION} does not apply the checkpoint's scales to a KV cache in {dtype}",
-                "pass --kv-cache-dtype bfloat16",
-            )

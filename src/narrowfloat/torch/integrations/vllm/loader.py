@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from vllm.logger import init_logger
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod, VocabParallelEmbedding
 from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
 
@@ -66,7 +67,14 @@ class Loader(DefaultModelLoader):
             for name, entry in checkpoint.entries.items()
             if entry.scheme
         }
-        loaded = model.load_weights(_tensors(checkpoint, stored, model_config.dtype))
+        caches = [
+            each for each in model.modules() if isinstance(getattr(each, "quant_method", None), BaseKVCacheMethod)
+        ]
+        loaded = model.load_weights(_tensors(checkpoint, stored, model_config.dtype, with_cache_scales=bool(caches)))
+        if unscaled := [each.layer_name for each in caches if not (each.k_scale > 0 and each.v_scale > 0)]:
+            raise CheckpointError(
+                f"{OPERATION}: {unscaled[0]} got no scales for its KV cache", "pass --kv-cache-dtype bfloat16"
+            )
         if loaded is not None:  # vLLM looks for missing tensors only in unquantized models
             parameters = dict(model.named_parameters(remove_duplicate=False))
             done = {each for name, each in parameters.items() if name in loaded or isinstance(each, Placeholder)}
@@ -88,14 +96,22 @@ def install() -> None:
     register_model_loader("auto")(Loader)
 
 
-def _tensors(checkpoint: Checkpoint, stored: dict[str, Stored], dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+def is_cache_scale(checkpoint: Checkpoint, name: str) -> bool:
+    return name.endswith((".k_scale", ".v_scale")) and preparation.is_calibration(checkpoint, name)
+
+
+def _tensors(
+    checkpoint: Checkpoint, stored: dict[str, Stored], dtype: torch.dtype, with_cache_scales: bool
+) -> Iterator[tuple[str, Tensor]]:
     """Yields the tensors of the unquantized model, with a placeholder for each quantized one."""
     for name in checkpoint:
         if name in stored:
             key, is_transposed = checkpoint.unquantized(name)
             placeholder = Placeholder(stored[name], dtype, "cpu")
             yield key, placeholder.mT if is_transposed else placeholder
-        elif not preparation.is_calibration(checkpoint, name):
+        elif not preparation.is_calibration(checkpoint, name) or (
+            with_cache_scales and is_cache_scale(checkpoint, name)
+        ):
             value = checkpoint[name]
             yield name, dequantize(value, dtype) if isinstance(value, Array) else value
 
@@ -117,6 +133,8 @@ def _pack(model: nn.Module) -> None:
             if not isinstance(layer, LinearBase | VocabParallelEmbedding):
                 raise unsupported(slot.name, f"shares it with a {type(layer).__name__}")
             layer.packed, layer.quant_method = weight, LinearMethod()
+            if hasattr(layer, "_use_min_latency_gemm"):  # DeepSeek's kernel for bfloat16 bypasses the method
+                layer._use_min_latency_gemm = False
             if isinstance(layer, VocabParallelEmbedding):
                 if not isinstance(weight, JoinedLinear) or weight.column_scales is not None:
                     raise unsupported(slot.name, "joins it from several tensors")
