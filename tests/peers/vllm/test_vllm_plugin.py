@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -99,6 +100,15 @@ def test_vllm_compiles_the_layers(engine, tmp_path, monkeypatch):
     assert counters["stats"]["unique_graphs"] > before
 
 
+def test_a_folder_that_changes_its_scheme_is_compiled_again(engine, tmp_path):
+    keys = []
+    for scheme in ("mxfp4", "mxfp6"):
+        with engine(checkpoint(tmp_path, "qwen3", scheme, "narrowfloat"), **OPTIONS) as llm:
+            keys.append(llm.llm_engine.vllm_config.compile_factors())
+        shutil.rmtree(tmp_path / "model")
+    assert keys[0]["additional"] != keys[1]["additional"]
+
+
 @pytest.mark.parametrize(
     ("missing", "message"),
     [
@@ -126,7 +136,10 @@ def test_other_features_are_refused(options, flag, engine, tmp_path):
         pass
 
 
-def test_an_fp8_cache_gets_the_checkpoints_scales(engine, tmp_path):
+def test_an_fp8_cache_gets_the_checkpoints_scales(engine, tmp_path, monkeypatch):
+    backend = "vllm.v1.attention.backends.cpu_attn"  # only the loading runs, so any CPU will do
+    monkeypatch.setattr(f"{backend}.CPUAttentionBackend.supports_kv_cache_dtype", lambda *_: True)
+    monkeypatch.setattr(f"{backend}._get_attn_isa", lambda *_, **__: "vec")
     folder = checkpoint(tmp_path, "qwen3", "mxfp4", "compressed-tensors", {"num_hidden_layers": 1})
     config = json.loads((folder / "config.json").read_text())
     config["quantization_config"]["kv_cache_scheme"] = {"type": "float", "num_bits": 8, "strategy": "tensor"}
