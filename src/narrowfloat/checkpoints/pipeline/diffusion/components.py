@@ -29,6 +29,7 @@ def write_pipeline(
     """
     if Path(pipeline.where).exists():
         staging.check_outside(writer.output, Path(pipeline.where))
+    left_out: dict[str, str]
     copied, left_out = pipeline.other_files(components)
     with staging.staged(writer.output, hashlib.sha256(ascii(pipeline.where).encode()).hexdigest()) as (result, scratch):
         jsonfile.write_object(scratch / "started.json", {})  # so that an interruption keeps the finished shards
@@ -49,7 +50,7 @@ def write_pipeline(
         return {f"{name}/{key}": value for name, values in found for key, value in values.items()}
 
     last = reports[components[-1]]
-    notes = [f"In {name}: {note}" for name, each in reports.items() for note in each.notes]
+    notes: list[str] = [f"In {name}: {note}" for name, each in reports.items() for note in each.notes]
     if kept := [name for name in pipeline.models if name not in components]:
         notes.append(f"Copied unchanged: {', '.join(kept)}.")
     tensors = [replace(one, name=f"{name}/{one.name}") for name, each in reports.items() for one in each.tensors]

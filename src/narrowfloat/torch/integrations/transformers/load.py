@@ -67,6 +67,7 @@ def from_pretrained(
     Raises:
         CheckpointError: if the checkpoint is not understood, or a weight is missing, unexpected or of the wrong shape.
     """
+    transformers = require("transformers", "from_pretrained", extra="models")
     device = check_device("from_pretrained", device)
     check_activations("from_pretrained", activations)
     recipe = None
@@ -94,7 +95,6 @@ def from_pretrained(
     dtype = getattr(torch, check_choice("from_pretrained", "dtype", name, _DTYPES))
     if diffusers_load.is_diffusion_model(checkpoint, model_class, config):
         return diffusers_load.load_model(checkpoint, model_class, config, settings, recipe, device, dtype, activations)
-    transformers = require("transformers", "from_pretrained", extra="models")
     options = {key: settings.pop(key) for key in _IMPLEMENTATIONS if key in settings}
     model_class, config = _model_class(model_class, _config(checkpoint, config, model_class, settings))
     if content := tokenizer_files(checkpoint).get(manifest.GENERATION_CONFIG):
