@@ -104,7 +104,7 @@ def test_we_read_its_export_and_write_it_again_byte_for_byte(tmp_path, model_typ
     assert (str(ours.entries[small_checkpoints.Q].activations), str(ours.kv_cache)) == (activations, cache)
 
     convert_checkpoint(theirs, "narrowfloat", tmp_path / "between")
-    loaders = ["narrowfloat"] if model_type == "gpt_oss" else None  # vLLM cannot load its experts
+    loaders = ["narrowfloat"] if model_type in ("gpt_oss", "llama4_text") else None  # vLLM cannot load their stacks
     convert_checkpoint(tmp_path / "between", "modelopt", tmp_path / "ours", loaders=loaders)
     assert small_checkpoints.stored(tmp_path / "ours") == small_checkpoints.stored(theirs)
     found, expected = (settings(folder)["quantization"] for folder in (tmp_path / "ours", theirs))
