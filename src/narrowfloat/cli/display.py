@@ -40,7 +40,7 @@ def say_loaders(loaders: Sequence[str]) -> None:
     if loaders:
         say(f"Written for {' and '.join(loaders)}.")
     else:
-        say("Written for no loader in particular, since the source has no model's config.")
+        say("Written for no loader in particular, since the source has no transformers config.")
 
 
 def print_columns(headings: Sequence[str], rows: Iterable[Sequence[str]], n_numeric: int = 0) -> None:

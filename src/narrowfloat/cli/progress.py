@@ -27,7 +27,7 @@ class Progress:
             transient=True,
         )
         self._task = self._bar.add_task("")
-        self._tenths = 0
+        self._tenths, self._done = 0, 0
 
     def __enter__(self) -> "Progress":
         return self
@@ -37,7 +37,10 @@ class Progress:
             self._bar.stop()
 
     def update(self, done: int, total: int) -> None:
-        self._start = self._start or (time.monotonic(), done)
+        if done < self._done:  # each of a pipeline's models is counted on its own
+            self._start, self._tenths = None, 0
+            self._bar.reset(self._task)
+        self._start, self._done = self._start or (time.monotonic(), done), done
         if self._bar.console.is_interactive:
             self._bar.update(self._task, completed=done, total=total)
             self._bar.start()

@@ -65,6 +65,11 @@ def test_a_pipeline_runs_packed_and_converts_back_for_stock_diffusers(source, tm
     torch.testing.assert_close(tiny.values(tmp_path / "saved/text_encoder_2"), tiny.values(out / "text_encoder_2"))
 
 
+def test_the_command_shows_the_progress_of_each_model(source, tmp_path):
+    options = ["--scheme", "nvfp4", "--text-encoders", "-o", str(tmp_path / "out")]
+    assert CliRunner().invoke(app, ["quantize", str(source), *options]).output.count(": 100% of") == 2
+
+
 def test_a_refused_pipeline_leaves_nothing(source, tmp_path):
     with pytest.raises(nf.CheckpointError, match="matches no"):
         quantize_checkpoint(source, "nvfp4", tmp_path / "out", text_encoders=True, exclude=["absent"])

@@ -222,7 +222,9 @@ def _read_stack(entry: Entry, elements: Tensor, scales: Tensor) -> Quantized:
 
 def _check_plain_layout(source: Source) -> None:
     is_marked = source.metadata.keys() & {"_quantization_metadata", "quantization_config"}
-    if is_marked or "_diffusers_version" in (source.config or {}):
+    producer = source.documents.get(DOCUMENT, {}).get("producer")
+    is_ours = isinstance(producer, dict) and producer.get("written_by") == "narrowfloat"
+    if is_marked or ("_diffusers_version" in (source.config or {}) and not is_ours):
         raise CheckpointError(
             f"{source.path} is a diffusion model, whose NVFP4 scales may be padded or swizzled without its "
             "files saying so",
