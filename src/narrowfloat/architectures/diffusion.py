@@ -4,6 +4,7 @@ The patterns cover diffusers' names and the original ones, which ComfyUI uses.
 """
 
 import re
+from collections.abc import Iterable
 
 MODULATION = "modulation"
 """The reason for keeping the layers that turn the timestep into scales and shifts. `include` takes it as a pattern."""
@@ -12,6 +13,14 @@ _IN_BLOCK = re.compile(r"(blocks|layers|refiner)(\.\w+)?\.\d+\.")
 _EMBEDDER = re.compile(r"embed|(^|\.)(emb|txt_in|token_refiner|distilled_guidance_layer)\.")
 _OUTPUT = re.compile(r"(audio_)?norm_out\.|final_layer\.|out_layer\.")
 _MODULATION = re.compile(r"(^|\.)(\w*(norm|modulation|adaln)\w*|\w+_mod|time_emb_proj|scale_output)\.", re.IGNORECASE)
+_TELLTALE = re.compile(
+    r"(^|\.)(diffusion_model|double_blocks|joint_blocks|[xt]_embedder|time_text_embed|head\.modulation)\b"
+)
+
+
+def is_single_file(tensors: Iterable[str]) -> bool:
+    """Whether these names show a diffusion model. The single files that ComfyUI loads have no config to say so."""
+    return any(map(_TELLTALE.search, tensors))
 
 
 def why_kept(module: str) -> str | None:

@@ -8,7 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from narrowfloat.architectures import Role
+from narrowfloat.architectures import Role, diffusion
+from narrowfloat.architectures.families import DIFFUSION
 from narrowfloat.checkpoints import layers
 from narrowfloat.checkpoints.containers.interface import DTYPE_NAMES, TensorSpec
 from narrowfloat.checkpoints.dialects import splitting
@@ -77,7 +78,10 @@ def make_encoder(kind: type[Encoder], checkpoint: Checkpoint, loaders: Sequence[
         config["dtype"] = dtype.name  # otherwise loaders use the first float tensor's, which may be a scale
     source = checkpoint.source
     first_file = next((path.absolute() for path in source.files), None)
-    return kind(config, dtype, source.extra_files, first_file, source.weights_stem, tuple(loaders) == ("vllm",))
+    encoder = kind(config, dtype, source.extra_files, first_file, source.weights_stem, tuple(loaders) == ("vllm",))
+    if not config and diffusion.is_single_file(checkpoint.entries):
+        encoder.architecture = DIFFUSION
+    return encoder
 
 
 def documents(checkpoint: Checkpoint, verdict: Verdict) -> dict[str, dict[str, Any]]:

@@ -76,6 +76,55 @@ def test_a_comfyui_file_loads_with_and_without_our_config(source, tmp_path, sche
         diffusers.FluxTransformer2DModel.from_single_file(str(ours), config=str(source))
 
 
+@pytest.fixture(scope="module")
+def original(source, tmp_path_factory):
+    """Flux's tensors under their original names."""
+    return tiny.values(quantize_checkpoint(source, "mxfp8", tmp_path_factory.mktemp("out"), dialect="comfyui").output)
+
+
+@pytest.mark.parametrize("prefix", ["", "model.diffusion_model."])
+def test_a_single_file_keeps_the_layers_that_its_folder_keeps(original, folder, tmp_path, prefix):
+    save_file({prefix + name: each for name, each in original.items()}, tmp_path / "a.safetensors")
+    out = quantize_checkpoint(tmp_path / "a.safetensors", "nvfp4", tmp_path / "out", dialect="comfyui").output
+    assert packed(nft.from_pretrained(out)) == packed(nft.from_pretrained(folder))
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_a_file_that_was_only_cast_to_fp8_stays_packed(original, tmp_path, dtype):
+    save_file(cast := {name: each.to(dtype) for name, each in original.items()}, tmp_path / "cast.safetensors")
+    save_file({name: each.float() for name, each in cast.items()}, tmp_path / "wide.safetensors")
+    model, wide = (nft.from_pretrained(tmp_path / f"{name}.safetensors", dtype="float32") for name in ("cast", "wide"))
+    assert packed(model) == {name for name, each in wide.named_modules() if isinstance(each, torch.nn.Linear)}
+    torch.testing.assert_close(tiny.step(model), tiny.step(wide), **CLOSE)
+    model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(tiny.step(nft.from_pretrained(tmp_path / "saved")), tiny.step(model))
+
+
+def test_wan_s_timesteps_survive_a_quantized_time_embedder(tmp_path):
+    torch.manual_seed(0)
+    sizes = {"num_attention_heads": 1, "attention_head_dim": 32, "text_dim": 32, "ffn_dim": 64, "num_layers": 1}
+    (stock := diffusers.WanTransformer3DModel(**sizes).eval()).save_pretrained(tmp_path / "source")
+    out = quantize_checkpoint(tmp_path / "source", "fp8_tensor", tmp_path / "out", include=["time_embedder"]).output
+    with pytest.warns(UserWarning, match="time_embedder.*were dequantized"):
+        model = nft.from_pretrained(out)
+    inputs = torch.randn(1, 16, 1, 4, 4), torch.tensor([500]), torch.randn(1, 8, 32)
+    torch.testing.assert_close(model(*inputs).sample, tiny.with_values(stock, out)(*inputs).sample, **CLOSE)
+
+
+def test_our_own_modelopt_nvfp4_loads(source, folder, tmp_path):
+    model = nft.from_pretrained(quantize_checkpoint(source, "nvfp4", tmp_path / "out", dialect="modelopt").output)
+    torch.testing.assert_close(tiny.step(model), tiny.step(nft.from_pretrained(folder)), **CLOSE)
+
+
+def test_diffusers_own_configs_and_classes_are_understood(folder):
+    for options in ({"config": tiny.flux().config}, {"model_class": diffusers.AutoModel}):
+        assert type(nft.from_pretrained(folder, **options)) is diffusers.FluxTransformer2DModel
+    with pytest.raises(nf.Error, match="load_config"):
+        nft.from_pretrained(folder, config=str(folder))
+    with pytest.raises(nf.Error, match="pass a model's class"):
+        nft.from_pretrained(folder, model_class=diffusers.FluxPipeline)
+
+
 def test_other_single_files_are_renamed_by_diffusers_own_converter(tmp_path):
     kind = diffusers.Flux2Transformer2DModel
     torch.manual_seed(0)
@@ -91,7 +140,8 @@ def test_other_single_files_are_renamed_by_diffusers_own_converter(tmp_path):
     save_file(
         tensors | {f"{name}.weight": torch.randn(shape) for name, shape in shapes.items()}, tmp_path / "a.safetensors"
     )
-    out = quantize_checkpoint(tmp_path / "a.safetensors", "nvfp4", tmp_path / "out", dialect="comfyui").output
+    options = {"dialect": "comfyui", "include": ["adaLN_modulation.1"]}
+    out = quantize_checkpoint(tmp_path / "a.safetensors", "nvfp4", tmp_path / "out", **options).output
     config = {"in_channels": 16, "num_layers": 1, "num_single_layers": 0, "attention_head_dim": 32}
     config |= {"num_attention_heads": 1, "joint_attention_dim": 32, "guidance_embeds": False}
     model = nft.from_pretrained(out, model_class=kind, config=config)
@@ -145,6 +195,8 @@ def test_group_offloading_to_disk(folder, tmp_path, kind):
     model.enable_group_offload(cpu, cpu, kind, num_blocks_per_group=1, offload_to_disk_path=str(tmp_path))
     for _ in range(2):
         torch.testing.assert_close(tiny.step(model), wanted, **CLOSE)
+    with pytest.raises(nf.Error, match="offloaded to disk"):
+        model.save_pretrained(tmp_path / "saved")
 
 
 @pytest.mark.parametrize(("scheme", "activations"), [("nvfp4", None), ("fp8_row", "fp8_row")])

@@ -80,9 +80,8 @@ class Encoder(encoder.Encoder):
         path = self.source_file
         found = safetensors.read(path).metadata if path and path.suffix.lower() == ".safetensors" else {}
         kept = {key: text for key, text in found.items() if key not in (METADATA_KEY, NARROWFLOAT_KEY)}
-        return (
-            kept | {"format": "pt"} | ({CONFIG_KEY: json.dumps(self.config)} if self.architecture.is_diffusion else {})
-        )
+        has_config = self.architecture.is_diffusion and self.config
+        return kept | {"format": "pt"} | ({CONFIG_KEY: json.dumps(self.config)} if has_config else {})
 
 
 def quantizes_input(weight: OutputWeight) -> bool:

@@ -23,6 +23,12 @@ def is_ignored_on_load(model: Any, name: str) -> bool:
     return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_unexpected or ())
 
 
+def is_offloaded_to_disk(module: Any) -> bool:
+    """Whether group offloading keeps the module's parameters in files. In memory they are then uninitialized."""
+    hooks = getattr(getattr(module, "_diffusers_hook", None), "hooks", {})
+    return any(getattr(getattr(hook, "group", None), "offload_to_disk_path", None) for hook in hooks.values())
+
+
 def convert_single_file(model: Any, tensors: Mapping[str, Any]) -> dict[str, Any] | None:
     """Renames original tensors as `from_single_file` does. Returns None if diffusers has no names for this class."""
     from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES as known

@@ -24,11 +24,16 @@ from narrowfloat.torch.selection import is_diffusers_class, plan_for, skipped_mo
 
 
 def is_diffusion_model(checkpoint: Checkpoint, model_class: Any, config: Any) -> bool:
-    if model_class is not None:
+    if model_class is not None and not str(getattr(model_class, "__module__", "")).startswith("diffusers."):
         return is_diffusers_class(model_class)
-    if config is None:
-        config = checkpoint.config or single_files.flux_config(checkpoint.entries)
-    return isinstance(config, Mapping) and preparation.is_diffusers(config)
+    configs = config, _own_config(checkpoint)
+    return model_class is not None or any(
+        isinstance(each, Mapping) and preparation.is_diffusers(each) for each in configs
+    )
+
+
+def _own_config(checkpoint: Checkpoint) -> dict[str, Any] | None:
+    return preparation.plain_config(checkpoint) or single_files.flux_config(checkpoint.entries)
 
 
 def load_model(
@@ -54,11 +59,14 @@ def load_model(
     for name, empty in state.items():
         module, entry = model.get_submodule(name.rpartition(".")[0]), entries[name]
         is_packable = is_plain_linear(module) and name.endswith(".weight") and not entry.transform
-        if entry.scheme and is_packable:
-            packed[name] = entry.read().to(device)
-        elif name not in packed:
+        is_float32 = internals.stays_in_float32(model, name)  # Wan casts its timesteps to such a parameter's dtype
+        if name in packed:
+            continue
+        if (entry.scheme or single_files.is_cast_to_fp8(entry)) and is_packable and not is_float32:
+            packed[name] = single_files.read_packed(entry).to(device)
+        else:
             expanded += [name] * bool(entry.scheme)
-            wanted = torch.float32 if internals.stays_in_float32(model, name) else dtype
+            wanted = torch.float32 if is_float32 else dtype
             tensor = single_files.read_tensor(entry).to(
                 device, wanted if empty.is_floating_point() else None, copy=True
             )
@@ -69,6 +77,7 @@ def load_model(
             "layer can replace their modules",
             stacklevel=3,
         )
+    is_packed = bool(packed)
     for name in list(packed):
         owner = name.removesuffix(".weight")
         module, weight = model.get_submodule(owner), PackedWeight(packed.pop(name), dtype)
@@ -76,7 +85,7 @@ def load_model(
             model.set_submodule(owner, PackedLinear(weight, module.bias, activations))
         else:
             model.set_submodule(owner, packing.pack_module(module, weight, None))
-    if recipe or len(expanded) < sum(bool(entry.scheme) for entry in entries.values()):
+    if is_packed:
         patch_model(model)
     return model.to(device).eval()
 
@@ -87,16 +96,27 @@ def _empty_model(
     diffusers = internals.import_diffusers("from_pretrained")
     from accelerate import init_empty_weights
 
-    if config is None:
-        config = preparation.plain_config(checkpoint) or single_files.flux_config(checkpoint.entries)
-    if not isinstance(config, Mapping):
+    if kind is diffusers.AutoModel:
+        kind = None
+    if kind is not None and not is_diffusers_class(kind):
+        raise InvalidTypeError(
+            f"from_pretrained: model_class is {kind!r}", "pass a model's class, such as FluxTransformer2DModel"
+        )
+    if not isinstance(config, Mapping | None):
+        raise InvalidTypeError(
+            f"from_pretrained: config is a {type(config).__name__}",
+            "pass the dict that the class's load_config returns",
+        )
+    own = _own_config(checkpoint)
+    if (config := own if config is None else config) is None:
         raise CheckpointError(
             f"from_pretrained: there is no diffusers config for {checkpoint.path}",
             "pass config=, such as what model_class.load_config returns",
         )
-    if kind is None and not is_diffusers_class(kind := getattr(diffusers, str(config["_class_name"]), None)):
+    name = config.get("_class_name") or (own or {}).get("_class_name")
+    if kind is None and not is_diffusers_class(kind := getattr(diffusers, str(name), None)):
         raise CheckpointError(
-            f"from_pretrained: diffusers {diffusers.__version__} has no model {config['_class_name']!r}, and a "
+            f"from_pretrained: diffusers {diffusers.__version__} has no model {name!r}, and a "
             "checkpoint's own code is never run",
             "upgrade diffusers, or import the model's class and pass model_class=",
         )
@@ -112,7 +132,7 @@ def _empty_model(
     if unknown := settings.keys() - inspect.signature(type(model)).parameters.keys():
         raise InvalidTypeError(
             f"from_pretrained: {min(unknown)!r} is neither an argument nor a setting of {type(model).__name__}",
-            "pass dtype=" if "torch_dtype" in unknown else "drop it",
+            {"torch_dtype": "pass dtype=", "device_map": "pass device="}.get(min(unknown), "drop it"),
         )
     return model
 

@@ -18,6 +18,7 @@ from narrowfloat.checkpoints.sources import manifest, replacing
 from narrowfloat.checkpoints.sources.opening import Source
 from narrowfloat.errors import InvalidTypeError, InvalidValueError, check_choice
 from narrowfloat.torch.integrations import saving
+from narrowfloat.torch.integrations.diffusers import internals
 from narrowfloat.torch.integrations.diffusers.layer import PackedLinear
 from narrowfloat.torch.nn.modules import Linear
 from narrowfloat.torch.nn.packed_weight import PackedWeight
@@ -92,6 +93,10 @@ def _entries(model: Any) -> dict[str, Entry]:
         raise InvalidValueError(
             f"save_pretrained: {adapted} has an adapter",
             "call unload_lora_weights first, and save the adapter alone with save_lora_adapter",
+        )
+    if any(map(internals.is_offloaded_to_disk, modules.values())):
+        raise InvalidValueError(
+            "save_pretrained: the model is offloaded to disk", "save it before you call enable_group_offload"
         )
     state, entries = model.state_dict(), {}
     if offloaded := next((name for name, tensor in state.items() if tensor.is_meta), None):

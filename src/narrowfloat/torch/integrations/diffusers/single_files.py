@@ -1,6 +1,7 @@
 """Reads a diffusion model that has its original names, as ComfyUI's single files do."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -14,6 +15,8 @@ from narrowfloat.checkpoints.entries import Entry
 from narrowfloat.checkpoints.pipeline.diffusion import renaming
 from narrowfloat.checkpoints.pipeline.diffusion.rows import Rows, joined
 from narrowfloat.errors import CheckpointError, first_line
+from narrowfloat.formats import dtypes
+from narrowfloat.formats.schemes import fp8_tensor
 from narrowfloat.ops.dequantize import dequantize
 from narrowfloat.torch.integrations import saving
 from narrowfloat.torch.integrations.diffusers import internals
@@ -25,6 +28,18 @@ def read_tensor(entry: Entry) -> torch.Tensor:
     """Returns an entry's values, dequantized if they are narrow. The result may be a view of the file."""
     value = entry.read()
     return frameworks.from_buffer(dequantize(value) if isinstance(value, Array | Quantized) else value, "torch")
+
+
+def is_cast_to_fp8(entry: Entry) -> bool:
+    """Whether this is FP8 without a scale, as in the many files that were made by casting a model."""
+    return not entry.scheme and entry.dtype in (dtypes.float8_e4m3fn.name, dtypes.float8_e5m2.name)
+
+
+def read_packed(entry: Entry) -> Quantized:
+    """Returns a quantized weight. One that was only cast to FP8 gets a scale of 1."""
+    if isinstance(value := entry.read(), Quantized):
+        return value
+    return Quantized(value, torch.ones(1, 1), replace(fp8_tensor, element=value.dtype))
 
 
 def flux_config(entries: Mapping[str, Entry]) -> dict[str, Any] | None:
