@@ -36,6 +36,7 @@ nav:
       - guides/train.md
       - guides/tensors.md
       - guides/exchange.md
+      - guides/jax.md
       - guides/write-a-kernel.md
   - Reference:
       - api.md

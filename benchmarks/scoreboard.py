@@ -20,7 +20,7 @@ import narrowfloat as nf
 HERE = Path(__file__).parent
 COMMANDS = {
     "cpu": [
-        *("cpu.py", "products_cpu.py", "small_calls.py", "exchange.py", "models_cpu.py"),
+        *("cpu.py", "products_cpu.py", "small_calls.py", "exchange.py", "jax_cpu.py", "models_cpu.py"),
         "checkpoint.py --gigabytes 0.8 --repeats 2",
         "checkpoint.py --gigabytes 8 --only quantize convert --schemes nvfp4 --conversions nvfp4:modelopt",
     ],

@@ -108,7 +108,7 @@ def test_values_are_immutable_and_survive_copying():
     assert codes(array).any()
     assert_same_bits(pickle.loads(pickle.dumps(q)), q)
     assert_same_bits(copy.deepcopy(q), q)
-    assert repr(q) == "Quantized(nvfp4, shape=(3, 40, 70), device='cpu', layout='cublas')"
+    assert repr(q).startswith(f"Quantized(nvfp4, shape=(3, 40, 70), nbytes={q.nbytes}, device='cpu', layout='cublas')")
 
 
 def test_a_scalar_has_codes_and_crosses_frameworks():

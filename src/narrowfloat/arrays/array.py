@@ -11,21 +11,20 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from narrowfloat.arrays import dispatch, exports, frameworks
+from narrowfloat import torch_internals
+from narrowfloat.arrays import dispatch, exports, frameworks, printing
 from narrowfloat.arrays.indexing import basic_index, select, take_ranges
 from narrowfloat.arrays.producer import Export, Producer, View
-from narrowfloat.arrays.pytrees import Context, Node, fill
+from narrowfloat.arrays.pytrees import AxesChange, Context, Node, axes_change, fill, is_ambiguous
 from narrowfloat.backends import buffers
 from narrowfloat.backends.float_modes import in_default_modes
 from narrowfloat.backends.interface import Buffer
 from narrowfloat.backends.tiling import tile, untile
-from narrowfloat.errors import Error, InvalidIndexError, InvalidTypeError, InvalidValueError
+from narrowfloat.errors import InvalidIndexError, InvalidTypeError, InvalidValueError
 from narrowfloat.formats.dtypes import DType, float4_e2m1fn
 from narrowfloat.formats.layouts import Tiling
 from narrowfloat.formats.schemes import SCHEMES, Scheme
 from narrowfloat.formats.spellings import DTypeLike, parse_dtype
-
-_PREVIEW_LENGTH = 8  # in elements: a multiple of 4, so that packed ones end on a byte
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -138,11 +137,19 @@ class Array(Node, Producer):
         )
 
     def __repr__(self) -> str:
-        notes = [", unpacked"] * (not self.packed) + [", tiled"] * bool(self.tiling)
-        return f"Array({self.dtype}, shape={self.shape}, {describe_location(self)}{''.join(notes)})"
+        if torch_internals.is_compiling() or (values := printing.format_array(self, "Array(")) is None:
+            return self._summary()
+        text, details = f"Array({values},", f"dtype={self._details()})"
+        fits = len(text.rpartition("\n")[2]) + 1 + len(details) <= np.get_printoptions()["linewidth"]
+        return f"{text} {details}" if fits else f"{text}\n      {details}"
 
-    def __str__(self) -> str:
-        return f"{self!r}\n  {preview(self)}"
+    def _summary(self) -> str:
+        """Describes the array in one line, without its values."""
+        return f"Array({self._details()})"
+
+    def _details(self) -> str:
+        notes = ", unpacked" * (not self.packed) + ", tiled" * bool(self.tiling)
+        return f"{self.dtype.name}, shape={self.shape}, {printing.location(self)}{notes}"
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise InvalidTypeError(
@@ -174,6 +181,19 @@ class Array(Node, Producer):
             )
         return bool(_values(self).item())
 
+    def __float__(self) -> float:
+        return self._only_value("float")
+
+    def __int__(self) -> int:
+        return int(self._only_value("int"))
+
+    def _only_value(self, operation: str) -> float:
+        if self.size != 1:
+            raise InvalidValueError(
+                f"{operation}: an Array of shape {self.shape} has {self.size} values", "index one, or use tolist"
+            )
+        return float(_exact_values(self).item())
+
     def __hash__(self) -> int:
         """A scalar hashes as the number that it equals. Any other array hashes by identity, as a torch tensor does."""
         if self.shape or math.isnan(value := _values(self).item()):
@@ -193,7 +213,7 @@ class Array(Node, Producer):
     @property
     def nbytes(self) -> int:
         """The number of bytes stored, including padding."""
-        return math.prod(self.data.shape)
+        return math.prod((self._peek("data") if self.framework == "jax" else self.data).shape)
 
     @property
     def device(self) -> str:
@@ -211,6 +231,8 @@ class Array(Node, Producer):
         if self.ndim < 2:
             return self
         shape = swap_last(self.shape)
+        if self.framework == "jax" and "data" not in self.__dict__:
+            return from_leaf(self._peek("data"), self.dtype, shape, self.packed, not self.transposed, self.tiling)
         return Array(self.data, self.dtype, shape, self.packed, not self.transposed, self.tiling, self.framework)
 
     def __getitem__(self, index: Any) -> Array:
@@ -238,6 +260,34 @@ class Array(Node, Producer):
         start = columns.start * bits // 8
         n_bytes = self.dtype.row_bytes(len(columns), self.packed)
         return take_ranges(self.data, [*entries[:-1], range(start, start + n_bytes)])
+
+    def reshape(self, *shape: int | Sequence[int]) -> Array:
+        """Returns the same elements in another shape, in row-major order. One length may be -1.
+
+        It shares memory if the array is contiguous, unless it must move the ends of rows that end mid-byte.
+        """
+        asked = shape[0] if len(shape) == 1 else shape
+        try:
+            lengths = np.broadcast_to(np.uint8(0), self.shape).reshape(*shape).shape  # type: ignore[arg-type]
+        except (TypeError, ValueError) as error:
+            raise InvalidValueError(
+                f"reshape: an Array of shape {self.shape} cannot take the shape {asked}",
+                f"pass integers whose product is {self.size}, or -1 for one of them",
+            ) from error
+        *leading, columns = lengths or (1,)
+        old, bits = self.stored_shape[-1], self.dtype.bits if self.packed else 8
+        if self.transposed or self.tiling or (columns != old and (columns * bits % 8 or old * bits % 8)):
+            return from_logical(logical_codes(self).reshape(lengths), self.dtype, self.framework, self.packed)
+        data = self.data.reshape(*leading, self.dtype.row_bytes(columns, self.packed))
+        return replace(self, data=data, shape=lengths)
+
+    def tolist(self) -> Any:
+        """Returns the values as nested lists of Python floats, or as one float if the array has no axes."""
+        return _exact_values(self).tolist()
+
+    def item(self) -> float:
+        """Returns the value of an array that has one element, as a Python float. `float(array)` does the same."""
+        return self._only_value("item")
 
     def codes(self) -> Any:
         """Returns a new uint8 array with each element's bit pattern."""
@@ -310,10 +360,25 @@ class Array(Node, Producer):
 
     @classmethod
     def _unflatten(cls, context: Context, children: Iterable[Any]) -> Self:
-        (leaf,) = children
+        (leaf,), spec = children, context[1][0][1]
+        array = cls._hold(context, leaf, None)
+        if spec and (change := axes_change(leaf, spec)) and not is_ambiguous(spec[0], change, array._n_fixed_axes()):
+            return cls._hold(context, leaf, change)
+        return array
+
+    @classmethod
+    def _hold(cls, context: Context, leaf: Any, change: AxesChange | None) -> Self:
+        """Returns the array of `context` around an unread leaf, with `change` applied to its shape."""
         array = super()._unflatten(context, [leaf])
         array.__dict__["framework"] = frameworks.name_of(leaf)
+        if change and len(array.shape) > len(change.lost):
+            leaves = {"data": (leaf, (tuple(leaf.shape), "uint8"))}
+            array.__dict__.update(shape=change.apply(array.shape), _leaves=leaves, _context=context)
         return array
+
+    def _n_fixed_axes(self) -> int:
+        """Returns how many of the last axes of the stored bytes are not plain axes of the array."""
+        return 2 if self.transposed or self.tiling else int(self.packed and self.dtype.bits < 8)
 
 
 @in_default_modes
@@ -324,6 +389,12 @@ def _values(array: Array) -> Buffer:
     codes = logical_codes(array)[None]  # the extra axis stops NumPy from returning a scalar
     table = frameworks.move_like(values_of(array.dtype), codes)
     return table[codes if buffers.is_numpy(codes) else codes.int()][0, ...]
+
+
+@in_default_modes
+def _exact_values(array: Array) -> Buffer:
+    """Returns the values as float64 in NumPy. E8M0's smallest is then normal, so that no thread flushes it to zero."""
+    return frameworks.as_numpy(_values(array)).astype(np.float64)
 
 
 @in_default_modes
@@ -355,31 +426,17 @@ def is_numeric(value: object) -> bool:
     return isinstance(value, Number | list | tuple) or (hasattr(value, "shape") and not isinstance(value, str))
 
 
-def describe_location(array: Array) -> str:
-    """Says where the bytes are, for a repr."""
-    try:
-        return f"device={array.device!r}"
-    except Error:
-        return f"leaf={type(array._flatten()[0][0]).__name__}"
-
-
-def preview(array: Array) -> str:
-    """Formats the first few values, if the array is on the CPU and not tiled."""
-    if array.tiling or describe_location(array) != "device='cpu'":
-        return "[...]"
-    index = (slice(1),) * (array.ndim - 2) + (slice(_PREVIEW_LENGTH),) * min(array.ndim, 2)
-    corner = array.T[index].T if array.transposed else array[index]
-    codes = frameworks.as_numpy(logical_codes(corner))
-    return first_values(np.vectorize(array.dtype.value, [np.float64])(codes.astype(int)), array.size)
-
-
-@in_default_modes
-def first_values(values: Any, size: int) -> str:
-    """Formats the start of the first row of `values`, a NumPy array cut from one that has `size` values."""
-    row = (
-        values[(slice(1),) * (values.ndim - 1) + (..., slice(_PREVIEW_LENGTH))].reshape(-1) if values.ndim else [values]
-    )
-    return "[" + ", ".join([f"{float(value):g}" for value in row] + ["..."] * (size > len(row))) + "]"
+def from_leaf(
+    leaf: Any,
+    dtype: DType,
+    shape: tuple[int, ...],
+    packed: bool = True,
+    transposed: bool = False,
+    tiling: Tiling | None = None,
+) -> Array:
+    """Returns the array whose stored bytes are a pytree's leaf. It does not read the leaf, which may be traced."""
+    spec = tuple(leaf.shape), "uint8"
+    return Array._unflatten(((dtype, shape, packed, transposed, tiling), (("data", spec),)), [leaf])
 
 
 def narrow_view(buffer: Buffer, framework: str) -> Array | None:

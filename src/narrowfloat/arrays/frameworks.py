@@ -41,7 +41,10 @@ def to_buffer(operation: str, x: Any) -> tuple[Buffer, str]:
         return torch_internals.readable(operation, x), "torch"
     if jax and isinstance(x, jax.Array):
         if isinstance(x, jax.core.Tracer):
-            raise InvalidTypeError(f"{operation}: a traced JAX value has no memory", "call this outside jit and grad")
+            raise InvalidTypeError(
+                f"{operation}: a traced JAX value has no memory",
+                "call this outside jit, vmap and grad. Inside them, use cast, quantize, dequantize, linear and matmul",
+            )
         if _on_jax_cpu(x):
             return np.asarray(x), "jax"
     if capsules.is_source(x):

@@ -2,15 +2,19 @@
 
 A tree function may replace a leaf with anything: a tracer, a shape, an array of another dtype. So a node accepts its
 leaves unchecked. It compares a leaf with the original's shape and dtype only when that leaf is read.
+
+`jax.vmap` and `jax.lax.scan` add or remove leading axes. A node follows that if it is certain what happened. It still
+flattens to its old structure, so that a stack and its samples can go into one tree function.
 """
 
 import dataclasses
 import importlib
+import math
 import sys
 import threading
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from narrowfloat import torch_internals
 from narrowfloat.arrays import frameworks
@@ -48,7 +52,10 @@ class Node:
                 spec = _leaf_spec(child)
             children.append(child)
             specs.append((name, spec))
-        return children, (tuple(getattr(self, name) for name in self._STATIC), tuple(specs))
+        return children, self.__dict__.get("_context") or (
+            tuple(getattr(self, name) for name in self._STATIC),
+            tuple(specs),
+        )
 
     @classmethod
     def _unflatten(cls, context: Context, children: Iterable[Any]) -> Self:
@@ -59,6 +66,12 @@ class Node:
         return node
 
     def _read_leaf(self, name: str) -> Any:
+        return self.__dict__.setdefault(name, self._from_leaf(self._peek(name)))
+
+    def _peek(self, name: str) -> Any:
+        """Returns a child, or the leaf that stands for it if that has not been read yet."""
+        if name in self.__dict__:
+            return self.__dict__[name]
         leaves = self.__dict__.get("_leaves", ())
         if name not in leaves:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}", name=name, obj=self)
@@ -67,9 +80,10 @@ class Node:
             raise InvalidValueError(
                 f"{type(self).__name__}: a tree function turned the leaf {name!r} from {spec} into "
                 f"{_leaf_spec(leaf) or type(leaf).__name__}",
-                "keep its shape and dtype, or read it with tree_leaves",
+                "keep its shape and dtype, or read it with tree_leaves. If jax.vmap made it, pass it to vmap again "
+                "or index it with jax.tree.map",
             )
-        return self.__dict__.setdefault(name, self._from_leaf(leaf))
+        return leaf
 
     if not TYPE_CHECKING:  # a type checker would take any attribute to exist
         __getattr__ = _read_leaf
@@ -79,11 +93,42 @@ class Node:
 
     def __getstate__(self) -> dict[str, Any]:
         children = {name: _without_base(getattr(self, name)) for name in self._CHILDREN}
-        return {name: value for name, value in self.__dict__.items() if name != "_leaves"} | children
+        return {name: value for name, value in self.__dict__.items() if name not in ("_leaves", "_context")} | children
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         register_pytrees()
+
+
+class AxesChange(NamedTuple):
+    """The leading axes that a leaf has lost, or else gained."""
+
+    lost: tuple[int, ...]
+    gained: tuple[int, ...]
+
+    def apply(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return self.gained + shape[len(self.lost) :]
+
+
+def axes_change(leaf: Any, spec: LeafSpec) -> AxesChange | None:
+    """Returns the change if a leaf of NumPy or JAX differs from its spec by leading axes, and by nothing else."""
+    if spec is None or frameworks.name_of(leaf) == "torch" or getattr(leaf, "ndim", len(spec[0])) == len(spec[0]):
+        return None
+    if (found := _leaf_spec(leaf)) is None or found[1] != spec[1]:
+        return None
+    old, new = spec[0], found[0]
+    change = AxesChange(old[: max(len(old) - len(new), 0)], new[: max(len(new) - len(old), 0)])
+    return change if change.apply(old) == new else None
+
+
+def is_ambiguous(shape: tuple[int, ...], change: AxesChange, n_fixed: int) -> bool:
+    """Returns whether the same shapes could come from a change among the last `n_fixed` axes, as with `in_axes=-1`."""
+    short, long = sorted((shape, change.apply(shape)), key=len)
+    if len(short) < n_fixed:
+        return True
+    others = iter(long[: len(long) - n_fixed])
+    may_fit = all(length in others for length in short[: len(short) - n_fixed + 1])
+    return bool(n_fixed) and may_fit and math.prod(change.lost + change.gained) > 1
 
 
 def fill(record: Any, fields: dict[str, Any]) -> None:

@@ -3,30 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from narrowfloat.arrays import frameworks
-from narrowfloat.arrays.array import (
-    Array,
-    arrange,
-    describe_location,
-    first_values,
-    is_numeric,
-    preview,
-    swap_last,
-    with_framework,
-)
+from narrowfloat import torch_internals
+from narrowfloat.arrays import frameworks, printing
+from narrowfloat.arrays.array import Array, arrange, is_numeric, swap_last, with_framework
 from narrowfloat.arrays.imports import to_buffer_or_array
 from narrowfloat.arrays.indexing import basic_index, take_ranges
-from narrowfloat.arrays.pytrees import Node, fill, register_pytrees
+from narrowfloat.arrays.pytrees import AxesChange, Context, Node, axes_change, fill, is_ambiguous, register_pytrees
 from narrowfloat.backends import buffers
 from narrowfloat.backends.float_modes import in_default_modes
 from narrowfloat.backends.interface import Buffer
-from narrowfloat.errors import InvalidIndexError, InvalidTypeError, InvalidValueError, require
+from narrowfloat.errors import Error, InvalidIndexError, InvalidTypeError, InvalidValueError, require
 from narrowfloat.formats.dtypes import DType, float32
 from narrowfloat.formats.layouts import Tiling, parse_layout
 from narrowfloat.formats.schemes import Scheme, parse_scheme
@@ -105,19 +97,20 @@ class Quantized(Node):
         )
 
     def __repr__(self) -> str:
+        if torch_internals.is_compiling():
+            return self._summary()
+        values = printing.format_quantized(self)
+        return self._summary() if values is None else f"{self._summary()}\n{values}"
+
+    def _summary(self) -> str:
+        """Describes the tensor in one line, without its values."""
+        try:
+            size = f"nbytes={self.nbytes}, "
+        except (Error, AttributeError, RuntimeError):  # a leaf is no array, or its shape is symbolic
+            size = ""
         defaults = {"axis": -1, "layout": "plain", "transform": None}
         notes = "".join(f", {key}={getattr(self, key)!r}" for key in defaults if getattr(self, key) != defaults[key])
-        return f"Quantized({self.scheme}, shape={self.shape}, {describe_location(self.elements)}{notes})"
-
-    def __str__(self) -> str:
-        lines = [repr(self)]
-        for name in self._CHILDREN if describe_location(self.elements) == "device='cpu'" else ():
-            if isinstance(part := getattr(self, name), Array):
-                lines.append(f"  {name}: {preview(part)}")
-            elif part is not None:
-                values = frameworks.as_numpy(frameworks.to_buffer("str", part)[0])
-                lines.append(f"  {name}: {first_values(values, values.size)}")
-        return "\n".join(lines)
+        return f"Quantized({self.scheme.name}, shape={self.shape}, {size}{printing.location(self.elements)}{notes})"
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise InvalidTypeError("a Quantized is not converted to a NumPy array implicitly", "use dequantize")
@@ -147,7 +140,7 @@ class Quantized(Node):
 
     def _no_values_error(self, operation: str) -> InvalidTypeError:
         return InvalidTypeError(
-            f"{operation}: {self!r} is not dequantized implicitly",
+            f"{operation}: {self._summary()} is not dequantized implicitly",
             "apply it to nf.dequantize(q), or use `is` to test identity",
         )
 
@@ -318,6 +311,49 @@ class Quantized(Node):
         fields, transposed = fields_from_torchao(tensor)
         q = Quantized(**fields)
         return q.T if transposed else q
+
+    @classmethod
+    def _unflatten(cls, context: Context, children: Iterable[Any]) -> Self:
+        """The parts follow a change of leading axes together, or not at all."""
+        q = super()._unflatten(context, children)
+        parts = q.__dict__["_leaves"]
+        elements = parts["elements"][0]
+        if not isinstance(elements, Array) or elements.framework == "torch":
+            return q
+        arrays = {name: part._flatten() for name, (part, _) in parts.items() if isinstance(part, Array)}
+        leaves = parts | {name: (leaf, own[1][0][1]) for name, ((leaf,), own) in arrays.items()}
+        changes = {name: axes_change(*each) for name, each in leaves.items()}
+        if not any(changes.values()):
+            return q
+
+        def rebuilt(change: AxesChange | None) -> Self:
+            result = super(Quantized, cls)._unflatten(context, [part for part, _ in parts.values()])
+            for name, (leaf, spec) in leaves.items():
+                if name in arrays:
+                    result.__dict__["_leaves"][name] = Array._hold(arrays[name][1], leaf, change), None
+                elif change and changes[name]:
+                    result.__dict__["_leaves"][name] = leaf, (change.apply(spec[0]), spec[1])
+            result.__dict__["_context"] = context
+            return result
+
+        change = changes["elements"]
+        if change is None or changes["scales"] != change or changes.get("tensor_scale") not in (None, change):
+            return rebuilt(None)
+        ndim = rebuilt(None).ndim
+        n_fixed = max(
+            elements._n_fixed_axes(), 1 if q.axis == -1 and q.scheme.block[0] == 1 and q.layout == "plain" else 2
+        )
+        if q.axis < -2 or ndim - len(change.lost) < n_fixed:
+            return rebuilt(None)
+        if all(is_ambiguous(leaves[name][1][0], change, n_fixed) for name in ("elements", "scales")):
+            return rebuilt(None)
+        q = rebuilt(change)
+        try:
+            check_scales_shape("Quantized", tuple(q.scales.shape), q.scheme, q.shape, q.axis)
+            fits = q.tensor_scale is None or q.tensor_scale.shape in ((), q.shape[:-2])
+        except InvalidValueError:
+            fits = False
+        return q if fits else rebuilt(None)
 
     def _to_framework(self, framework: str, copy: bool | None) -> Quantized:
         result = self._with_elements(with_framework(self.elements, framework))

@@ -14,7 +14,7 @@ def tile(matrix: Buffer, tiling: Tiling | None) -> Buffer:
     *leading, rows, columns = matrix.shape
     padded = buffers.full(matrix, (*leading, *tiling.padded(rows, columns)), 0)
     padded[..., : rows * tiling.repeat, :columns] = buffers.repeat(matrix, tiling.repeat, -2)
-    split, order = _digits(padded.shape, tiling)
+    split, order = digits(padded.shape, tiling)
     return buffers.contiguous(buffers.permute(padded.reshape(split), order)).reshape(padded.shape)
 
 
@@ -22,13 +22,13 @@ def untile(stored: Buffer, tiling: Tiling | None, rows: int, columns: int) -> Bu
     """Undoes `tile`."""
     if tiling is None:
         return stored
-    split, order = _digits(stored.shape, tiling)
-    digits = stored.reshape([split[axis] for axis in order])
-    padded = buffers.permute(digits, [order.index(axis) for axis in range(len(order))]).reshape(stored.shape)
+    split, order = digits(stored.shape, tiling)
+    split_up = stored.reshape([split[axis] for axis in order])
+    padded = buffers.permute(split_up, [order.index(axis) for axis in range(len(order))]).reshape(stored.shape)
     return buffers.contiguous(padded[..., : rows * tiling.repeat : tiling.repeat, :columns])
 
 
-def _digits(shape: tuple[int, ...], tiling: Tiling) -> tuple[list[int], list[int]]:
+def digits(shape: tuple[int, ...], tiling: Tiling) -> tuple[list[int], list[int]]:
     """Returns a padded matrix's shape with one axis per address digit, and the storage order of those axes."""
     split, position = [math.prod(shape[:-2])], {}
     tile_axes = []

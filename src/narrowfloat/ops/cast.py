@@ -9,6 +9,7 @@ from narrowfloat.backends.cpu import settings
 from narrowfloat.formats.spellings import DTypeLike
 from narrowfloat.ops.eager import cast as eager
 from narrowfloat.ops.eager.caches import find_cast
+from narrowfloat.ops.jax_arrays import is_traced_by_jax
 from narrowfloat.ops.torch_tensors import without_transforms
 from narrowfloat.torch_internals import is_compiling, torch_mode
 
@@ -49,4 +50,8 @@ def cast(
         from narrowfloat.ops.torch import tracing
 
         return tracing.cast(x, dtype, rounding, saturate, seed, packed)
+    if is_traced_by_jax(x, seed):
+        from narrowfloat.ops.jax import conversions
+
+        return conversions.cast(x, dtype, rounding, saturate, seed, packed)
     return eager.cast(x, dtype, rounding, saturate, seed, packed)

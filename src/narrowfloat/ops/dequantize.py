@@ -9,6 +9,7 @@ from narrowfloat.backends.cpu import settings
 from narrowfloat.formats.spellings import DTypeLike
 from narrowfloat.ops.eager import dequantize as eager
 from narrowfloat.ops.eager.caches import find_dequantize
+from narrowfloat.ops.jax_arrays import is_traced_by_jax
 from narrowfloat.ops.torch_tensors import without_transforms
 from narrowfloat.torch_internals import is_compiling, torch_mode
 
@@ -37,4 +38,8 @@ def dequantize(x: Any, dtype: DTypeLike = "float32") -> Any:
         from narrowfloat.ops.torch import tracing
 
         return tracing.dequantize(x, dtype)
+    if is_traced_by_jax(x):
+        from narrowfloat.ops.jax import conversions
+
+        return conversions.dequantize(x, dtype)
     return eager.dequantize(x, dtype)

@@ -10,6 +10,7 @@ from narrowfloat.formats.schemes import Scheme
 from narrowfloat.formats.spellings import DTypeLike
 from narrowfloat.ops.eager import gemm as eager
 from narrowfloat.ops.eager.caches import run_linear
+from narrowfloat.ops.jax_arrays import is_traced_by_jax
 from narrowfloat.ops.torch_tensors import needs_gradient
 from narrowfloat.torch_internals import torch_mode
 
@@ -25,8 +26,8 @@ def linear(
 ) -> Any:
     """Computes `x @ w.T + bias`, accumulating in float32. The weight is never dequantized as a whole.
 
-    Each operand is a `Quantized`, an `Array`, or an array of float32, float16 or bfloat16. Under torch's autograd,
-    `x` and `bias` get gradients. A weight that requires one is refused.
+    Each operand is a `Quantized`, an `Array`, or an array of float32, float16 or bfloat16. Under torch's autograd
+    and `jax.grad`, `x` and `bias` get gradients. A weight that requires one is refused.
 
     Args:
         x: The activations, of shape [..., K].
@@ -131,4 +132,8 @@ def _dispatch(mode: str | None, operation: str, x: Any, w: Any, bias: Any, *rest
         from narrowfloat.ops.torch import autograd
 
         return autograd.gemm(operation, x, w, bias, *rest)
+    if operation != "grouped_linear" and is_traced_by_jax(x, w, bias):
+        from narrowfloat.ops.jax import gemm
+
+        return gemm.gemm(operation, x, w, bias, *rest[1:])
     return eager.run(eager.check(operation, x, w, bias, *rest))

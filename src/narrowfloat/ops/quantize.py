@@ -7,6 +7,7 @@ from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.formats.schemes import Scheme
 from narrowfloat.formats.transforms import Hadamard
 from narrowfloat.ops.eager import quantize as eager
+from narrowfloat.ops.jax_arrays import is_traced_by_jax
 from narrowfloat.ops.torch_tensors import without_transforms
 from narrowfloat.torch_internals import may_intercept, torch_mode
 
@@ -50,6 +51,12 @@ def quantize(
         from narrowfloat.ops.torch import tracing
 
         return tracing.quantize(x, scheme, axis, scale_rule, scales, tensor_scale, rounding, seed, layout, transform)
+    if is_traced_by_jax(x, scales, tensor_scale, seed):
+        from narrowfloat.ops.jax import conversions
+
+        return conversions.quantize(
+            x, scheme, axis, scale_rule, scales, tensor_scale, rounding, seed, layout, transform
+        )
     return eager.quantize(x, scheme, axis, scale_rule, scales, tensor_scale, rounding, seed, layout, transform)
 
 

@@ -193,5 +193,5 @@ def test_a_quantized_passes_through_jit_and_pickle():
     q = nf.quantize(X, "nvfp4")
     result = jax.jit(lambda q: q)(jax.device_put(q, jax.devices("gpu")[0]))
     for each in (result, pickle.loads(pickle.dumps(result)), jax.jit(lambda q: q)(q.to("cuda").to_jax())):
-        assert each.device == "cuda:0" and str(each) == repr(each)
+        assert each.device == "cuda:0" and repr(each) == repr(q).replace("cpu", "cuda:0")
         assert_same_bits(each, q)

@@ -44,7 +44,7 @@ def test_under_jit_metadata_and_leaves_can_be_read_but_not_memory():
     paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(q)]
     assert paths == [".elements.data", ".scales.data", ".tensor_scale"]
     with pytest.raises(nf.InvalidTypeError, match="outside jit"):
-        jax.jit(nf.dequantize)(q)
+        jax.jit(lambda q: q.elements.tobytes())(q)
 
 
 @every_value
@@ -114,21 +114,3 @@ def test_mapped_read_only_bytes_are_pickled_out_of_band(tmp_path):
 def test_a_slice_is_pickled_without_the_rest():
     q = nf.quantize(torch.ones(2048, 128), "fp8_row")
     assert len(pickle.dumps(q[:1])) < 4000
-
-
-def test_printing_shows_the_first_values():
-    array = nf.cast([[0.5, 1, 1.5, 2, 3, 4, 6, -6, 0], [-1] * 9], "e2m1")
-    assert str(array) == "Array(float4_e2m1fn, shape=(2, 9), device='cpu')\n  [0.5, 1, 1.5, 2, 3, 4, 6, -6, ...]"
-    for view, text in (
-        (array.T, "[0.5, -1, ...]"),
-        (array[0, :2], "[0.5, 1]"),
-        (array[1, 1], "[-1]"),
-        (array[:0], "[]"),
-    ):
-        assert str(view).endswith(f"\n  {text}")
-    assert str(nf.quantize([2688, 1344], "nvfp4")).splitlines() == [
-        "Quantized(nvfp4, shape=(2,), device='cpu')",
-        "  elements: [6, 3]",
-        "  scales: [448]",
-        "  tensor_scale: [1]",
-    ]

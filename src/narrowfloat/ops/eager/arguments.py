@@ -16,7 +16,7 @@ from narrowfloat.formats.rules import parse_rounding
 def to_float_buffer(operation: str, x: Any) -> tuple[Buffer, str]:
     """Returns `x` as a buffer of ordinary floats, and the name of its framework."""
     if isinstance(x, Array | Quantized):
-        raise InvalidTypeError(f"{operation}: the input is already narrow ({x!r})", "dequantize it first")
+        raise InvalidTypeError(f"{operation}: the input is already narrow ({x._summary()})", "dequantize it first")
     buffer, framework = frameworks.to_buffer(operation, x)
     dtype = frameworks.dtype_of(buffer)
     if dtype is None or dtype.is_narrow:

@@ -15,18 +15,23 @@ from narrowfloat.ops import geometry
 
 
 def dequantize(x: Any, dtype: DTypeLike) -> Any:
+    x, out = check(x, dtype)
+    if isinstance(x, Quantized):
+        return frameworks.from_buffer(_scaled_values(x, out), x.elements.framework)
+    return frameworks.from_buffer(_values(x, out), x.framework)
+
+
+def check(x: Any, dtype: DTypeLike) -> tuple[Array | Quantized, DType]:
     out = parse_dtype("dequantize", dtype)[0]
     if out.is_narrow:
         raise InvalidValueError(f"dequantize: dtype is {out}", "choose float64, float32, float16 or bfloat16")
-    if isinstance(x, Quantized):
-        return frameworks.from_buffer(_scaled_values(x, out), x.elements.framework)
-    array = to_buffer_or_array("dequantize", x)[0]
-    if not isinstance(array, Array):
+    narrow = x if isinstance(x, Quantized) else to_buffer_or_array("dequantize", x)[0]
+    if not isinstance(narrow, Array | Quantized):
         raise InvalidTypeError(
             f"dequantize: the input is {getattr(x, 'dtype', type(x).__name__)}",
             "pass a Quantized or a narrow array (Array.from_codes makes one from bit patterns)",
         )
-    return frameworks.from_buffer(_values(array, out), array.framework)
+    return narrow, out
 
 
 def _values(array: Array, out: DType) -> Buffer:

@@ -49,7 +49,7 @@ def quantize(
 ) -> Quantized:
     values, framework = to_float_buffer("quantize", x)
     axis = check_axis("quantize", axis, tuple(values.shape))
-    request = _check(
+    request = check(
         "quantize", values, scheme, axis, scale_rule, scales, tensor_scale, rounding, seed, layout, transform
     )
     return _run(values, framework, [request])[0]
@@ -72,7 +72,7 @@ def quantize_both(
     shared = not (isinstance(tensor_scale, tuple) and len(tensor_scale) == 2)
     variants = ((-1, None, False), (-2, transform, bool(store_transposed)))
     requests = [
-        _check("quantize_both", values, scheme, axis, scale_rule, None, t, rounding, seed, layout, applied, transposed)
+        check("quantize_both", values, scheme, axis, scale_rule, None, t, rounding, seed, layout, applied, transposed)
         for (axis, applied, transposed), t in zip(
             variants, (tensor_scale, None) if shared else tensor_scale, strict=True
         )
@@ -103,7 +103,7 @@ def tensor_scale(arrays: Iterable[Any], scheme: str | Scheme, scale_rule: str | 
 
 
 @in_default_modes
-def _check(
+def check(
     operation: str,
     values: Buffer,
     scheme: str | Scheme,
