@@ -326,7 +326,7 @@ class Quantized(Node):
         if not any(changes.values()):
             return q
 
-        def rebuilt(change: AxesChange | None) -> Self:
+        def rebuilt(change: AxesChange | None) -> Any:
             result = super(Quantized, cls)._unflatten(context, [part for part, _ in parts.values()])
             for name, (leaf, spec) in leaves.items():
                 if name in arrays:

@@ -22,18 +22,19 @@ def is_traced_by_jax(*arguments: Any) -> bool:
 
 def _belongs_to_jax(arguments: tuple[Any, ...]) -> bool:
     for each in arguments:
+        kind: Any = type(each)
         if each is None:
             continue
         if isinstance(each, Quantized):  # `jax.grad` traces only the leaves that are floats
             if _belongs_to_jax((each.elements, each.scales, each.tensor_scale)):
                 return True
-        elif each.framework == "jax" if isinstance(each, Array) else _is_jax_type(type(each)):
+        elif each.framework == "jax" if isinstance(each, Array) else _is_jax_type(kind):
             return True
     return False
 
 
 @cache
-def _is_jax_type(kind: type) -> bool:
+def _is_jax_type(kind: Any) -> bool:
     """Answers by type, because `isinstance` with `jax.Array` runs Python code."""
     jax = sys.modules["jax"]
     return issubclass(kind, (jax.Array, jax.core.Tracer))

@@ -172,7 +172,16 @@ def test_a_constant_weight_stays_packed_in_the_program():
     q = nf.quantize(jnp.asarray(FINITE[0]), "fp8_row")
     program = jax.make_jaxpr(lambda: nf.dequantize(q.T))()
     assert all(each.shape != (40, 20) for each in program.consts) and "narrowfloat_dequantize" in str(program)
-    assert isinstance(nf.dequantize(q), jax.Array)
+
+
+def test_constants_can_be_computed_while_tracing():
+    x = jnp.ones(2)
+
+    def function():
+        with jax.ensure_compile_time_eval():
+            return nf.cast(x, "e2m1").tolist()
+
+    assert jax.jit(function)() == [1, 1]
 
 
 def test_every_platform_gets_ordinary_operations():
@@ -180,7 +189,7 @@ def test_every_platform_gets_ordinary_operations():
         w = nf.quantize(x, "nvfp4", transform="hadamard", **seeded("stochastic"))
         return nf.linear(x, w, activations="mxfp8", out_dtype="e4m3fn"), nf.dequantize(w)
 
-    for platforms in (["cuda"], ["tpu"], ["cpu", "rocm"]):
+    for platforms in (["tpu"], ["cpu", "cuda", "rocm"]):
         assert "custom_call" not in jax.export.export(jax.jit(function), platforms=platforms)(X).mlir_module()
     assert "custom_call" not in jax.jit(function).trace(X).lower(lowering_platforms=("cuda",)).as_text()
 

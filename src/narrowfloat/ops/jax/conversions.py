@@ -54,7 +54,7 @@ def quantize(
     traced = [_traced_scales(scales, scheme), _traced_numbers(t)]
     given = [each if own is None else stand_in(own) for each, own in zip((scales, t), traced, strict=True)]
     request = eager_quantize.check(
-        "quantize", stand_in(x), scheme, axis, rule, *given, "nearest_even", None, layout, transform
+        "quantize", stand_in(x), scheme, axis, rule, given[0], given[1], "nearest_even", None, layout, transform
     )
     desc, scales_shape = request.desc, scheme.scales_shape(x.shape, axis)
     if request.scales is not None:

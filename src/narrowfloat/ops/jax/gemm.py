@@ -30,7 +30,7 @@ def gemm(
     out_dtype: Any = None,
 ) -> Any:
     x, w, bias = (take(operation, each) for each in (x, w, bias))
-    checked = eager.check(operation, *stand_in((x, w, bias)), None, activations, accumulate, out_dtype)
+    checked = eager.check(operation, stand_in(x), stand_in(w), stand_in(bias), None, activations, accumulate, out_dtype)
     shape = swap_last(checked.shape) if checked.is_swapped else checked.shape
     if activations not in (None, "int8"):
         activations = parse_scheme(operation, activations)
