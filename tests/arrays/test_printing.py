@@ -105,3 +105,14 @@ def test_values_that_cannot_be_read_are_left_out():
     jax.jit(show)(q.to_jax())
     assert len(make_fx(lambda: show(q))().graph.nodes) == 1
     assert all("shape=(4, 32)" in text and "[" not in text for text in texts) and len(texts) == 16
+
+
+def test_printing_leaves_a_symbolic_length_free():
+    class Noisy(torch.nn.Module):
+        def forward(self, x):
+            q = nf.quantize(x, "nvfp4")
+            repr(q), repr(q.elements)
+            return nf.dequantize(q)
+
+    program = torch.export.export(Noisy(), (torch.ones(4, 32),), dynamic_shapes=({0: torch.export.Dim("rows")},))
+    assert program.module()(torch.ones(50, 32)).shape == (50, 32)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -56,6 +57,8 @@ def format_quantized(q: Quantized) -> str | None:
 @in_default_modes
 @np.errstate(all="ignore")
 def _format(shape: tuple[int, ...], read: Callable[[list[Buffer]], Buffer], prefix: str, limit: float) -> str | None:
+    if not all(isinstance(length, Integral) for length in shape):  # comparing a symbolic length would constrain it
+        return None
     if 0 in shape:
         return "[]"
     options = np.get_printoptions()

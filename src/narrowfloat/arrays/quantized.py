@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -313,9 +313,9 @@ class Quantized(Node):
         return q.T if transposed else q
 
     @classmethod
-    def _unflatten(cls, context: Context, children: Iterable[Any]) -> Self:
+    def _unflatten(cls, context: Context, children: Iterable[Any]) -> Quantized:
         """The parts follow a change of leading axes together, or not at all."""
-        q = super()._unflatten(context, children)
+        q: Quantized = super()._unflatten(context, children)
         parts = q.__dict__["_leaves"]
         elements = parts["elements"][0]
         if not isinstance(elements, Array) or elements.framework == "torch":
@@ -326,7 +326,7 @@ class Quantized(Node):
         if not any(changes.values()):
             return q
 
-        def rebuilt(change: AxesChange | None) -> Any:
+        def rebuilt(change: AxesChange | None) -> Quantized:
             result = super(Quantized, cls)._unflatten(context, [part for part, _ in parts.values()])
             for name, (leaf, spec) in leaves.items():
                 if name in arrays:

@@ -44,6 +44,7 @@ OPTIONS = {
     "scales": (FINITE, "fp8_tensor", {"scales": np.float32([1, 0, 0.3]).reshape(3, 1, 1)}),
     "scalar": (np.float32(-3.3), "amxfp4", {}),
     "empty": (X[:, :0], "fp8_row", {}),
+    "empty and signed": (X[:, :0], "amxfp4", {}),
 }
 
 

@@ -82,7 +82,7 @@ class _Blocks:
     def multipliers(self, codes: Bits, t: Bits | None, signs: Bits) -> Bits:
         """Returns each element's scale times the tensor scale."""
         values = self.scale_values(jnp.atleast_1d(codes), t)
-        if not self.scheme.signed_scales:
+        if not (self.scheme.signed_scales and values.size):
             return self._spread(values)
         positive, negative = (self._spread(lax.slice_in_dim(values, i, None, 2, self.axis)) for i in (0, 1))
         return jnp.where(signs & SIGN != 0, negative, positive)
