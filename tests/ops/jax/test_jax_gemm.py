@@ -110,3 +110,12 @@ def test_weights_get_no_gradient():
         jax.grad(lambda x: nf.linear(x, ROTATED, activations="mxfp8").sum())(X)
     frozen = jax.grad(lambda q, x: nf.linear(x, jax.lax.stop_gradient(q)).sum(), (0, 1), allow_int=True)(Q, X)
     assert_close(frozen[1][0, 0], nf.dequantize(Q).sum(0))
+
+
+def test_gradients_keep_the_types_of_a_mesh():
+    mesh, linear = jax.make_mesh((1,), ("data",)), partial(nf.linear, w=Q)
+    x = jax.device_put(X, jax.NamedSharding(mesh, jax.P("data")))
+    for function in (linear, jax.shard_map(linear, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))):
+        with jax.set_mesh(mesh):
+            gradient = jax.jit(jax.grad(lambda x, function=function: function(x).sum()))(x)
+        assert_close(np.asarray(gradient)[1, 2], nf.dequantize(Q).sum(0))
