@@ -31,6 +31,7 @@ nav:
       - guides/run.md
       - guides/serve.md
       - guides/compile.md
+      - guides/export.md
       - guides/diffusion.md
       - guides/finetune.md
       - guides/train.md

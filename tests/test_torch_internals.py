@@ -91,3 +91,16 @@ def test_a_modules_children_and_hooks():
     internals.set_child_modules(model, {"0": child})
     model.register_forward_hook(print)
     assert len(model) == 1 and internals.has_hooks(model)
+
+
+def test_an_export_finds_the_real_tensor_behind_a_buffer():
+    class Probe(torch.nn.Module):
+        def forward(self, x):
+            seen.extend([internals.is_exporting(), *(internals.real_view(each, torch.int32) for each in (self.b, -x))])
+            return x + self.b
+
+    probe, seen = Probe(), []
+    probe.register_buffer("b", X)
+    torch.export.export(probe, (X + 1,))
+    assert seen[0] and not internals.is_exporting()
+    assert torch.equal(seen[1], X.view(torch.int32)) and seen[2] is None

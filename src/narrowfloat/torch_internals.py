@@ -165,6 +165,42 @@ def refuse_jit_trace(operation: str) -> None:
         )
 
 
+@dynamo_constant
+def is_exporting() -> bool:
+    """Returns whether `torch.export` is at work. Under Dynamo, torch's own function may be always true."""
+    return bool(sys.modules["torch"].compiler.is_exporting())
+
+
+def register_export_decomposition(operator: Any, decomposition: Callable[..., Any]) -> None:
+    """Adds a decomposition to `torch.export.default_decompositions()`, which ONNX's and ExecuTorch's exporters apply.
+
+    That table lists the operators with a CompositeImplicitAutograd kernel. Compilers and fake tensors try such a
+    kernel too, so it declines unless `run_decompositions` is functionalizing the operator.
+    """
+    torch = sys.modules["torch"]
+
+    def kernel(*arguments: Any) -> Any:
+        first = arguments[0][0] if isinstance(arguments[0], list | tuple) else arguments[0]
+        is_functional = isinstance(first, torch._subclasses.functional_tensor.FunctionalTensor)
+        is_lowering = torch._C.DispatchKey.CPU in operator.py_kernels  # only `run_decompositions` adds that kernel
+        return decomposition(*arguments) if is_functional and is_lowering else NotImplemented
+
+    operator.py_impl(torch._C.DispatchKey.CompositeImplicitAutograd)(kernel)
+
+
+def real_view(fake: Any, dtype: Any) -> Any:
+    """Returns the tensor that `fake` stands for, viewed as `dtype` outside the trace, or None if there is none."""
+    torch = sys.modules["torch"]
+    if not isinstance(fake, torch._subclasses.FakeTensor):
+        return None
+    converter = fake.fake_mode.fake_tensor_converter
+    for real, key in converter.meta_converter.describer.lookup_tensor.items():
+        if converter.tensor_memo.get(key) is fake and type(real) is torch.Tensor:
+            with torch.utils._python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
+                return real.view(dtype)
+    return None
+
+
 def is_view(tensor: Any) -> bool:
     """Returns whether autograd counts `tensor` as a view of another."""
     return bool(tensor._is_view())

@@ -1,3 +1,3 @@
 """The operations under torch's tracers and autograd. Importing this registers `torch.ops.narrowfloat.*`."""
 
-from narrowfloat.ops.torch import autograd  # noqa: F401
+from narrowfloat.ops.torch import autograd, decompositions  # noqa: F401

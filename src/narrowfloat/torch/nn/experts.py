@@ -12,7 +12,7 @@ from narrowfloat.ops.eager.indexed import indexed_linear
 from narrowfloat.ops.gemm import grouped_linear
 from narrowfloat.torch.nn.modules import as_bias
 from narrowfloat.torch.nn.packed_weight import PackedWeight, as_weight, under_autocast
-from narrowfloat.torch_internals import child_modules, global_forward_hooks, has_hooks
+from narrowfloat.torch_internals import child_modules, global_forward_hooks, has_hooks, is_exporting
 
 _INPUT_PROJECTIONS = (("gate_up_proj",), ("gate_proj", "up_proj"), ("up_proj",))
 
@@ -73,11 +73,10 @@ class Experts(nn.Module):
         """
         if (y := self._unsorted(hidden_states, top_k_index, top_k_weights)) is not None:
             return y.sum(-2).to(hidden_states.dtype)
-        experts, order = torch.sort(top_k_index.reshape(-1), stable=True)
-        offsets = torch.searchsorted(experts, torch.arange(self.num_experts + 1, device=experts.device))
+        order, places, offsets = _sort(top_k_index.reshape(-1), self.num_experts)
         x = hidden_states[order // top_k_index.shape[-1]]
         y = self._sorted(x, offsets)
-        y = y[torch.argsort(order)].reshape(*top_k_index.shape, y.shape[-1])
+        y = y[places].reshape(*top_k_index.shape, y.shape[-1])
         # An unused slot is masked and not multiplied by zero, because its weight or gradient may not be finite.
         weights = top_k_weights.where((top_k_index >= 0) & (top_k_index < self.num_experts), 0)
         return (y * weights[..., None]).sum(-2).to(hidden_states.dtype)
@@ -105,6 +104,19 @@ class DenseExperts(Experts):
         """Takes and returns [experts * tokens, hidden]."""
         steps = torch.arange(self.num_experts + 1, device=hidden_states.device)
         return self._sorted(hidden_states, steps * (hidden_states.shape[0] // self.num_experts))
+
+
+def _sort(experts: Tensor, n_experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the stable order of the rows by expert, each row's place in that order, and the experts' offsets."""
+    bounds = torch.arange(n_experts + 1, device=experts.device)
+    if not is_exporting():
+        ordered, order = torch.sort(experts, stable=True)
+        return order, torch.argsort(order), torch.searchsorted(ordered, bounds)
+    # ExecuTorch cannot sort, so this counts. Rows that are out of range go last.
+    experts = torch.where(experts < 0, n_experts, experts).clamp(max=n_experts)[:, None]
+    offsets, is_member = (experts < bounds).long().sum(0), (experts == bounds).long()
+    places = ((offsets + is_member.cumsum(0) - 1) * is_member).sum(1)
+    return places.scatter(0, places, torch.arange(places.shape[0], device=places.device)), places, offsets
 
 
 def _indexed(layer: nn.Module, x: Tensor, index: Tensor, weights: Tensor | None = None) -> Tensor | None:

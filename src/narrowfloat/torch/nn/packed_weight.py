@@ -17,6 +17,7 @@ from narrowfloat.formats.transforms import Hadamard
 from narrowfloat.ops.cast import cast
 from narrowfloat.ops.dequantize import dequantize
 from narrowfloat.ops.gemm import linear
+from narrowfloat.ops.torch.decompositions import keep_bytes, view_elements, view_floats
 from narrowfloat.ops.torch_tensors import without_transforms
 from narrowfloat.torch.nn import foreign_saves
 from narrowfloat.torch.nn.tensor_protocol import TensorLike, call_read_only, refuse_write
@@ -69,7 +70,7 @@ class PackedWeight(TensorLike):
     def value(self) -> Quantized:
         """The `Quantized` that views the buffers. It stays the same object until they move, so launches stay cached."""
         if torch.compiler.is_compiling():
-            return self._view(self.elements, self.scales, self.tensor_scale)
+            return self._view(view_elements(self.elements, self.scheme.element), self.scales, self.tensor_scale)
         buffers = self._buffers
         elements, scales, t = buffers["elements"], buffers["scales"], buffers["tensor_scale"]
         if type(elements) is not Tensor or elements.is_meta:  # a fake tensor has no address
@@ -125,6 +126,7 @@ class PackedWeight(TensorLike):
             return self.dequantize()[index]
         flat, height = index.reshape(-1), self.scheme.block[0]
         scales = self.scales.index_select(0, flat // (height or self.shape[0]))
+        keep_bytes(self.elements)
         elements = self.elements.index_select(0, flat)
         selected = self._view(elements, scales, self.tensor_scale, (flat.shape[0], self.shape[1]))
         values = dequantize(assemble(selected, scheme=self._row_scheme), self.dtype)
@@ -273,13 +275,13 @@ def view_bits(
     if scales.dtype == torch.uint8:
         scales = Array(scales, scheme.scale, tuple(scales.shape), framework="torch")
     else:
-        scales = scales.view(getattr(torch, scheme.scale.name))
+        scales = view_floats(scales, getattr(torch, scheme.scale.name))
     return assemble(
         elements=Array(elements, scheme.element, shape, framework="torch"),
         scales=scales,
         scheme=scheme,
         axis=axis,
-        tensor_scale=None if t is None else t.view(torch.float32),
+        tensor_scale=None if t is None else view_floats(t, torch.float32),
         layout="plain",
         transform=transform,
     )
