@@ -23,6 +23,7 @@ import narrowfloat as nf
 from narrowfloat.backends.gpu.gemm import cublas
 from narrowfloat.backends.gpu.gemm.cuda import launch as cuda_gemm
 from narrowfloat.backends.gpu.gemm.triton import launch as triton_gemm
+from narrowfloat.ops.eager import gemm as eager
 
 pytestmark = pytest.mark.gpu
 GPU = Backend("gpu", "cuda")
@@ -231,3 +232,26 @@ def test_cached_launches_take_any_number_of_rows_and_new_offsets(scheme):
                 offsets = torch.tensor([0, cut, cut, shape[0]], device=device, dtype=torch.int32)
                 found = nf.grouped_linear(x, stack, offsets, bias)
                 torch.testing.assert_close(found.double(), expected, rtol=2e-3, atol=2e-2)
+
+
+@pytest.mark.parametrize("scheme", ["nvfp4", "fp8_block"])
+def test_slabs_have_a_cached_launch_too(scheme, monkeypatch):
+    monkeypatch.setattr(cublas, "_SLAB_BYTES", 1100 * 1024)
+    torch.manual_seed(0)
+    w, bias = nf.quantize(torch.randn(2304, 512, device="cuda"), scheme), torch.randn(2304, device="cuda").bfloat16()
+    checked, check = [], eager.check
+    monkeypatch.setattr(eager, "check", lambda *arguments: checked.append(arguments[1].shape[1]) or check(*arguments))
+    for m in (2000, 1, 2000, 1, 2500, 2000, 300):
+        x = torch.randn(2, m, 512, device="cuda").bfloat16()
+        expected = x.double() @ nf.dequantize(w).double().T + bias
+        assert (nf.linear(x, w, bias) - expected).norm() < 4e-3 * expected.norm()
+    assert checked == [2000, 1, 300] or not has(80)
+
+
+@pytest.mark.parametrize("scheme", ["nvfp4", "fp8_row", "fp8_block"])
+@pytest.mark.parametrize(("n", "k"), [(3584, 8320), (18944, 256), (6144, 512)])
+def test_shapes_that_fill_the_gpu_unevenly(scheme, n, k):
+    torch.manual_seed(0)
+    w, x = nf.quantize(torch.randn(n, k, device="cuda"), scheme), torch.randn(250, k, device="cuda").bfloat16()
+    expected = x.double() @ nf.dequantize(w).double().T
+    assert (nf.linear(x, w) - expected).norm() < 4e-3 * expected.norm()

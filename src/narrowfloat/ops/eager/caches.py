@@ -81,12 +81,12 @@ def linear_key(x: Any, bias: Any, offsets: Any) -> tuple[Any, ...]:
         return ()
     shape = x.shape
     key: tuple[Any, ...]
-    if x.is_cuda:  # a GPU's launch takes any number of rows
+    if x.is_cuda:  # one launch serves all small numbers of rows, and another all large ones
         key = (
             cpu.settings(),
             x.dtype,
             len(shape),
-            shape and shape[-1],
+            shape and (shape[-1], x.numel() > 512 * shape[-1]),
             x.get_device(),
             torch_internals.current_cuda_device(),
         )

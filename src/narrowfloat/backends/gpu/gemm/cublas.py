@@ -1,5 +1,6 @@
 """GEMMs that cuBLAS does best: FP8 by FP8, and a large M by a weight that is dequantized one slab of N at a time."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import triton
 import triton.language as tl
 
 from narrowfloat import torch_internals
-from narrowfloat.backends.gpu.quantize.dequantize import dequantize
+from narrowfloat.backends.gpu.quantize.dequantize import bind_dequantize
 from narrowfloat.backends.gpu.runtime.device import Target
 from narrowfloat.backends.gpu.runtime.launch import Tile, as_units, empty, launch_tiles
 from narrowfloat.backends.gpu.runtime.memory import load_codes, locate, store_words
@@ -64,26 +65,43 @@ def matmul(gemm: Gemm, target: Target) -> Buffer:
     x, w = gemm.x, gemm.w
     assert w.desc is not None
     values, bias = x.parts.elements[0], None if gemm.bias is None else gemm.bias[0]
-    if x.desc and w.desc.scheme.element == _FP8:
+    if not x.desc:
+        return bind_slabs(gemm)(values, bias)
+    if w.desc.scheme.element == _FP8:
         return _scaled_mm(x, w.parts.elements[0], w.parts.scales[0], bias, getattr(torch, gemm.out.name))
 
     out = empty(values, (len(values), w.shape[1]), gemm.out)
-    for columns in _slabs(w, 1 if x.desc else values.itemsize):
-        slab_bias, slab_out = None if bias is None else bias[columns], out[:, columns]
-        if x.desc:
-            _scaled_mm(x, *_as_fp8_rows(*_rows(w, columns)), slab_bias, out.dtype, slab_out)
-        elif w.transposed:
-            _mm(values, dequantize(w.parts, w.desc, gemm.out, columns)[0], slab_bias, slab_out)
-        else:
-            _mm(values, dequantize(*_rows(w, columns), gemm.out)[0].T, slab_bias, slab_out)
+    for columns in _slabs(w, 1):
+        slab_bias = None if bias is None else bias[columns]
+        _scaled_mm(x, *_as_fp8_rows(*_rows(w, columns)), slab_bias, out.dtype, out[:, columns])
     return out
 
 
-def _mm(x: Buffer, slab: Buffer, bias: Buffer | None, out: Buffer) -> None:
-    if bias is None:
-        torch.mm(x, slab, out=out)
+def bind_slabs(gemm: Gemm, min_rows: int = 0) -> Callable[..., Buffer | None]:
+    """Returns the launch of "cuBLAS on expanded slabs", for x [..., K] and a bias [N]. It declines fewer rows."""
+    w, (_, n, k) = gemm.w, gemm.w.shape
+    assert w.desc is not None
+    ranges = _slabs(w, gemm.x.parts.elements.itemsize)
+    if w.transposed:
+        expanders = [bind_dequantize(w.parts, w.desc, gemm.out, columns) for columns in ranges]
     else:
-        torch.addmm(bias, x, slab, out=out)
+        expanders = [bind_dequantize(*_rows(w, columns), gemm.out) for columns in ranges]
+
+    def run(x: Buffer, bias: Buffer | None) -> Buffer | None:
+        if x.numel() < min_rows * k:
+            return None
+        out = x.new_empty((*x.shape[:-1], n))
+        rows, out_rows = x.view(-1, k), out.view(-1, n)
+        for columns, expand in zip(ranges, expanders, strict=True):
+            slab = expand()[0] if w.transposed else expand()[0].T
+            if bias is None:
+                torch.mm(rows, slab, out=out_rows[:, columns])
+            else:
+                torch.addmm(bias[columns], rows, slab, out=out_rows[:, columns])
+            del slab  # before the next one is allocated
+        return out
+
+    return run
 
 
 def _fp8_scaling(desc: QuantDesc) -> str | None:

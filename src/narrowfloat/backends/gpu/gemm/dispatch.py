@@ -28,7 +28,10 @@ def matmul(gemm: Gemm) -> Buffer:
 
 
 def bind_matmul(gemm: Gemm, out_shape: tuple[int, ...]) -> Callable[..., Buffer | None] | None:
-    """Returns a launch that repeats `gemm` on any number of rows. Only the CUDA kernels have one."""
+    """Returns a launch that repeats `gemm` on other numbers of rows, if x is not quantized and Triton is not used."""
+    implementation, _, target = _choose(gemm)
+    if implementation is cublas and not gemm.x.desc and target.index == current_cuda_device():
+        return cublas.bind_slabs(gemm, min(gemm.x.shape[1], _cublas_first_m(gemm)))
     bound = _bind(gemm)
     return bound.run if bound else None
 

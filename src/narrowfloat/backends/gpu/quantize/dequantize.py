@@ -1,5 +1,6 @@
 """Multiplies elements by their scales."""
 
+from collections.abc import Callable
 from functools import lru_cache
 
 import triton
@@ -26,23 +27,29 @@ from narrowfloat.triton.tensors import convert, transposed_if
 
 def dequantize(parts: Parts, desc: QuantDesc, out: DType, columns: slice | None = None) -> Buffer:
     """Dequantizes the whole stack, or only `columns`, which must start at a multiple of 256 and of the block."""
+    return bind_dequantize(parts, desc, out, columns)()
+
+
+def bind_dequantize(parts: Parts, desc: QuantDesc, out: DType, columns: slice | None = None) -> Callable[[], Buffer]:
+    """Returns a function that calls `dequantize`. Later calls are faster, and must be made on the weight's device."""
     bits, t = desc.scheme.element.bits if desc.packed else 8, parts.tensor_scale
     shape = desc.shape if columns is None else (*desc.shape[:2], columns.stop - columns.start)
     tile, blocking = _prepare(desc, shape[2])
-    result = empty(parts.elements, shape, out)
-    arguments = (
-        *as_units(parts.elements, desc.shape[2], bits),
-        parts.scales,
-        t,
-        int(t is not None and len(t) > 1),
-        signs_argument(desc.transform, result),
-        result,
-        None if columns is None else (columns.start, desc.shape[2]),
-        bits,
-        blocking,
-    )
-    launch_tiles(_dequantize_kernel, shape, tile, *arguments)
-    return result
+    units, signs = as_units(parts.elements, desc.shape[2], bits), signs_argument(desc.transform, parts.elements)
+    inputs = *units, parts.scales, t, int(t is not None and len(t) > 1), signs
+    options = None if columns is None else (columns.start, desc.shape[2]), bits, blocking
+    repeat = None
+
+    def run() -> Buffer:
+        nonlocal repeat
+        result = empty(parts.elements, shape, out)
+        if repeat:
+            repeat(*inputs, result, *options)
+        else:
+            repeat = launch_tiles(_dequantize_kernel, shape, tile, *inputs, result, *options)
+        return result
+
+    return run
 
 
 @lru_cache(maxsize=1024)

@@ -1,5 +1,6 @@
 """Launches Triton kernels over the tiles of a stack of matrices, and prepares their arguments."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -47,20 +48,25 @@ def launch(
     registers: int | None = None,
     stages: int = 1,
     fuse: bool = False,
-) -> None:
-    """Runs a kernel on the device of `like`. `fuse` allows FMAs, which skip roundings that the reference makes."""
+) -> Any:
+    """Runs a kernel on the device of `like`, and returns Triton's compiled kernel.
+
+    `fuse` allows FMAs, which skip roundings that the reference makes.
+    """
     target = target_of(like)
     if INTERPRETING:
         with np.errstate(all="ignore"):
-            kernel[grid](*arguments)
-        return
+            return kernel[grid](*arguments)
     limit = {"maxnreg": registers} if target.capability else {}
     with torch.cuda.device(target.index):
-        kernel[grid](*arguments, num_warps=warps, num_stages=stages, enable_fp_fusion=fuse, **limit)
+        return kernel[grid](*arguments, num_warps=warps, num_stages=stages, enable_fp_fusion=fuse, **limit)
 
 
-def launch_tiles(kernel: Any, shape: Shape3, tile: Tile, *arguments: Any) -> None:
-    """Runs `kernel(*arguments, batch, rows, columns, tile)`, which finds its tile with `memory.locate`."""
+def launch_tiles(kernel: Any, shape: Shape3, tile: Tile, *arguments: Any) -> Callable[..., None]:
+    """Runs `kernel(*arguments, batch, rows, columns, tile)`, which finds its tile with `memory.locate`.
+
+    Returns a faster launch for the current device, whose arguments may differ only in equally aligned addresses.
+    """
     batch, rows, columns = shape
     bands = batch * -(-rows // tile.rows)
     groups = -(-bands // tile.group)
@@ -68,7 +74,8 @@ def launch_tiles(kernel: Any, shape: Shape3, tile: Tile, *arguments: Any) -> Non
     grid = -(-columns // tile.columns) * tile.group, -(-groups // layers), layers
     whole = rows % tile.rows == 0 and columns % tile.columns == 0
     constants = _tile_constants(tile, whole, batch > 1, tile.group * grid[1] * layers > bands)
-    launch(kernel, grid, arguments[0], (*arguments, batch, rows, columns, constants), tile.warps, tile.registers)
+    compiled = launch(kernel, grid, arguments[0], (*arguments, *shape, constants), tile.warps, tile.registers)
+    return lambda *others: compiled[grid](*others, *shape, constants)
 
 
 @cache
