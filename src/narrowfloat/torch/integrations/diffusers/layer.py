@@ -15,6 +15,8 @@ from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.formats.schemes import Scheme, fp8_row, parse_scheme
 from narrowfloat.ops.dequantize import dequantize
 from narrowfloat.ops.gemm import linear
+from narrowfloat.ops.torch.flattening import flatten, unflatten_weight
+from narrowfloat.ops.torch_tensors import needs_gradient
 from narrowfloat.torch.nn import foreign_saves
 from narrowfloat.torch.nn.packed_weight import PackedWeight, under_autocast, view_bits
 from narrowfloat.torch.nn.tensor_protocol import TensorLike, call_read_only
@@ -54,7 +56,11 @@ class PackedLinear(nn.Linear):
         x, bias = under_autocast(input, self.bias)
         if self._suits_scaled_mm and torch.compiler.is_compiling() and _takes_scaled_mm(x, bias):
             return fp8_row_linear(x, self.weight_elements, self.weight_scales, bias)
-        return linear(x, self.value, bias, activations=self.activations, out_dtype=x.dtype)
+        w = self.value
+        if x.is_cuda and w.elements.data.is_cuda and not (torch_internals.may_intercept() or needs_gradient(x, bias)):
+            # This view does not own the memory, so it can keep a cached launch without hindering offloading.
+            return linear(x, unflatten_weight(*flatten("Linear", "weight", w)), bias, activations=self.activations)
+        return linear(x, w, bias, activations=self.activations, out_dtype=x.dtype)
 
     def extra_repr(self) -> str:
         text = f"{super().extra_repr()}, scheme={self.scheme}"
