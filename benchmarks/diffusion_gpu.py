@@ -96,7 +96,7 @@ def compare(case: str, ours: Any, theirs: Any, inputs: dict[str, Any], goal: flo
     if options.profile:
         for label, step in zip((case, "bfloat16"), steps, strict=True):
             print_profile(label, step, options.device)
-    return Row("FLUX.1 step", case, "ms", times[0], marks={"bfloat16": times[1]}, goals={"bfloat16": goal})
+    return Row("FLUX.1 step", case, "ms", times[0], {"bfloat16": times[1]}, {"bfloat16": goal})
 
 
 @torch.no_grad()
@@ -113,7 +113,7 @@ def main() -> None:
     for case, include, share in (("nvfp4 with modulation", ["modulation"], 0.35), ("nvfp4", [], 0.5)):
         packed = quantized(model, "nvfp4", include=include)
         print(f"{case}: {gigabytes(packed) / gigabytes(model):.3f} of bfloat16's memory")
-        rows.append(Row("FLUX.1 weights", case, "GB", gigabytes(packed), marks=whole, goals={"bfloat16": 1 / share}))
+        rows.append(Row("FLUX.1 weights", case, "GB", gigabytes(packed), whole, {"bfloat16": 1 / share}))
     rows.append(compare("nvfp4, eager", packed, model, inputs, 0.9, 10, options))
     try:
         packed = quantized(model, "fp8_row", activations="fp8_row")

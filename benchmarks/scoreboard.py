@@ -24,9 +24,21 @@ COMMANDS = {
         "checkpoint.py --gigabytes 0.8 --repeats 2",
         "checkpoint.py --gigabytes 8 --only quantize convert --schemes nvfp4 --conversions nvfp4:modelopt",
     ],
-    "gpu": ["gpu.py", "products_gpu.py", "exchange.py --device cuda", "models_gpu.py", "training_gpu.py"],
+    "gpu": [
+        *("gpu.py", "products_gpu.py", "exchange.py --device cuda", "models_gpu.py", "training_gpu.py"),
+        *("diffusion_gpu.py", "serving_gpu.py"),
+    ],
 }
-COMMAND_JOBS = ("generate_text", "model.generate", "prompt", "first token", "memory", "checkpoints")
+COMMAND_JOBS = (
+    "generate_text",
+    "model.generate",
+    "prompt",
+    "first token",
+    "memory",
+    "FLUX.1 step",
+    "FLUX.1 weights",
+    "checkpoints",
+)
 PEERS = {
     "cpu": ["torch", "jax", "ml_dtypes", "torchao", "llama-cpp-python", "transformers", "compressed-tensors"],
     "gpu": ["torch", "triton", "torchao", "humming-kernels", "transformers"],
