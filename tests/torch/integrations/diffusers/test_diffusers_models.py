@@ -109,6 +109,9 @@ def test_wan_s_timesteps_survive_a_quantized_time_embedder(tmp_path):
         model = nft.from_pretrained(out)
     inputs = torch.randn(1, 16, 1, 4, 4), torch.tensor([500]), torch.randn(1, 8, 32)
     torch.testing.assert_close(model(*inputs).sample, tiny.with_values(stock, out)(*inputs).sample, **CLOSE)
+    wanted = stock(*inputs).sample
+    nft.quantize_model(stock, "fp8_tensor", include=["time_embedder"])
+    assert (stock(*inputs).sample - wanted).norm() < 0.05 * wanted.norm()
 
 
 def test_our_own_modelopt_nvfp4_loads(source, folder, tmp_path):

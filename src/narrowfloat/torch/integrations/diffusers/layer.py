@@ -36,10 +36,10 @@ class PackedLinear(nn.Linear):
             activations,
             weight.dtype,
         )
+        self.register_parameter("bias", bias)  # first, because some models cast inputs to their first parameter's dtype
         t = None if weight.tensor_scale is None else weight.tensor_scale.reshape(1)
         for name, bits in (("elements", weight.elements), ("scales", weight.scales), ("tensor_scale", t)):
             self.register_parameter(f"weight_{name}", None if bits is None else nn.Parameter(bits, requires_grad=False))
-        self.register_parameter("bias", bias)
         self.__dict__["weight"] = _Weight(self)  # not a child, so that nothing tries to move it or hook it
         self._format = list(f"{self.scheme.composed_name} along axis {self.axis}".encode())
         is_fp8 = activations not in (None, "int8") and parse_scheme("Linear", activations) == self.scheme == fp8_row
