@@ -26,7 +26,7 @@ COMMANDS = {
     ],
     "gpu": [
         *("gpu.py", "products_gpu.py", "exchange.py --device cuda", "models_gpu.py", "training_gpu.py"),
-        *("diffusion_gpu.py", "serving_gpu.py"),
+        *("diffusion_gpu.py", "serving_gpu.py", "emulation_gpu.py"),
     ],
 }
 COMMAND_JOBS = (

@@ -61,6 +61,8 @@ def test_views_and_writes_are_noticed():
 def test_the_current_device_is_torch_s():
     assert torch.cuda.current_device() == internals.current_cuda_device()
     assert torch.cuda.current_stream(0).cuda_stream == internals.current_cuda_stream(0)
+    fresh = internals.empty_strided_cuda()((2, 3), (1, 2), torch.half)
+    assert (fresh.is_cuda, fresh.shape, fresh.stride(), fresh.dtype) == (True, (2, 3), (1, 2), torch.half)
 
 
 def test_shared_memory_is_noticed():

@@ -289,6 +289,20 @@ def scaled_mm(*operands: Any, **options: Any) -> Any:
     return torch._scaled_mm(*operands, **options)
 
 
+def destroy_library(library: Any) -> None:
+    """Removes the kernels that a `torch.library.Library` has registered."""
+    library._destroy()
+
+
+def compile_in_this_process_if(condition: Callable[[], bool]) -> Callable[[], None]:
+    """Keeps Inductor from its worker processes whenever `condition` holds. Returns a function that undoes that."""
+    from torch._inductor.async_compile import AsyncCompile
+
+    original, uses_pool = vars(AsyncCompile)["use_process_pool"], AsyncCompile.use_process_pool
+    AsyncCompile.use_process_pool = staticmethod(lambda: not condition() and uses_pool())
+    return lambda: setattr(AsyncCompile, "use_process_pool", original)
+
+
 def extension_path() -> Any:
     """Returns the path of torch's compiled extension, through which the libraries that it links can be found."""
     return sys.modules["torch"]._C.__file__

@@ -14,15 +14,18 @@ require("triton", "narrowfloat.triton", "gpu")
 
 from narrowfloat.triton.blocks import dequantize, quantize  # noqa: E402
 from narrowfloat.triton.elements import decode, encode  # noqa: E402
+from narrowfloat.triton.emulation import Emulation, emulate_fp8  # noqa: E402
 from narrowfloat.triton.packing import load_packed, pack, store_packed, unpack  # noqa: E402
 from narrowfloat.triton.philox import noise  # noqa: E402
 from narrowfloat.triton.scales import block_scales, scale_values  # noqa: E402
 from narrowfloat.triton.transforms import hadamard  # noqa: E402
 
 __all__ = [
+    "Emulation",
     "block_scales",
     "decode",
     "dequantize",
+    "emulate_fp8",
     "encode",
     "hadamard",
     "load_packed",

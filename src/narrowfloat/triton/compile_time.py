@@ -1,6 +1,6 @@
 """Brings the format descriptions into Triton kernels as compile-time constants.
 
-This is the only module that uses Triton's private names: `ConstexprFunction`, `_semantic` and `__triton_builtin__`.
+Of Triton's private names it uses `ConstexprFunction`, `_semantic` and `__triton_builtin__`.
 """
 
 import hashlib
