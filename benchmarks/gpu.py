@@ -97,13 +97,12 @@ def measure(shape: tuple[int, int], ceiling: float, peers: dict[str, Function], 
             both = with_scales(nf.quantize_both, name, layout=layout)
             add(f"quantize_both {name}, {layout}", both, {CEILING: 0.95, "plain": 0.9}, plain=plain)
     if shape == LARGE:
-        add("quantize_both mxfp6", with_scales(nf.quantize_both, "mxfp6"), {})
+        add("quantize_both mxfp6", with_scales(nf.quantize_both, "mxfp6"), {CEILING: 0.75})
         add("quantize_both fp8_block", with_scales(nf.quantize_both, "fp8_block"), {})
         add("quantize_both nvfp4 16x16", with_scales(nf.quantize_both, replace(nf.nvfp4, block=(16, 16))), {})
         add("quantize_both nvfp4, Hadamard", with_scales(nf.quantize_both, "nvfp4", transform="hadamard"), {})
-        add(
-            "quantize_both mxfp4, stochastic", with_scales(nf.quantize_both, "mxfp4", rounding="stochastic", seed=1), {}
-        )
+        stochastic = with_scales(nf.quantize_both, "mxfp4", rounding="stochastic", seed=1)
+        add("quantize_both mxfp4, stochastic", stochastic, {CEILING: 0.6})
         add("quantize nvfp4, search", with_scales(nf.quantize, "nvfp4", scale_rule="search"), {})
     print_table(rows)
 

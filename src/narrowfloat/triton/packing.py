@@ -107,6 +107,8 @@ def encode_words(
         if nan_matters:
             x = tl.where(x != x, dtype.max, x)
         words = (fp4_word(x, 1.0, x, dtype),)
+    elif rounding == "stochastic" and bits == 4 and is_nvidia_at_least(architecture(), 0):
+        words = (_stochastic_fp4_word(tl.where(x != x, dtype.max, x) if nan_matters else x, noise),)
     else:
         words = join_codes(deinterleave(codes_of(x, dtype, rounding, saturate, noise, nan_matters), 8), bits)
     return words
@@ -131,6 +133,39 @@ def fp4_word(x: tl.tensor, factor: tl.tensor, signs: tl.tensor, dtype: tl.conste
         magnitudes = (magnitudes << 4) + counts[i]
         sign_nibbles = _push_nibble(sign_nibbles, sources[i])
     return ((magnitudes - (start * 0x11111111) % 2**32) | (sign_nibbles & 0x88888888)).to(tl.int32)
+
+
+@triton.jit
+def _stochastic_fp4_word(x: tl.tensor, noise: tl.tensor) -> tl.tensor:
+    """Gives the codes of `codes_of`, 8 per word, in half the instructions. It needs an NVIDIA GPU.
+
+    A magnitude y lies at min(2y, y + 2, y / 2 + 4) on the scale of the codes. Adding 128 and rounding toward zero
+    leaves that place with 16 fraction bits, to which the noise is added.
+    """
+    places = tl.inline_asm_elementwise(
+        """{ .reg .b32 y, a, b, c; abs.f32 y, $1;
+        fma.rz.f32 a, y, 0f40000000, 0f43000000; add.rz.f32 b, y, 0f43020000; fma.rz.f32 c, y, 0f3F000000, 0f43040000;
+        min.u32 a, a, b; min.u32 $0, a, c; }""",
+        "=r,f",
+        [x],
+        tl.uint32,
+        True,
+        1,
+    )
+    p = deinterleave(tl.minimum(places + (noise.to(tl.uint32) & 0xFFFF), 0x4307FFFF), 8)
+    even = select_bytes(select_bytes(p[0], p[2], 0x62), select_bytes(p[4], p[6], 0x62), 0x5410)
+    odd = select_bytes(select_bytes(p[1], p[3], 0x62), select_bytes(p[5], p[7], 0x62), 0x5410)
+    sources = deinterleave(bits_of(x).to(tl.uint32), 8)
+    signs = _push_nibble(sources[7], sources[7])
+    for i in tl.static_range(6, -1, -1):
+        signs = _push_nibble(signs, sources[i])
+    return (even + (odd << 4)) | (signs & 0x88888888).to(tl.int32)
+
+
+@triton.jit
+def select_bytes(a: tl.tensor, b: tl.tensor, selector: tl.constexpr) -> tl.tensor:
+    """Each hexadecimal digit of `selector` picks a byte: 0 to 3 from `a`, 4 to 7 from `b`. NVIDIA only."""
+    return tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, selector], tl.int32, True, 1)
 
 
 @triton.jit

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from narrowfloat.triton.compile_time import compile_time
+from narrowfloat.triton.packing import select_bytes
 from narrowfloat.triton.tensors import deinterleave, float_of, interleave, transposed_if
 
 
@@ -27,12 +28,6 @@ def widen(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise("max.NaN.bf16x2 $0, $1, $2;", "=r,r,r", [a, b], tl.int32, True, 1)
-
-
-@triton.jit
-def _select_bytes(a: tl.tensor, b: tl.tensor, selector: tl.constexpr) -> tl.tensor:
-    """Each hexadecimal digit of `selector` picks a byte of the result: 0 to 3 from `a`, 4 to 7 from `b`."""
-    return tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, selector], tl.int32, True, 1)
 
 
 @triton.jit
@@ -79,10 +74,10 @@ def fp4_word(pairs: tl.tensor, scales: tl.tensor, dtype: tl.constexpr, transpose
         c = deinterleave(codes, 8)
         top = c[0] + (c[1] << 4) + (c[2] << 8) + (c[3] << 12)
         bottom = c[4] + (c[5] << 4) + (c[6] << 8) + (c[7] << 12)
-        even, odd = _select_bytes(top, bottom, 0x5410), _select_bytes(top, bottom, 0x7632)
+        even, odd = select_bytes(top, bottom, 0x5410), select_bytes(top, bottom, 0x7632)
         word = tl.trans(interleave((tl.trans(even), tl.trans(odd))))
     else:
         c = deinterleave(codes, 4)
         left, right = c[0] + (c[1] << 8), c[2] + (c[3] << 8)
-        word = _select_bytes(left, right, 0x5410) + (_select_bytes(left, right, 0x7632) << 4)
+        word = select_bytes(left, right, 0x5410) + (select_bytes(left, right, 0x7632) << 4)
     return word

@@ -92,7 +92,7 @@ def _stored_row(desc: QuantDesc) -> tuple[int, int]:
 def _setup(source_bytes: int, *axes: tuple[QuantDesc, str, int, bool]) -> _Setup:
     """Takes, for each axis: its descriptor, rounding mode and noise stream, and whether its scales are given."""
     few_registers = source_bytes == 2 and axes[0][1] == "nearest_even"
-    tile = heuristics.for_quantize([desc for desc, *_ in axes], few_registers)
+    tile = heuristics.for_quantize([desc for desc, *_ in axes], few_registers, axes[0][1] == "stochastic")
     has_columns = axes[-1][0].axis == -2
     configs, blocks_fit = [], []
     for (desc, rounding, stream, given), patch in zip(axes, itertools.cycle(tile.patches)):
