@@ -21,6 +21,12 @@ from torch import Tensor, nn
 import narrowfloat.torch as nft
 
 ERRORS = {"fp8_row": 0.05, "fp8_block": 0.05, "mxfp8": 0.05, "mxfp4": 0.3, "nvfp4": 0.3}  # at most, against bfloat16
+GOALS = {
+    "fp8_row": {"bfloat16": 1.35, "torchao": 0.97},
+    "mxfp8": {"bfloat16": 0.85},
+    "nvfp4": {"bfloat16": 0.8},
+    "mxfp4": {"bfloat16": 1.1},
+}
 Step = Callable[[], tuple[Tensor, ...]]
 
 
@@ -89,7 +95,7 @@ def main() -> None:
             check(name, steps[name](), expected, ERRORS[scheme])
         times = milliseconds(steps)
         rates = {name: 6e-9 * m * n * k / time for name, time in times.items()}
-        goals = {"bfloat16": 1.35, "torchao": 0.97} if scheme == "fp8_row" else {}
+        goals = GOALS.get(scheme, {})
         print_table([Row("training", f"{scheme} {arguments.shape}", "TFLOP/s", rates.pop(scheme), rates, goals)])
         for name in layers if arguments.profile else ():
             profile(name, steps[name])

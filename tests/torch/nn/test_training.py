@@ -16,6 +16,7 @@ import narrowfloat as nf
 import narrowfloat.torch as nft
 from narrowfloat.backends.gpu.gemm import dispatch
 from narrowfloat.backends.gpu.runtime.device import Target
+from narrowfloat.ops.torch.flattening import flatten
 from narrowfloat.torch.nn import training_linear
 
 every_scheme = pytest.mark.parametrize("scheme", OPERAND_SCHEMES)
@@ -233,3 +234,13 @@ def test_the_example_trains_stops_and_draws(tmp_path, capsys):
     train_small_transformer.main(["--draw", *paths.values(), "--out", str(tmp_path / "curves.svg")])
     assert "| `nvfp4` | 20, stopped early |" in capsys.readouterr().out
     assert len(ElementTree.parse(tmp_path / "curves.svg").findall("{*}polyline")) == 6
+
+
+@pytest.mark.parametrize("scheme", ["mxfp8", "nvfp4"])
+def test_the_operator_that_gpus_use_is_a_linear(scheme):
+    torch.manual_seed(0)
+    (x, w), bias = (nf.quantize(torch.randn(rows, 64), scheme) for rows in (5, 7)), torch.randn(7)
+    arguments = *flatten("test", "x", x), *flatten("test", "w", w), bias, torch.float32
+    torch.library.opcheck(torch.ops.narrowfloat.expanded_linear, arguments, test_utils="test_faketensor")
+    found = torch.ops.narrowfloat.expanded_linear(*arguments)
+    torch.testing.assert_close(found, nf.dequantize(x) @ nf.dequantize(w).T + bias)

@@ -1,10 +1,13 @@
 """`TrainingLinear` on a GPU."""
 
+import os
+
 import pytest
 import torch
 from training_oracle import OPERAND_SCHEMES, assert_near, expected, make, run, same
 
 import narrowfloat as nf
+from narrowfloat.backends.gpu import backend
 from narrowfloat.torch.nn import training_linear
 
 pytestmark = pytest.mark.gpu
@@ -75,3 +78,12 @@ def test_noise_when_compiled():
 def test_compiled_fp8_is_as_eager():
     layer, *data = whole("fp8_row")
     assert_near(run(torch.compile(layer, fullgraph=True), *data), run(layer, *data), 1e-3)
+
+
+@pytest.mark.parametrize("scheme", ["mxfp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.float16, 5e-4), (torch.bfloat16, 5e-3)])
+def test_block_scaled_operands_are_expanded_for_cublas(scheme, dtype, tolerance, monkeypatch):
+    if nf.hardware(DEVICE).name in ("sm_80", "sm_86", "sm_89", "sm_90") and "TRITON_OVERRIDE_ARCH" not in os.environ:
+        monkeypatch.delattr(backend, "matmul")
+    case = make(scheme, (300,), 272, 288, dtype, DEVICE)
+    assert_near(run(*case, seed=1), expected(*case, seed=1), tolerance)

@@ -125,6 +125,17 @@ def run(call: Call) -> Any:
     return result[..., 0] if call.is_vector else result
 
 
+def expanded_linear(x: Quantized, w: Quantized, bias: Any, out_dtype: DTypeLike) -> Any:
+    """Runs `linear` on two matrices, and lets a GPU expand both of them whole if that is faster."""
+    call = check("linear", x, w, bias, out_dtype=out_dtype)
+    if not _is_empty(call):
+        adapter, description = to_gemm(call)
+        matmul = getattr(adapter.backend, "expanded_matmul", None)
+        if matmul and (values := matmul(description)) is not None:
+            return adapter.receive(values)
+    return run(call)
+
+
 def kernel_name(call: Call) -> str:
     """Asks the back end which kernels `run` would launch."""
     if _is_empty(call):

@@ -22,7 +22,7 @@ from narrowfloat.formats.layouts import Tiling
 from narrowfloat.ops import geometry
 from narrowfloat.ops.eager.cast import cast
 from narrowfloat.ops.eager.dequantize import dequantize
-from narrowfloat.ops.eager.gemm import gemm
+from narrowfloat.ops.eager.gemm import expanded_linear, gemm
 from narrowfloat.ops.eager.quantize import quantize, quantize_both, tensor_scale
 from narrowfloat.ops.torch.flattening import N_ARGUMENTS, Format, read_format, schema, unflatten, unflatten_weight
 
@@ -195,6 +195,10 @@ def _gemm(operation: str, *arguments: Any) -> Tensor:
     return _standalone(y.mT).mT if is_transposed else _standalone(y)
 
 
+def _expanded_linear(*arguments: Any) -> Tensor:
+    return _standalone(expanded_linear(unflatten(*arguments[:_W]), unflatten(*arguments[_W:_BIAS]), *arguments[_BIAS:]))
+
+
 def _swaps_operands(a: Any, b: Any) -> bool:
     """Returns whether the weight is on the left, in which case `matmul` computes the transposed result."""
     return not isinstance(a, Tensor) and isinstance(b, Tensor) and min(a.ndim, b.ndim) > 1
@@ -234,6 +238,12 @@ _register_without_gradient(
     "tensor_scale", "(Tensor[] arrays, str scheme, str? scale_rule) -> Tensor", _tensor_scale, _fake_tensor_scale
 )
 _register_without_gradient("dequantize", f"({schema('x')}, ScalarType dtype) -> Tensor", _dequantize, _fake_dequantize)
+_register_without_gradient(
+    "expanded_linear",
+    f"({schema('x')}, {schema('w')}, Tensor? bias, ScalarType out_dtype) -> Tensor",
+    _expanded_linear,
+    partial(_fake_gemm, "linear"),
+)
 for _name in GEMMS:
     _register(
         _name,

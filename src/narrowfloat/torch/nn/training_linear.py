@@ -15,6 +15,8 @@ from narrowfloat.formats.schemes import Scheme, parse_scheme
 from narrowfloat.formats.transforms import Hadamard
 from narrowfloat.ops.gemm import linear
 from narrowfloat.ops.quantize import quantize, quantize_both
+from narrowfloat.ops.torch import operators  # noqa: F401  (registers the operators)
+from narrowfloat.ops.torch.flattening import flatten
 from narrowfloat.torch.nn.packed_weight import autocast_dtype, view_bits
 from narrowfloat.torch_internals import are_transforms_active, run_eagerly, torch_mode
 
@@ -92,9 +94,9 @@ class _QuantizedLinear(torch.autograd.Function):
         context.save_for_backward(*_to_tensors(x_transposed), *_to_tensors(w_transposed))
         context.scheme, context.dtype = scheme, dtype
         if bias is None or config.fuses_bias:
-            y = linear(x_quantized, w_quantized, None if bias is None else bias.to(dtype), out_dtype=dtype)
+            y = _linear(x_quantized, w_quantized, None if bias is None else bias.to(dtype), dtype)
         else:
-            y = linear(x_quantized, w_quantized, out_dtype=dtype).add_(bias.to(dtype))
+            y = _linear(x_quantized, w_quantized, None, dtype).add_(bias.to(dtype))
         return y.detach()  # torch forbids in-place changes to a view that a Function returns
 
     @staticmethod
@@ -109,13 +111,21 @@ class _QuantizedLinear(torch.autograd.Function):
             grad, grad_transposed = _quantize(gradient, config.activations, needs_weight, config.transform, **options)
         if needs_x:
             w_transposed = _from_tensors(saved[3:], config.weights, gradient.shape[1], None)
-            x_grad = linear(grad, w_transposed, out_dtype=context.dtype)
+            x_grad = _linear(grad, w_transposed, None, context.dtype)
         if needs_weight:
             x_transposed = _from_tensors(saved[:3], config.activations, gradient.shape[0], config.transform)
-            weight_grad = linear(grad_transposed, x_transposed, out_dtype=context.dtype)
+            weight_grad = _linear(grad_transposed, x_transposed, None, context.dtype)
         if needs_bias:
             bias_grad = gradient.sum(0, dtype=torch.float32)
         return x_grad, weight_grad, bias_grad, None, None
+
+
+def _linear(x: Any, w: Quantized, bias: Tensor | None, dtype: Any) -> Tensor:
+    """On a GPU, block-scaled operands may be expanded whole: a training step can spare that memory."""
+    if not (w.scheme.scale.is_narrow and w.elements.data.is_cuda):
+        return linear(x, w, bias, out_dtype=dtype)
+    operands = *flatten("TrainingLinear", "x", x), *flatten("TrainingLinear", "w", w)
+    return torch.ops.narrowfloat.expanded_linear(*operands, bias, dtype)
 
 
 def _quantize(
