@@ -12,7 +12,7 @@ CUDA_TESTS := tests/backends/gpu/test_sm90_tma_gemm.py tests/backends/gpu/test_g
 # Packages are installed without bytecode. If Python could not keep it, each test's subprocess would compile its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test suite test-all test-peers test-vllm test-installs test-builds lint exhaustive bench cross-tools
+.PHONY: demo test suite test-all test-peers test-makers test-vllm test-installs test-builds lint exhaustive bench cross-tools
 .PHONY: test-gpu test-gpu-sanitized bench-gpu bench-calibration docs
 
 demo: $(VENV)/.base
@@ -37,8 +37,10 @@ lint: $(VENV)/.test
 docs: $(VENV)/.docs
 	$(BIN)/python -m mkdocs build
 
+test-peers: test-makers test-vllm
+
 # The makers' own code for the dialects that `test` cannot afford. It needs micromamba, for llama.cpp.
-test-peers: $(PEERS)/.peers test-vllm
+test-makers: $(PEERS)/.peers
 	PATH="$(abspath $(PEERS))/bin:$$PATH" pytest -q tests/peers --ignore tests/peers/vllm
 
 # vLLM's own wheel, on a CPU. Its environment lacks what tests/conftest.py imports.

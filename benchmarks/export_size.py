@@ -81,10 +81,13 @@ def weight_bytes(model: torch.nn.Module) -> int:
     return sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
 
 
-def measure(scheme: str, runtime: str, folder: Path, activations: str | None = None) -> tuple[int, int, float]:
+def measure(
+    scheme: str, runtime: str, folder: Path, activations: str | None = None, n_blocks: int | None = None
+) -> tuple[int, int, float]:
     """Returns the bytes of the files and of the weights, and the largest error of a logit over the largest logit."""
     options = {"include": ["*embed_tokens", "lm_head"], "activations": activations, "dtype": torch.float32}
     model = Logits(nft.from_pretrained(MODEL, scheme=scheme, **options)).eval()
+    model.model.model.layers = model.model.model.layers[:n_blocks]
     tokens = torch.tensor([[504, 3575, 282, 4649, 314, 7042, 30, 378]])
     with torch.no_grad():
         expected = model(tokens)

@@ -19,5 +19,6 @@ def test_quantized_models(kind, scheme, activations, runtime, tmp_path):
 
 @pytest.mark.parametrize("runtime", SUFFIXES)
 def test_smollm2(runtime, tmp_path):
-    files, weights, error = measure("nvfp4", runtime, tmp_path)
+    """All 30 blocks take ten minutes, which is left to the benchmark."""
+    files, weights, error = measure("nvfp4", runtime, tmp_path, n_blocks=3)
     assert files <= 1.2 * weights and error < 1e-4
