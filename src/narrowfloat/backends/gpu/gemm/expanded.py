@@ -57,7 +57,7 @@ def _in_bfloat16(gemm: Gemm) -> Buffer:
         sums = torch.mm(a, b.T) if dtype == torch.bfloat16 else torch.mm(a, b.T, out_dtype=torch.float32)
     out = sums if sums.dtype == dtype else torch.empty_like(sums, dtype=dtype)
     arguments = sums, out, x.parts.tensor_scale, w.parts.tensor_scale, bias
-    launch_tiles(_finish_kernel, (1, *sums.shape), heuristics.for_cast(sums.shape[1]), *arguments)
+    launch_tiles(_finish_kernel, (1, len(a), len(b)), heuristics.for_cast(len(b)), *arguments)
     return out
 
 
