@@ -212,6 +212,7 @@ _KERNELS = {
 @contextlib.contextmanager
 def installed():
     """Gives vLLM the stand-ins, and has it report an H100's compute capability."""
+    importlib.import_module("vllm.v1.worker.cpu.shm")  # it replaces torch's accelerator calls, once per process
     for package in (compressed_tensors, quark):  # so that no module is imported later and keeps a stand-in
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             if "flydsl" not in module.name:  # which needs ROCm
@@ -230,5 +231,4 @@ def installed():
         stack.enter_context(mock.patch.object(type(current_platform), "get_device_capability", capability))
         attention = classmethod(lambda *_, **__: AttentionBackendEnum.CPU_ATTN.get_path())  # even with an FP8 cache
         stack.enter_context(mock.patch.object(type(current_platform), "get_attn_backend_cls", attention))
-        stack.enter_context(mock.patch.object(torch.accelerator, "empty_cache"))
         yield
