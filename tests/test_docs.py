@@ -119,7 +119,7 @@ def test_every_device_function_is_listed():
     import narrowfloat.triton as nt
 
     listed = [name for _, names in table("guides/write-a-kernel.md", "task", "functions") for name in names.split(", ")]
-    assert sorted(listed) == sorted(nt.__all__)
+    assert sorted([*listed, "emulate_fp8", "Emulation"]) == sorted(nt.__all__)  # those two are for the host
 
 
 # The table of differences from torchao: (values, rules), then (scale code, first decoded value) for them and for us.

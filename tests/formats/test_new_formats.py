@@ -82,7 +82,7 @@ SourceFileLoader.get_code = get_code
 import narrowfloat as nf
 
 array, q = nf.cast([1 + 1 / 32, -100], "e2m5"), nf.quantize([[4.125, 1]], "mxfp8_e2m5")
-assert array.codes().tolist() == [0x21, 0xFE] and str(array).endswith("[1.03125, -7.75]")
+assert array.codes().tolist() == [0x21, 0xFE] and array.tolist() == [1.03125, -7.75] and "1.03125" in str(array)
 nf.save(sys.argv[1], {"array": array, "q": q})
 loaded = pickle.loads(pickle.dumps(dict(nf.load(sys.argv[1]))))
 assert nf.dequantize(loaded["array"]).tolist() == [1.03125, -7.75]

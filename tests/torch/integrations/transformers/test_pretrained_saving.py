@@ -27,7 +27,7 @@ def contents(folder):
         ("mixtral", "nvfp4", {}, "model.layers.0.block_sparse_moe.experts.3.w3"),
         ("qwen3_moe", "fp8_tensor", {}, "model.layers.0.mlp.experts.3.up_proj"),
         ("qwen3_moe", "fp8_block", {"moe_intermediate_size": 96}, "model.layers.0.mlp.experts.gate_up_proj"),
-        ("granitemoe", "mxfp4", tiny_models.MOE, "model.layers.0.block_sparse_moe.input_linear"),
+        ("granitemoe", "mxfp4", tiny_models.MOE, "model.layers.0.block_sparse_moe.experts.3.up_proj"),
         ("gpt_oss", "nvfp4", {}, "model.layers.0.mlp.experts.gate_up_proj"),
     ],
 )
@@ -150,7 +150,7 @@ def test_what_cannot_be_saved_is_refused(tmp_path):
         (lambda: model.save_pretrained(tmp_path / "out", variant="fp16"), "variant is not supported"),
         (lambda: model.save_pretrained(tmp_path / "out", dialect="awq"), "unknown dialect"),
         (lambda: nft.save_pretrained(tiny_models.build("llama"), tmp_path / "out"), "no packed weight"),
-        (lambda: nft.save_pretrained(model.lm_head, tmp_path / "out"), "pass a transformers model"),
+        (lambda: nft.save_pretrained(model.lm_head, tmp_path / "out"), "pass a transformers or diffusers model"),
     ]:
         with pytest.raises(nf.Error, match=message):
             call()

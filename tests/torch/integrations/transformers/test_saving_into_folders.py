@@ -51,12 +51,18 @@ def test_a_default_save_loads_in_stock_transformers_with_its_own_values(tmp_path
     torch.testing.assert_close(found, expected.dequantize(), atol=1e-7, rtol=2**-7 if scheme == "nvfp4" else 0)
 
 
-@pytest.mark.parametrize(
-    ("kind", "scheme", "changes"),
-    [("qwen3_moe", "nvfp4", {}), ("granitemoe", "fp8_row", tiny_models.MOE), ("gpt2", "fp8_row", {})],
-)
-def test_what_transformers_would_misread_is_refused_or_saved_so_that_it_raises(tmp_path, kind, scheme, changes):
-    model = tiny_models.build(kind, **changes)
+def test_experts_that_transformers_never_loads_are_saved_for_vllm(tmp_path):
+    model = tiny_models.build("granitemoe", **tiny_models.MOE)
+    nft.quantize_model(model, "fp8_row")
+    assert model.save_pretrained(out := tmp_path / "out").loaders == ("vllm",)
+    with pytest.raises(ValueError, match="transformers would load wrong values"):
+        transformers.AutoModelForCausalLM.from_pretrained(out)
+    assert torch.equal(tiny_models.run(nft.from_pretrained(out)), tiny_models.run(model))
+
+
+@pytest.mark.parametrize(("kind", "scheme"), [("qwen3_moe", "nvfp4"), ("gpt2", "fp8_row")])
+def test_what_transformers_would_misread_is_refused_or_saved_so_that_it_raises(tmp_path, kind, scheme):
+    model = tiny_models.build(kind)
     nft.quantize_model(model, scheme)
     with pytest.raises(nf.CheckpointError, match="dialect='narrowfloat'"):
         model.save_pretrained(out := tmp_path / "out", dialect="compressed-tensors")
