@@ -54,7 +54,8 @@ def test_a_default_save_loads_in_stock_transformers_with_its_own_values(tmp_path
 def test_experts_that_transformers_never_loads_are_saved_for_vllm(tmp_path):
     model = tiny_models.build("granitemoe", **tiny_models.MOE)
     nft.quantize_model(model, "fp8_row")
-    assert model.save_pretrained(out := tmp_path / "out").loaders == ("vllm",)
+    out = tmp_path / "out"
+    assert model.save_pretrained(out).loaders == ("vllm",)
     with pytest.raises(ValueError, match="transformers would load wrong values"):
         transformers.AutoModelForCausalLM.from_pretrained(out)
     assert torch.equal(tiny_models.run(nft.from_pretrained(out)), tiny_models.run(model))
