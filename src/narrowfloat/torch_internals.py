@@ -183,7 +183,13 @@ def register_export_decomposition(operator: Any, decomposition: Callable[..., An
         first = arguments[0][0] if isinstance(arguments[0], list | tuple) else arguments[0]
         is_functional = isinstance(first, torch._subclasses.functional_tensor.FunctionalTensor)
         is_lowering = torch._C.DispatchKey.CPU in operator.py_kernels  # only `run_decompositions` adds that kernel
-        return decomposition(*arguments) if is_functional and is_lowering else NotImplemented
+        if is_functional and is_lowering:
+            return decomposition(*arguments)
+        # Inductor copies that table when it is imported, and then refuses to call an operator that is listed.
+        inductor = sys.modules.get("torch._inductor.decomposition")
+        if inductor and inductor.decompositions.pop(operator, None):
+            inductor.fast_random_decomps().pop(operator, None)
+        return NotImplemented
 
     operator.py_impl(torch._C.DispatchKey.CompositeImplicitAutograd)(kernel)
 

@@ -1,6 +1,9 @@
 """Packed models in onnxruntime and ExecuTorch, and the decompositions that take them there, against our back ends."""
 
 import math
+import os
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -192,3 +195,20 @@ def test_packed_modules_run_without_us(runtime, tmp_path, reference):
     fp8 = [tuple(each.dims) for each in graph.initializer if each.data_type == onnx.TensorProto.FLOAT8E4M3FN]
     assert sorted(fp8) == [(70, 256), (130, 70)]
     assert [node.op_type for node in graph.node].count("DequantizeLinear") == 2
+
+
+INDUCTOR_LAST = """
+import sys
+import torch
+import narrowfloat as nf, narrowfloat.torch
+
+assert "torch._inductor.decomposition" not in sys.modules
+q, x = nf.quantize(torch.randn(8, 32), "nvfp4"), torch.randn(3, 32)
+found = torch.compile(lambda x: (nf.linear(x, q), nf.dequantize(q)), fullgraph=True)(x)
+assert torch.equal(found[0], nf.linear(x, q)) and torch.equal(found[1], nf.dequantize(q))
+"""
+
+
+def test_inductor_keeps_the_operators_if_it_is_imported_after_them(tmp_path):
+    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", INDUCTOR_LAST], env=environment, check=True)
