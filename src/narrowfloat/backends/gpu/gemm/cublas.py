@@ -73,7 +73,7 @@ def matmul(gemm: Gemm, target: Target) -> Buffer:
     out = empty(values, (len(values), w.shape[1]), gemm.out)
     for columns in _slabs(w, 1):
         slab_bias = None if bias is None else bias[columns]
-        _scaled_mm(x, *as_fp8_rows(*_rows(w, columns)), slab_bias, out.dtype, out[:, columns])
+        _scaled_mm(x, *_as_fp8_rows(*_rows(w, columns)), slab_bias, out.dtype, out[:, columns])
     return out
 
 
@@ -154,7 +154,7 @@ def _rows(w: Operand, rows: slice) -> tuple[Parts, QuantDesc]:
     return Parts(elements[:, rows], scales.narrow(1, rows.start // w.desc.block[1], desc.n_blocks[1]), t), desc
 
 
-def as_fp8_rows(parts: Parts, desc: QuantDesc) -> tuple[Buffer, Buffer]:
+def _as_fp8_rows(parts: Parts, desc: QuantDesc) -> tuple[Buffer, Buffer]:
     """Requantizes MXFP4 to FP8 with row scales. It is exact for blocks within 2^14 of their row's largest scale."""
     _, n, k = desc.shape
     elements, scales = empty(parts.elements, (n, k)), empty(parts.elements, (n, 1), dtypes.float32)

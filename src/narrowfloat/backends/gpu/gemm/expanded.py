@@ -7,8 +7,6 @@ import torch
 import triton
 import triton.language as tl
 
-from narrowfloat import torch_internals
-from narrowfloat.backends.gpu.gemm.cublas import as_fp8_rows
 from narrowfloat.backends.gpu.gemm.dispatch import is_triton_forced
 from narrowfloat.backends.gpu.quantize import heuristics
 from narrowfloat.backends.gpu.quantize.dequantize import dequantize
@@ -16,14 +14,14 @@ from narrowfloat.backends.gpu.runtime.device import target_of
 from narrowfloat.backends.gpu.runtime.launch import launch_tiles
 from narrowfloat.backends.gpu.runtime.memory import load_values, locate, store_values
 from narrowfloat.backends.interface import Buffer, Gemm
-from narrowfloat.formats import dtypes, schemes
+from narrowfloat.formats import dtypes
 from narrowfloat.formats.hardware import hardware
 
-_SMALLEST_SIDE = 256  # below this, the Triton kernel's single launch is faster
+_SMALLEST_SIDE = 256  # smaller GEMMs keep the Triton kernel, which needs one launch and not three
 
 
 def expanded_matmul(gemm: Gemm) -> Buffer | None:
-    """Multiplies two matrices with narrow scales. Returns None if `matmul` would be as fast."""
+    """Multiplies two matrices with narrow scales. Returns None to leave them to `matmul`."""
     x, w, target = gemm.x, gemm.w, target_of(gemm.x.parts.elements)
     assert x.desc and w.desc
     (_, m, k), n, scheme = x.shape, w.shape[1], x.desc.scheme
@@ -31,17 +29,8 @@ def expanded_matmul(gemm: Gemm) -> Buffer | None:
         return None
     if hardware(target.name).multiplies_natively(scheme, w.desc.scheme):
         return None
-    fits_fp8 = scheme == w.desc.scheme == schemes.mxfp4 and target.capability >= 89 and not (k % 32 or n % 16)
     with torch.cuda.device(target.index):
-        return _in_fp8(gemm) if fits_fp8 and gemm.out == dtypes.bfloat16 else _in_bfloat16(gemm)
-
-
-def _in_fp8(gemm: Gemm) -> Buffer:
-    x, w, bias = gemm.x, gemm.w, None if gemm.bias is None else gemm.bias[0]
-    assert x.desc and w.desc
-    (a, a_scales), (b, b_scales) = as_fp8_rows(x.parts, x.desc), as_fp8_rows(w.parts, w.desc)
-    a, b = a.view(torch.float8_e4m3fn), b.view(torch.float8_e4m3fn)
-    return torch_internals.scaled_mm(a, b.T, a_scales, b_scales.T, bias=bias, out_dtype=torch.bfloat16)
+        return _in_bfloat16(gemm)
 
 
 def _in_bfloat16(gemm: Gemm) -> Buffer:
