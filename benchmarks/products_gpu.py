@@ -26,7 +26,7 @@ HUMMING = {
 }
 GOALS = {1: 1.1, 8: 1.1, 16: 0.95, 64: 0.85, 256: 0.95, 4096: 0.95}  # against humming, by M
 SHAPES = ("8192x8192", "28672x8192", "4096x14336")
-UNTUNED_SHAPES = ("10240x5120", "3584x18944")  # from Qwen3-32B and Qwen2-7B. No heuristic was fitted to them.
+UNTUNED_SHAPES = ("17920x5120", "5376x21504")  # from Phi-4 and Gemma 3 27B. No heuristic was fitted to them.
 ROTATED_BYTES = 1e9  # our kernel's cache hints would keep a useful share of a smaller set in L2
 
 

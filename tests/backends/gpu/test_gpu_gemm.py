@@ -246,3 +246,12 @@ def test_slabs_have_a_cached_launch_too(scheme, monkeypatch):
         expected = x.double() @ nf.dequantize(w).double().T + bias
         assert (nf.linear(x, w, bias) - expected).norm() < 4e-3 * expected.norm()
     assert checked == [2000, 1, 300] or not has(80)
+
+
+@pytest.mark.parametrize("scheme", ["nvfp4", "fp8_row", "fp8_block"])
+@pytest.mark.parametrize(("n", "k"), [(3584, 8320), (18944, 256), (6144, 512)])
+def test_shapes_that_fill_the_gpu_unevenly(scheme, n, k):
+    torch.manual_seed(0)
+    w, x = nf.quantize(torch.randn(n, k, device="cuda"), scheme), torch.randn(250, k, device="cuda").bfloat16()
+    expected = x.double() @ nf.dequantize(w).double().T
+    assert (nf.linear(x, w) - expected).norm() < 4e-3 * expected.norm()

@@ -73,18 +73,23 @@ def _mma_config(w: WeightDesc, m: int, rows_per_sm: float) -> Sm75MmaConfig:
 
 def _wgmma_config(w: WeightDesc, m: int, x_is_fp16: bool, target: Target) -> Sm90WgmmaConfig | None:
     row_tiles = -(-w.n // 128)
-    # Rescaling the sums is slow enough that it pays only if it saves a wave of thread blocks.
-    needs_chunk_sums = w.float_scales_vary and (x_is_fp16 or row_tiles * -(-m // 128) <= target.n_sms)
-    max_tokens = 128 if needs_chunk_sums or 4 * row_tiles * -(-m // 256) <= target.n_sms else 256
+    wide_tiles = row_tiles * -(-m // 256)
+    # Splitting a long K by four fills the GPU only if its clusters, which cannot use every SM, all fit at once.
+    fills_in_fours = m > 128 and w.k > 8192 and 0.72 <= 4 * wide_tiles / target.n_sms <= 0.85
+    is_small = 4 * wide_tiles <= target.n_sms and not fills_in_fours
+    ends_in_a_thin_wave = 1 <= wide_tiles // target.n_sms <= 2 and 0 < wide_tiles % target.n_sms <= target.n_sms // 3
+    max_tokens = 128 if is_small or ends_in_a_thin_wave or (w.float_scales_vary and x_is_fp16) else 256
     tokens = next(size for size in (16, 64, 128, 256) if m <= size or size == max_tokens)
     n_tiles = row_tiles * -(-m // tokens)
     if tokens <= 64 and not target.n_sms // 3 < n_tiles <= target.n_sms:
         stages, depth = (3, 3) if w.bits == 8 else (4, 4)
         blocks_per_sm = 2
+    elif m > 128 and ends_in_a_thin_wave and not w.float_scales_vary:
+        stages, depth, blocks_per_sm = 2, 2, 2
     else:
         stages, depth = (3, 1) if tokens == 256 else (4, 4 if tokens <= 64 else 2)
         blocks_per_sm = 1
-    split_k = _split_k(blocks_per_sm * target.n_sms, n_tiles, limit=8)
+    split_k = 4 if fills_in_fours and tokens == 256 else _split_k(blocks_per_sm * target.n_sms, n_tiles, limit=8)
     config = Sm90WgmmaConfig(
         tokens=tokens,
         stages=stages,
