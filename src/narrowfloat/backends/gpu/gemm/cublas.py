@@ -5,20 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 
 from narrowfloat import torch_internals
+from narrowfloat.backends.gpu.gemm.fp8_rows import as_fp8_rows
 from narrowfloat.backends.gpu.quantize.dequantize import bind_dequantize
 from narrowfloat.backends.gpu.runtime.device import Target
-from narrowfloat.backends.gpu.runtime.launch import Tile, as_units, empty, launch_tiles
-from narrowfloat.backends.gpu.runtime.memory import load_codes, locate, store_words
+from narrowfloat.backends.gpu.runtime.launch import empty
 from narrowfloat.backends.interface import Buffer, Gemm, Operand, Parts, QuantDesc
 from narrowfloat.formats import dtypes, schemes
 from narrowfloat.formats.layouts import PLAIN
-from narrowfloat.triton.compile_time import scheme_constants
-from narrowfloat.triton.elements import values_of
-from narrowfloat.triton.packing import encode_words
 
 _FP8 = dtypes.float8_e4m3fn
 _SLAB_BYTES = 80 << 20  # with a quarter more for a partial result, scratch stays under 128 MB
@@ -73,7 +68,7 @@ def matmul(gemm: Gemm, target: Target) -> Buffer:
     out = empty(values, (len(values), w.shape[1]), gemm.out)
     for columns in _slabs(w, 1):
         slab_bias = None if bias is None else bias[columns]
-        _scaled_mm(x, *_as_fp8_rows(*_rows(w, columns)), slab_bias, out.dtype, out[:, columns])
+        _scaled_mm(x, *as_fp8_rows(*_rows(w, columns)), slab_bias, out.dtype, out[:, columns])
     return out
 
 
@@ -152,53 +147,3 @@ def _rows(w: Operand, rows: slice) -> tuple[Parts, QuantDesc]:
     assert w.desc is not None
     (elements, scales, t), desc = w.parts, replace(w.desc, shape=(1, rows.stop - rows.start, w.desc.shape[2]))
     return Parts(elements[:, rows], scales.narrow(1, rows.start // w.desc.block[1], desc.n_blocks[1]), t), desc
-
-
-def _as_fp8_rows(parts: Parts, desc: QuantDesc) -> tuple[Buffer, Buffer]:
-    """Requantizes MXFP4 to FP8 with row scales. It is exact for blocks within 2^14 of their row's largest scale."""
-    _, n, k = desc.shape
-    elements, scales = empty(parts.elements, (n, k)), empty(parts.elements, (n, 1), dtypes.float32)
-    constants = (scheme_constants(scheme, scheme.default_rule) for scheme in (desc.scheme, schemes.fp8_row))
-    arguments = *as_units(parts.elements, k, 4), parts.scales, *as_units(elements, k, 8), scales, *constants
-    launch_tiles(
-        _requantize_kernel, desc.shape, Tile(rows=1, columns=4096, warps=4), *arguments, triton.next_power_of_2(k // 32)
-    )
-    return elements, scales
-
-
-@triton.jit
-def _requantize_kernel(
-    data: tl.tensor,
-    data_units: tl.tensor,
-    scales: tl.tensor,
-    out: tl.tensor,
-    out_units: tl.tensor,
-    row_scales: tl.tensor,
-    source: tl.constexpr,
-    result: tl.constexpr,
-    slots: tl.constexpr,
-    batches: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    tile: tl.constexpr,
-) -> None:
-    at = locate(rows, columns, tile)
-    if tile.overshoots and at.batch >= batches:
-        return
-    headroom: tl.constexpr = result.element.emax - source.element.emax
-    n_blocks = columns // source.along
-    scales += at.row * n_blocks
-    values = values_of(load_codes(data, at, data_units, source.element.bits, tile), source.element)
-    all_blocks, tile_blocks = (
-        tl.arange(0, slots),
-        at.column // source.along + tl.arange(0, tile.columns // source.along),
-    )
-    largest = tl.max(tl.load(scales + all_blocks, mask=all_blocks < n_blocks, other=0).to(tl.int32))
-    shifted = (
-        tl.load(scales + tile_blocks, mask=tile_blocks < n_blocks, other=0).to(tl.int32) - largest + (127 + headroom)
-    )
-    factors = values_of(tl.maximum(shifted, 0), source.scale)
-    values = (values.reshape(tile.columns // source.along, source.along) * factors[:, None]).reshape(values.shape)
-    words = encode_words(values, result.element, 8, "nearest_even", True, None, out.dtype.element_ty, False)
-    store_words(out, words, at, out_units, 8, tile.whole)
-    tl.store(row_scales + at.row, values_of(largest, source.scale) * 0.5**headroom)

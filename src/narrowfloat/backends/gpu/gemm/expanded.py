@@ -7,14 +7,17 @@ import torch
 import triton
 import triton.language as tl
 
+from narrowfloat import torch_internals
 from narrowfloat.backends.gpu.gemm.dispatch import is_triton_forced
+from narrowfloat.backends.gpu.gemm.fp8_rows import as_fp8_rows
+from narrowfloat.backends.gpu.gemm.triton.launch import recompute
 from narrowfloat.backends.gpu.quantize import heuristics
 from narrowfloat.backends.gpu.quantize.dequantize import dequantize
-from narrowfloat.backends.gpu.runtime.device import target_of
-from narrowfloat.backends.gpu.runtime.launch import launch_tiles
+from narrowfloat.backends.gpu.runtime.device import Target, target_of
+from narrowfloat.backends.gpu.runtime.launch import empty, launch_tiles
 from narrowfloat.backends.gpu.runtime.memory import load_values, locate, store_values
 from narrowfloat.backends.interface import Buffer, Gemm
-from narrowfloat.formats import dtypes
+from narrowfloat.formats import dtypes, schemes
 from narrowfloat.formats.hardware import hardware
 
 _SMALLEST_SIDE = 256  # smaller GEMMs keep the Triton kernel, which needs one launch and not three
@@ -29,8 +32,22 @@ def expanded_matmul(gemm: Gemm) -> Buffer | None:
         return None
     if hardware(target.name).multiplies_natively(scheme, w.desc.scheme):
         return None
+    has_fp8 = scheme == w.desc.scheme == schemes.mxfp4 and target.capability >= 89 and not (k % 32 or n % 16)
     with torch.cuda.device(target.index):
-        return _in_bfloat16(gemm)
+        return _in_fp8(gemm, target) if has_fp8 and gemm.out == dtypes.bfloat16 else _in_bfloat16(gemm)
+
+
+def _in_fp8(gemm: Gemm, target: Target) -> Buffer:
+    """Results of rows that FP8 cannot hold are computed again. The device decides which, so the host never waits."""
+    x, w, bias = gemm.x, gemm.w, None if gemm.bias is None else gemm.bias[0]
+    assert x.desc and w.desc
+    m, n = x.shape[1], w.shape[1]
+    w_inexact, x_inexact = empty(x.parts.elements, (n + m,), zeroed=True).split([n, m])
+    (a, a_scales), (b, b_scales) = as_fp8_rows(x.parts, x.desc, x_inexact), as_fp8_rows(w.parts, w.desc, w_inexact)
+    a, b = a.view(torch.float8_e4m3fn), b.view(torch.float8_e4m3fn)
+    out = torch_internals.scaled_mm(a, b.T, a_scales, b_scales.T, bias=bias, out_dtype=torch.bfloat16)
+    recompute(gemm, target, out, x_inexact, w_inexact)
+    return out
 
 
 def _in_bfloat16(gemm: Gemm) -> Buffer:

@@ -25,6 +25,7 @@ class OperandBuffers(NamedTuple):
     scale_columns: tl.tensor = None  # the number of blocks along K
     tensor_scale: tl.tensor = None
     tensor_scale_stride: tl.tensor = None
+    marks: tl.tensor = None  # one for each row; if given, tiles with no marked row of either operand are skipped
 
 
 class Window(NamedTuple):
@@ -62,6 +63,9 @@ def gemm_kernel(
         group = tl.where(live, group, 0)
     x_at = Window(tl.zeros([], tl.int64), first, stop, m, k)
     w_at = Window(tl.cast(group, tl.int64), tl.program_id(1) * config.w.tile_rows, n, n, k)
+    if x.marks is not None:  # noqa: SIM102  (only this condition is known at compile time)
+        if _count_marks(x, x_at, config.x) + _count_marks(w, w_at, config.w) == 0:
+            return
 
     start = tl.program_id(2) * steps * config.tile_k
     end = tl.where(live, tl.minimum(start + steps * config.tile_k, k), start)
@@ -101,6 +105,12 @@ def _find_rows(offsets: tl.tensor, groups: tl.tensor, m: tl.tensor, config: tl.c
         tl.sum(tl.where(is_this_group, first, 0)),
         tl.sum(tl.where(is_this_group, stops, 0)),
     )
+
+
+@triton.jit
+def _count_marks(buffers: OperandBuffers, at: Window, operand: tl.constexpr) -> tl.tensor:
+    rows = at.first + tl.arange(0, operand.tile_rows)
+    return tl.sum(tl.load(buffers.marks + rows, mask=rows < at.stop, other=0).to(tl.int32))
 
 
 @triton.jit
@@ -267,7 +277,7 @@ def _fp4_as_bfloat16(data: tl.tensor, factors: tl.tensor) -> tl.tensor:
     return tl.join(low, high).reshape(data.shape[0], 2 * data.shape[1])
 
 
-@triton.jit(do_not_specialize=["n_parts"])
+@triton.jit(do_not_specialize=["split_k"])
 def split_k_reduce_kernel(
     partials: tl.tensor,
     out: tl.tensor,

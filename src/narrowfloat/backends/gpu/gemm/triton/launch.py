@@ -53,6 +53,16 @@ def matmul(gemm: Gemm, target: Target) -> Buffer:
     return out
 
 
+def recompute(gemm: Gemm, target: Target, out: Buffer, x_marks: Buffer, w_marks: Buffer) -> None:
+    """Overwrites the tiles of an ungrouped GEMM's result that hold a marked row of either operand."""
+    tiles, _, config = _setup(gemm, target)
+    m, (_, n, k) = gemm.x.shape[1], gemm.w.shape
+    x, w = _buffers(gemm.x)._replace(marks=x_marks), _buffers(gemm.w)._replace(marks=w_marks)
+    arguments = x, w, gemm.bias, 0, None, out, m, n, k, 1, -(-k // tiles.tile_k), config
+    grid = -(-m // tiles.tile_m), -(-n // tiles.tile_n), 1
+    launch(gemm_kernel, grid, out, arguments, tiles.warps, stages=tiles.stages, fuse=True)
+
+
 def _buffers(operand: Operand) -> OperandBuffers:
     (elements, scales, t), desc = operand.parts, operand.desc
     if desc is None:
