@@ -32,18 +32,18 @@ def bind_matmul(gemm: Gemm, out_shape: tuple[int, ...]) -> Callable[..., Buffer 
     implementation, _, target = _choose(gemm)
     if implementation is cublas and not gemm.x.desc and target.index == current_cuda_device():
         return cublas.bind_slabs(gemm, min(gemm.x.shape[1], _cublas_first_m(gemm)))
-    bound = _bind(gemm)
+    bound = _bind(gemm, implementation, target)
     return bound.run if bound else None
 
 
 def bind_indexed(gemm: Gemm) -> Callable[..., Buffer] | None:
     """Returns `BoundGemm.run_indexed` for a grouped GEMM's weight, or None if no CUDA kernel accepts that."""
-    bound = _bind(gemm)
+    implementation, _, target = _choose(gemm)
+    bound = _bind(gemm, implementation, target)
     return bound.run_indexed if bound else None
 
 
-def _bind(gemm: Gemm) -> cuda_gemm.BoundGemm | None:
-    implementation, _, target = _choose(gemm)
+def _bind(gemm: Gemm, implementation: Any, target: Target) -> cuda_gemm.BoundGemm | None:
     if implementation is not cuda_gemm or target.index != current_cuda_device():
         return None
     return cuda_gemm.BoundGemm(gemm, target, _cublas_first_m(gemm) - 1 if gemm.offsets is None else math.inf)
