@@ -68,9 +68,14 @@ def architecture(_semantic: Any = None) -> tl.constexpr:
 architecture.__triton_builtin__ = True  # type: ignore[attr-defined]
 
 
+def capability_of(name: str) -> int:
+    """Returns 90 for "sm90" or "sm90a"."""
+    return int(name.removeprefix("sm").rstrip("af"))
+
+
 @compile_time
 def is_nvidia_at_least(name: str, capability: int) -> bool:
-    return name.startswith("sm") and int(name[2:].rstrip("af")) >= capability
+    return name.startswith("sm") and capability_of(name) >= capability
 
 
 @compile_time

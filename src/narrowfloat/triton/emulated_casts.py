@@ -20,6 +20,7 @@ from triton.backends.nvidia.compiler import CUDABackend
 from triton.language.semantic import TritonSemantic
 
 from narrowfloat.errors import InvalidValueError
+from narrowfloat.triton.compile_time import capability_of
 
 TESTED_VERSIONS = ("3.6",)
 FIRST_NATIVE = 89
@@ -27,15 +28,15 @@ FIRST_NATIVE = 89
 # It is listed among a compilation's FP8 types. That marks it as emulated, and gives it cache entries of its own.
 _MARK = f"emulated by narrowfloat {hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:12]}"
 
-# Four codes become two pairs of float16. A code's fields are placed as if the exponent had float16's bias, which the
-# multiplication corrects. The exponent's top bit is set only for NaN, the one magnitude that carries when 1 is added.
-_DECODE = """{ .reg .b32 magnitudes, carries, high, low, factor;
-    and.b32 magnitudes, $2, 0x7F7F7F7F; add.u32 carries, magnitudes, 0x01010101;
-    lop3.b32 magnitudes, carries, 0x80808080, magnitudes, 0xEA;
-    shr.u32 high, magnitudes, 1; lop3.b32 high, $2, 0x80808080, high, 0xE2;
-    shl.b32 low, $2, 7; and.b32 low, low, 0x80808080;
-    prmt.b32 $1, low, high, 0x7362; prmt.b32 $0, low, high, 0x5140;
-    mov.b32 factor, 0x5C005C00; mul.rn.f16x2 $0, $0, factor; mul.rn.f16x2 $1, $1, factor; }"""
+# Four codes become two pairs of float16, which are too small by 2^8 until the multiplication. `inverted` has a code's
+# fields in their places, but for the sign, which is one bit too low. In `carried` that bit has carried upwards, and so
+# has the magnitude of NaN alone. Together they give the sign, and the exponent's top bit, which is set only for NaN.
+# The factors are not 128 because ptxas would turn that into shifts, whose unit is the busier one.
+_DECODE_PAIR = """prmt.b32 codes, all, 0, {selector};
+    mad.lo.u32 inverted, codes, -128, 0x7FFF7FFF; mad.lo.u32 carried, codes, 129, 0x40014001;
+    lop3.b32 codes, inverted, carried, 0xC000C000, 0x2D; mul.rn.f16x2 {result}, codes, factor;"""
+_DECODE = f"""{{ .reg .b32 all, codes, inverted, carried, factor; mov.b32 all, $2; mov.b32 factor, 0x5C005C00;
+    {_DECODE_PAIR.format(selector=0x4140, result="$0")} {_DECODE_PAIR.format(selector=0x4342, result="$1")} }}"""
 
 # Triton chooses its own E5M2 conversion once per process, which fails if it has compiled for a later GPU before.
 _DECODE_E5M2 = "prmt.b32 $1, 0, $2, 0x7362; prmt.b32 $0, 0, $2, 0x5140;"
@@ -48,11 +49,6 @@ _ENCODE = """{ .reg .b32 magnitude, binade, total, code, sign; .reg .pred is_nan
     shr.u32 code, total, 20; add.u32 code, code, total; sub.u32 code, code, 1128;
     mov.b32 sign, $1; shr.u32 sign, sign, 24; lop3.b32 code, sign, 0x80, code, 0xE2;
     setp.nan.f32 is_nan, $1, $1; selp.b32 $0, 0x7F, code, is_nan; }"""
-
-
-def capability_of(arch: str) -> int:
-    """Returns 80 for "sm80"."""
-    return int(arch.removeprefix("sm"))
 
 
 def current_capability(device_capability: Callable[[], tuple[int, int]]) -> int:
