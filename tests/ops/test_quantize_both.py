@@ -35,6 +35,19 @@ def test_ragged_stacks_equal_two_calls(backend, scheme, source):
     check(backend, awkward((2, 131, 37), source, finite=True), scheme)
 
 
+@pytest.mark.parametrize(
+    ("element", "shape", "store_transposed"),
+    [("e2m3", (2, 160, 96), True), ("e3m2", (48, 144), True), ("e3m2", (33, 160), False), ("e2m3", (32, 24), True)],
+)
+def test_fp6_rows_that_are_whole_words(fast, element, shape, store_transposed):
+    check(fast, awkward(shape, BF16, finite=True), replace(nf.mxfp6, element=nf.dtype(element)), store_transposed)
+
+
+@pytest.mark.parametrize("t", [1e-45, 1e-40, 2.0**-120, 2.0**-89, 2.0**59, 2.0**100, 3e38])
+def test_extreme_tensor_scales(fast, t):
+    check(fast, awkward((128, 256), BF16, finite=True), "nvfp4", tensor_scale=t)
+
+
 @pytest.mark.parametrize("shape", [(1, 1), (0, 32), (32, 0), (0, 3, 3), (33, 1)])
 @pytest.mark.parametrize("scheme", ["mxfp4", "fp8_row"])
 def test_tiny_and_empty(backend, scheme, shape):

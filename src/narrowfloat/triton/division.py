@@ -32,7 +32,7 @@ def divide(x: tl.tensor, divisor: tl.tensor, any_divisor: tl.constexpr, may_over
         else:
             unit = float_of(tl.where(vanishes, 0, unit))
         denominator = tl.where(vanishes, 1.0, divisor * unit)
-        estimate = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [denominator], tl.float32, True, 1)
+        estimate = estimate_reciprocal(denominator)
         reciprocal = tl.fma(tl.fma(denominator * -1.0, estimate, 1.0), estimate, estimate)
 
         numerator = x * unit
@@ -52,6 +52,12 @@ def divide_by_constant(x: tl.tensor, divisor: tl.constexpr) -> tl.tensor:
     else:
         quotient = tl.div_rn(x, divisor)
     return quotient
+
+
+@triton.jit
+def estimate_reciprocal(x: tl.tensor) -> tl.tensor:
+    """Returns `1 / x` to within one unit in the last place, if both are normal. It needs an NVIDIA GPU."""
+    return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
 
 
 @triton.jit

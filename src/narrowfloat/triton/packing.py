@@ -3,8 +3,10 @@
 import triton
 import triton.language as tl
 
+from narrowfloat.formats.dtypes import DTYPES, float8_e4m3fn, float8_e5m2
+from narrowfloat.formats.rules import float32_bits
 from narrowfloat.triton import native
-from narrowfloat.triton.compile_time import architecture, describe_dtype, is_nvidia_at_least
+from narrowfloat.triton.compile_time import architecture, compile_time, describe_dtype, is_nvidia_at_least
 from narrowfloat.triton.elements import codes_of
 from narrowfloat.triton.tensors import bits_of, deinterleave, interleave
 
@@ -97,7 +99,9 @@ def encode_words(
     usual: tl.constexpr = rounding == "nearest_even" and (saturate or not dtype.has_nan) and bits == dtype.bits
     # ptxas 12.8 reads an undefined register for the low part of a word that it has merged from two conversions.
     merges: tl.constexpr = stored_as.primitive_bitwidth >= 32 and is_nvidia_at_least(architecture(), 0)
-    if usual and merges and native.is_native(architecture(), dtype.name):
+    if usual and bits == 6 and is_nvidia_at_least(architecture(), 89):
+        words = _fp6_words(tl.where(x != x, dtype.max, x) if nan_matters else x, dtype)
+    elif usual and merges and native.is_native(architecture(), dtype.name):
         values = deinterleave(x, 8)
         if bits == 4:
             words = (native.encode_word(values, dtype),)
@@ -137,29 +141,63 @@ def fp4_word(x: tl.tensor, factor: tl.tensor, signs: tl.tensor, dtype: tl.conste
 
 @triton.jit
 def _stochastic_fp4_word(x: tl.tensor, noise: tl.tensor) -> tl.tensor:
-    """Gives the codes of `codes_of`, 8 per word, in half the instructions. It needs an NVIDIA GPU.
+    """Gives the codes of `codes_of`, 8 per word, in a third of the instructions. It needs an NVIDIA GPU.
 
-    A magnitude y lies at min(2y, y + 2, y / 2 + 4) on the scale of the codes. Adding 128 and rounding toward zero
-    leaves that place with 16 fraction bits, to which the noise is added.
+    Times 2^-126, E2M1's subnormals are float32's, so bits 22 to 24 hold the code and the bits below hold the fraction
+    to which the noise is added.
     """
-    places = tl.inline_asm_elementwise(
-        """{ .reg .b32 y, a, b, c; abs.f32 y, $1;
-        fma.rz.f32 a, y, 0f40000000, 0f43000000; add.rz.f32 b, y, 0f43020000; fma.rz.f32 c, y, 0f3F000000, 0f43040000;
-        min.u32 a, a, b; min.u32 $0, a, c; }""",
-        "=r,f",
-        [x],
-        tl.uint32,
+    clamps_pairs: tl.constexpr = is_nvidia_at_least(architecture(), 86)
+    rounded = tl.inline_asm_elementwise(
+        "{ .reg .b32 y; mul.rz.f32 y, $1, 0f00800000; dp2a.lo.u32.u32 $0, $2, 64, y; }",
+        "=r,f,r",
+        [x if clamps_pairs else tl.clamp(x, -6.0, 6.0), noise.to(tl.int32)],
+        tl.int32,
         True,
         1,
     )
-    p = deinterleave(tl.minimum(places + (noise.to(tl.uint32) & 0xFFFF), 0x4307FFFF), 8)
-    even = select_bytes(select_bytes(p[0], p[2], 0x62), select_bytes(p[4], p[6], 0x62), 0x5410)
-    odd = select_bytes(select_bytes(p[1], p[3], 0x62), select_bytes(p[5], p[7], 0x62), 0x5410)
-    sources = deinterleave(bits_of(x).to(tl.uint32), 8)
-    signs = _push_nibble(sources[7], sources[7])
-    for i in tl.static_range(6, -1, -1):
-        signs = _push_nibble(signs, sources[i])
-    return (even + (odd << 4)) | (signs & 0x88888888).to(tl.int32)
+    v = deinterleave(rounded, 8)
+    p0, p1 = _signed_codes(v[0], v[4], clamps_pairs), _signed_codes(v[1], v[5], clamps_pairs)
+    p2, p3 = _signed_codes(v[2], v[6], clamps_pairs), _signed_codes(v[3], v[7], clamps_pairs)
+    even, odd = select_bytes(p0, p2, 0x7351), select_bytes(p1, p3, 0x7351)
+    return (even >> 4 & 0x0F0F0F0F) | (odd & ~0x0F0F0F0F)
+
+
+@triton.jit
+def _signed_codes(low: tl.tensor, high: tl.tensor, clamps: tl.constexpr) -> tl.tensor:
+    """Returns a word with a code in the top nibble of each half. Multiplying by 65 copies it to just below its sign."""
+    pair = select_bytes(low, high, 0x7632)
+    if clamps:
+        largest: tl.constexpr = 0x01C001C0
+        pair = tl.inline_asm_elementwise(
+            "min.xorsign.abs.bf16x2 $0, $1, $2;", "=r,r,r", [pair, largest], tl.int32, True, 1
+        )
+    return (pair.to(tl.uint32) & 0x81C081C0) * 65
+
+
+@compile_time
+def _fp6_ptx(name: str) -> str:
+    """Returns PTX that encodes four values into 24 bits, through the FP8 dtype that has as many mantissa bits.
+
+    Once the subnormals of the two dtypes coincide, their codes differ only in the place of the sign.
+    """
+    dtype = DTYPES[name]
+    wider = float8_e4m3fn if dtype.mantissa_bits == 3 else float8_e5m2
+    limit, factor = (f"0f{float32_bits(each):08X}" for each in (dtype.max, 2.0 ** (wider.minexp - dtype.minexp)))
+    convert = f"cvt.rn.satfinite.e{wider.exponent_bits}m{wider.mantissa_bits}x2.f32"
+    scale = " ".join(f"min.xorsign.abs.f32 v{i}, ${i + 1}, {limit}; mul.f32 v{i}, v{i}, {factor};" for i in range(4))
+    return f"""{{ .reg .b32 v<4>, codes, signs, low, high; .reg .b16 first, second; {scale}
+        {convert} first, v1, v0; {convert} second, v3, v2; mov.b32 codes, {{first, second}};
+        and.b32 signs, codes, 0x80808080; shr.u32 signs, signs, 2; lop3.b32 codes, codes, 0x1F1F1F1F, signs, 0xEA;
+        dp2a.lo.u32.u32 low, 0x00400001, codes, 0; dp2a.hi.u32.u32 high, 0x00400001, codes, 0;
+        mad.lo.u32 $0, high, 4096, low; }}"""
+
+
+@triton.jit
+def _fp6_words(x: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
+    """Gives the nearest codes of `codes_of`, packed, in half the instructions. It needs sm_89."""
+    halves = tl.inline_asm_elementwise(_fp6_ptx(dtype.name), "=r,f,f,f,f", deinterleave(x, 4), tl.int32, True, 1)
+    first, second = deinterleave(halves, 2)
+    return first + (second << 24), second >> 8
 
 
 @triton.jit

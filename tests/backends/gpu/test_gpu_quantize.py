@@ -69,6 +69,16 @@ def test_the_short_division_is_exact_for_every_divisor(element):
     assert torch.equal(nf.quantize(x, scheme, scales=scales).elements.data, nf.cast(x / scales, dtype).data)
 
 
+@pytest.mark.parametrize("field", [10, 38, 127, 186, 240])
+def test_bfloat16_is_divided_exactly_by_every_tensor_scale(field):
+    """The block's scale is 1, and its other values are the nearest to each tie."""
+    t = (torch.arange(1 << 23, device="cuda", dtype=torch.int32) + (field << 23)).view(torch.float32)
+    quotients = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6], device="cuda")
+    x = (torch.cat([quotients, -quotients]) * t[:, None, None]).bfloat16()
+    expected = nf.cast(x.float() / t[:, None, None], "e2m1")
+    assert torch.equal(nf.quantize(x, "nvfp4", tensor_scale=t).elements.data, expected.data)
+
+
 def test_float32_scales_are_exact_quotients():
     for field in (9, 10, 127, 254):
         amax = (torch.arange(1 << 23, device="cuda", dtype=torch.int32) + (field << 23)).view(torch.float32)[:, None]

@@ -6,9 +6,11 @@ In float32, quantizing along both axes is limited by arithmetic and registers. W
 import triton
 import triton.language as tl
 
+from narrowfloat.triton.blocks import as_blocks
 from narrowfloat.triton.compile_time import compile_time
+from narrowfloat.triton.division import estimate_reciprocal
 from narrowfloat.triton.packing import select_bytes
-from narrowfloat.triton.tensors import deinterleave, float_of, interleave, transposed_if
+from narrowfloat.triton.tensors import bits_of, deinterleave, float_of, interleave, transposed_if
 
 
 @triton.jit
@@ -19,10 +21,31 @@ def as_pairs(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def widen(x: tl.tensor) -> tl.tensor:
+def widen(pairs: tl.tensor) -> tl.tensor:
     """Does what `tensors.widen` does, in one instruction per value."""
-    pairs = as_pairs(x)
     return float_of(interleave((pairs << 16, pairs & -0x10000)))
+
+
+@triton.jit
+def fp4_quotients(pairs: tl.tensor, divisors: tl.tensor, t: tl.tensor, transposed: tl.constexpr) -> tl.tuple:
+    """Does what `blocks.quotients` does for rounding to the nearest E2M1, in two instructions per value and not four.
+
+    `divisors` are FP8 scales times `t`. Each reciprocal is split into two float32 terms. A bfloat16 has so few bits
+    that its quotient then falls on the right side of every tie, except under a divisor whose significand is all ones.
+    Enlarging the reciprocal by 2^-40 of itself mends that. Returns the quotients, and values that have their signs.
+    """
+    if (t < 2.0**-90) | (t > 2.0**60):  # a term would overflow or underflow
+        unit = tl.where(t > 1, 2.0**-64, 2.0**64)
+        factor = (bits_of(unit) >> 16) * 0x10001
+        pairs = tl.inline_asm_elementwise(
+            "fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", [pairs, factor, -0x7FFF8000], tl.int32, True, 1
+        )
+        divisors *= unit
+    high = tl.where(divisors == 0, 0.0, estimate_reciprocal(divisors))
+    low = (tl.fma(divisors * -1.0, high, 1.0) + 2.0**-40) * high
+    x = transposed_if(widen(pairs), transposed)
+    pieces = as_blocks(x, x.shape[0] // divisors.shape[0], x.shape[1] // divisors.shape[2])
+    return tl.fma(pieces, high, pieces * low), pieces
 
 
 @triton.jit

@@ -16,9 +16,25 @@ from narrowfloat.backends.gpu.quantize.blocking import (
     load_tensor_scale,
     transform_tile,
 )
-from narrowfloat.backends.gpu.runtime.memory import Position, load_values, locate, store_words, swap_axes_if, tile_noise
+from narrowfloat.backends.gpu.runtime.memory import (
+    Position,
+    load_values,
+    locate,
+    store_fp6_words,
+    store_words,
+    swap_axes_if,
+    tile_noise,
+)
 from narrowfloat.triton import native
-from narrowfloat.triton.blocks import as_blocks, block_maxima, choose_scales, inverse_powers, quotients, squared_error
+from narrowfloat.triton.blocks import (
+    as_blocks,
+    block_maxima,
+    choose_scales,
+    inverse_powers,
+    multipliers,
+    quotients,
+    squared_error,
+)
 from narrowfloat.triton.compile_time import architecture, is_nvidia_at_least
 from narrowfloat.triton.packing import encode_words, fp4_word
 from narrowfloat.triton.scales import candidate, from_stored, to_stored
@@ -64,7 +80,7 @@ def _pieces(
     values: tl.tensor, at: Position, buffers: AxisBuffers, blocking: tl.constexpr, tile: tl.constexpr
 ) -> tl.tensor:
     paired: tl.constexpr = values.dtype == tl.bfloat16 and is_nvidia_at_least(architecture(), 80)
-    values = transposed_if(bf16x2.widen(values) if paired else widen(values), blocking.transposed)
+    values = transposed_if(bf16x2.widen(bf16x2.as_pairs(values)) if paired else widen(values), blocking.transposed)
     if buffers.sign_bits is not None:
         values = transform_tile(values, buffers.sign_bits, at, tile.whole, False)
     return as_blocks(values, blocking.piece_across, blocking.piece_along)
@@ -118,9 +134,12 @@ def _quantize_axis(
         )
     words = _encode(values, pieces, scales, t, noise, buffers.elements.dtype.element_ty, config)
     stored_at = swap_axes_if(source, config.store_transposed)
-    store_words(
-        buffers.elements, words, stored_at, buffers.row_units, config.bits, tile.whole, config.tiling, config.vector
-    )
+    if config.bits == 6 and buffers.elements.dtype.element_ty.primitive_bitwidth > 16:
+        store_fp6_words(buffers.elements, words, stored_at, buffers.row_units, tile.whole)
+    else:
+        store_words(
+            buffers.elements, words, stored_at, buffers.row_units, config.bits, tile.whole, config.tiling, config.vector
+        )
 
 
 @triton.jit
@@ -157,15 +176,24 @@ def _encode(
     scheme: tl.constexpr = blocking.scheme
     transpose: tl.constexpr = blocking.transposed != config.store_transposed
     usual_fp4: tl.constexpr = config.bits == 4 and config.rounding == "nearest_even" and not config.given
+    paired: tl.constexpr = (
+        values.dtype == tl.bfloat16 and blocking.allows_bf16x2 and is_nvidia_at_least(architecture(), 80)
+    )
     if not usual_fp4 or native.is_native(architecture(), scheme.element.name):
         scaled = _as_matrix(
             quotients(pieces, scales, t, scheme, config.rounding, config.given, True), pieces, transpose
         )
         words = encode_words(scaled, scheme.element, config.bits, config.rounding, True, noise, unit, config.given)
+    elif paired and scheme.tensor_scaled and scheme.scale.signed and scheme.scale.bits == 8:
+        divisors = multipliers(pieces, scales, t, scheme)
+        scaled, signs = bf16x2.fp4_quotients(bf16x2.as_pairs(values), divisors, t, blocking.transposed)
+        words = (
+            fp4_word(_as_matrix(scaled, pieces, transpose), 1.0, _as_matrix(signs, pieces, transpose), scheme.element),
+        )
     elif scheme.scale.signed or scheme.n_scales == 2:
         scaled = _as_matrix(quotients(pieces, scales, t, scheme, config.rounding, False, False), pieces, transpose)
         words = (fp4_word(scaled, 1.0, _as_matrix(pieces, pieces, transpose), scheme.element),)
-    elif values.dtype == tl.bfloat16 and blocking.allows_bf16x2 and is_nvidia_at_least(architecture(), 80):
+    elif paired:
         codes = transposed_if(scales[0], blocking.transposed)
         words = (bf16x2.fp4_word(bf16x2.as_pairs(values), codes, scheme.element, config.store_transposed),)
     else:

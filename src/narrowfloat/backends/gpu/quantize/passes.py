@@ -39,11 +39,12 @@ class _Setup(NamedTuple):
     tile: Tile
     config: Constants
     blocks_fit: tuple[bool, ...]
+    runs: tuple[int, ...]  # for each axis, the codes that a thread packs together
 
 
 def quantize(x: Buffer, tasks: list[QuantTask]) -> list[Parts]:
     shape = tasks[0].desc.shape
-    tile, config, blocks_fit = _setup(
+    tile, config, blocks_fit, runs = _setup(
         x.itemsize, *((task.desc, task.rounding.mode, task.rounding.stream, task.scales is not None) for task in tasks)
     )
     axes = [_statistics(x, task, fits) for task, fits in zip(tasks, blocks_fit, strict=True)]
@@ -60,7 +61,7 @@ def quantize(x: Buffer, tasks: list[QuantTask]) -> list[Parts]:
         if buffers.tensor_maximum is not None:
             t = _finish_tensor_scale(buffers.tensor_maximum, task.desc)
         results.append(parts := _allocate(x, task, t))
-        elements, row_units = as_units(parts.elements, *_stored_row(task.desc))
+        elements, row_units = as_units(parts.elements, *_stored_row(task.desc), runs[i])
         axes[i] = buffers._replace(
             elements=elements,
             row_units=row_units,
@@ -77,7 +78,7 @@ def quantize(x: Buffer, tasks: list[QuantTask]) -> list[Parts]:
 
 
 def tensor_scale(x: Buffer, desc: QuantDesc) -> Buffer:
-    tile, config, _ = _setup(x.itemsize, (desc, "nearest_even", 0, False))
+    tile, config, *_ = _setup(x.itemsize, (desc, "nearest_even", 0, False))
     buffers = _statistics(x, QuantTask(desc), blocks_fit=True)
     launch_tiles(maxima_kernel, desc.shape, tile, x, (buffers,), config)
     return _finish_tensor_scale(buffers.tensor_maximum, desc)
@@ -91,15 +92,16 @@ def _stored_row(desc: QuantDesc) -> tuple[int, int]:
 @lru_cache(maxsize=1024)
 def _setup(source_bytes: int, *axes: tuple[QuantDesc, str, int, bool]) -> _Setup:
     """Takes, for each axis: its descriptor, rounding mode and noise stream, and whether its scales are given."""
-    few_registers = source_bytes == 2 and axes[0][1] == "nearest_even"
-    tile = heuristics.for_quantize([desc for desc, *_ in axes], few_registers, axes[0][1] == "stochastic")
+    tile = heuristics.for_quantize([desc for desc, *_ in axes], source_bytes, axes[0][1])
     has_columns = axes[-1][0].axis == -2
-    configs, blocks_fit = [], []
+    configs, blocks_fit, runs = [], [], []
     for (desc, rounding, stream, given), patch in zip(axes, itertools.cycle(tile.patches)):
         blocking, fits = blocking_constants(desc, tile)
         length, bits = _stored_row(desc)
         unit, stochastic = unit_bytes(length, bits), rounding == "stochastic"
         blocks_fit.append(fits or given)
+        joins_runs = bits == 6 and has_columns and not desc.layout.elements
+        runs.append(max(patch.rows if desc.transposed else patch.columns, 8) if joins_runs else 8)
         configs.append(
             Constants(
                 blocking=blocking,
@@ -118,7 +120,7 @@ def _setup(source_bytes: int, *axes: tuple[QuantDesc, str, int, bool]) -> _Setup
                 repeat=desc.layout.scales.repeat if desc.layout.scales else 1,
             )
         )
-    return _Setup(tile, Constants(axes=tuple(configs), n_axes=len(configs)), tuple(blocks_fit))
+    return _Setup(tile, Constants(axes=tuple(configs), n_axes=len(configs)), tuple(blocks_fit), tuple(runs))
 
 
 def _statistics(x: Buffer, task: QuantTask, blocks_fit: bool) -> AxisBuffers:

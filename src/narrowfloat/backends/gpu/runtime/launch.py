@@ -90,15 +90,15 @@ def empty(like: Buffer, shape: tuple[int, ...], dtype: DType | None = None, zero
     return (torch.zeros if zeroed else torch.empty)(shape, dtype=kind, device=like.device)
 
 
-def unit_bytes(columns: int, bits: int, address: int = 0) -> int:
-    """Returns the size of the widest integer that divides both 8 packed codes and a row, aligned at `address`."""
-    common = 1 if columns * bits % 8 else bits | columns * bits // 8 | address
+def unit_bytes(columns: int, bits: int, address: int = 0, run: int = 8) -> int:
+    """Returns the size of the widest integer that divides both `run` packed codes and a row, aligned at `address`."""
+    common = 1 if columns * bits % 8 else (run * bits | columns * bits) // 8 | address
     return common & -common
 
 
-def as_units(data: Buffer, columns: int, bits: int) -> tuple[Buffer, int]:
+def as_units(data: Buffer, columns: int, bits: int, run: int = 8) -> tuple[Buffer, int]:
     """Returns stored rows viewed as units (integers of `unit_bytes`), and the number of units per row."""
-    unit = unit_bytes(columns, bits, data.storage_offset() | data.data_ptr())
+    unit = unit_bytes(columns, bits, data.storage_offset() | data.data_ptr(), run)
     return data.view(-1).view(_UNITS[unit]), -(-columns * bits // (8 * unit))
 
 

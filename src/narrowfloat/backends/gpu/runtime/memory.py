@@ -7,7 +7,7 @@ import triton.language as tl
 
 from narrowfloat.triton.packing import join_codes, load_or_zero, split_codes
 from narrowfloat.triton.philox import noise, noise_by_eights
-from narrowfloat.triton.tensors import interleave
+from narrowfloat.triton.tensors import deinterleave, interleave
 
 
 class Position(NamedTuple):
@@ -125,10 +125,7 @@ def store_words(
     """
     unit: tl.constexpr = out.dtype.element_ty.primitive_bitwidth
     per_run: tl.constexpr = 8 * bits // unit
-    if unit == 64:
-        units = ((words[1].to(tl.int64) << 32) | words[0].to(tl.uint32).to(tl.int64),)
-    else:
-        units = split_codes(words, unit, per_run)
+    units = (_as_int64(words[0], words[1]),) if unit == 64 else split_codes(words, unit, per_run)
 
     r = tl.arange(0, words[0].shape[0])[:, None]
     first = at.column // 8 * per_run
@@ -145,6 +142,34 @@ def store_words(
             tl.store(tl.max_contiguous(out + offset, [1, vector]), value, mask=mask)
         else:
             tl.store(out + _flatten(offset), _flatten(value), mask=None if whole else _flatten(mask))
+
+
+@triton.jit
+def store_fp6_words(out: tl.tensor, words: tl.tuple, at: Position, row_units: tl.tensor, whole: tl.constexpr) -> None:
+    """Does what `store_words` does, for row-major FP6 in units of 32 or 64 bits, so that each store fills its sectors.
+
+    Two or four runs make three units. Triton's shapes are powers of two, so a fourth unit is added and masked.
+    """
+    unit: tl.constexpr = out.dtype.element_ty.primitive_bitwidth
+    low, high = deinterleave(words[0], 2), deinterleave(words[1], 2)
+    a, b, c = low[0], high[0] + (low[1] << 16), (low[1].to(tl.uint32) >> 16).to(tl.int32) + (high[1] << 16)
+    if unit == 64:
+        first, second, third = deinterleave(a, 2), deinterleave(b, 2), deinterleave(c, 2)
+        a, b, c = _as_int64(first[0], second[0]), _as_int64(third[0], first[1]), _as_int64(second[1], third[1])
+    units = interleave((a, b, c, c))
+
+    r, slot = tl.arange(0, units.shape[0])[:, None], tl.arange(0, units.shape[1])[None, :]
+    start, column = at.column // 16 * 96 // unit, slot - slot // 4
+    mask = tl.broadcast_to(slot % 4 < 3, units.shape)
+    if not whole:
+        mask = mask & in_bounds(r, at.rows - at.row) & in_bounds(column, row_units - start)
+    pointer = out + address(at.batch, at.row, start, at.rows, row_units, None)
+    tl.store(pointer + _flatten(r.to(tl.int64) * row_units + column), _flatten(units), mask=_flatten(mask))
+
+
+@triton.jit
+def _as_int64(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return (high.to(tl.int64) << 32) | low.to(tl.uint32).to(tl.int64)
 
 
 @triton.jit
@@ -182,9 +207,10 @@ def tile_noise(
     seed: tl.tensor, at: Position, tile: tl.constexpr, stream: tl.constexpr, by_eights: tl.constexpr
 ) -> tl.tensor:
     """Returns the tile's random bits. Pass `by_eights` if every row starts at a multiple of 8, which is faster."""
-    starts = (at.batch * at.rows + at.row + tl.arange(0, tile.rows)[:, None]) * at.columns + at.column
+    first, r = (at.batch * at.rows + at.row) * at.columns + at.column, tl.arange(0, tile.rows)[:, None]
     if by_eights:
-        bits = noise_by_eights(tl.load(seed), (starts >> 3) + tl.arange(0, tile.columns // 8)[None, :], stream)
+        groups = (first >> 3) + r * (at.columns >> 3) + tl.arange(0, tile.columns // 8)[None, :]
+        bits = noise_by_eights(tl.load(seed), groups, stream)
     else:
-        bits = noise(tl.load(seed), starts + tl.arange(0, tile.columns)[None, :], stream)
+        bits = noise(tl.load(seed), first + r * at.columns + tl.arange(0, tile.columns)[None, :], stream)
     return bits
