@@ -1,6 +1,7 @@
-"""What saving any library's model needs: a checked folder, and a checkpoint's entries for torch tensors."""
+"""What saving any library's model needs: checked options, and a checkpoint's entries for torch tensors."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ from narrowfloat.arrays import frameworks
 from narrowfloat.arrays.quantized import Quantized
 from narrowfloat.checkpoints.entries import Entry
 from narrowfloat.checkpoints.global_scales import GlobalScale
-from narrowfloat.errors import CheckpointError
+from narrowfloat.errors import CheckpointError, InvalidTypeError, InvalidValueError
 from narrowfloat.formats.schemes import Scheme
 
 
@@ -24,6 +25,22 @@ def check_folder(path: str | os.PathLike[str]) -> Path:
     if any(each.name == "snapshots" and each.parent.name.startswith("models--") for each in folder.resolve().parents):
         raise CheckpointError(f"save_pretrained: {folder} is in the hub's cache, which others share", "choose another")
     return folder
+
+
+def refuse_options(options: dict[str, Any]) -> None:
+    """Refuses the options of a library's own `save_pretrained` that would have changed what it writes."""
+    if unknown := [key for key, value in options.items() if value and key not in ("safe_serialization", "token")]:
+        raise InvalidTypeError(f"save_pretrained: {unknown[0]} is not supported for packed weights", "drop it")
+
+
+def parse_shard_size(size: int | str, to_bytes: Callable[[int | str], int]) -> int:
+    """Takes the library's own parser, so that a size means the same as for an unpacked model."""
+    try:
+        return to_bytes(int(size) if isinstance(size, float) else size)
+    except ValueError:
+        raise InvalidValueError(
+            f"save_pretrained: max_shard_size is {size!r}", "pass a number of bytes, or a size such as '5GB'"
+        ) from None
 
 
 def plain_entry(name: str, tensor: Tensor) -> Entry:

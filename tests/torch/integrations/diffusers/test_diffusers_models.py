@@ -237,6 +237,11 @@ def test_a_pipeline_saves_back_over_its_own_folder(folder, tmp_path):
     assert torch.equal(tiny.picture(again), tiny.picture(pipe))
 
 
+def test_a_bad_shard_size_is_named(folder, tmp_path):
+    with pytest.raises(nf.InvalidValueError, match="max_shard_size is 'large'"):
+        nft.from_pretrained(folder).save_pretrained(tmp_path, max_shard_size="large")
+
+
 def test_a_state_dict_loads_only_into_the_same_scheme(source, folder):
     model, state = (
         nft.from_pretrained(source, scheme="nvfp4", scale_rule="four_over_six"),

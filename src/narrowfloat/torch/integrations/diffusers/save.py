@@ -61,11 +61,8 @@ def _as_method(
     """Calls our `save_pretrained`, with the signature of diffusers' method."""
     from accelerate.utils import convert_file_size_to_int
 
-    if unknown := [
-        key for key, value in (others | {"variant": variant}).items() if value and key != "safe_serialization"
-    ]:
-        raise InvalidTypeError(f"save_pretrained: {unknown[0]} is not supported for packed weights", "drop it")
-    n_bytes = convert_file_size_to_int(max_shard_size or SHARD_BYTES)
+    saving.refuse_options(others | {"variant": variant})
+    n_bytes = saving.parse_shard_size(max_shard_size or SHARD_BYTES, convert_file_size_to_int)
     return save_pretrained(model, save_directory, dialect, loaders, n_bytes) if is_main_process else None
 
 

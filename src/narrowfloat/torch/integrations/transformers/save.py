@@ -88,16 +88,10 @@ def _as_method(
 
     if transformers_internals.has_peft_adapter(model):  # then transformers saves only the adapter
         return type(model).save_pretrained(model, save_directory, is_main_process, **others)
-    if unknown := [key for key, value in others.items() if value and key not in ("safe_serialization", "token")]:
-        raise InvalidTypeError(f"save_pretrained: {unknown[0]} is not supported for packed weights", "drop it")
+    saving.refuse_options(others)
     if not is_main_process:
         return None
-    try:
-        max_shard_bytes = convert_file_size_to_int(max_shard_size or SHARD_BYTES)
-    except ValueError:
-        raise InvalidValueError(
-            f"save_pretrained: max_shard_size is {max_shard_size!r}", "pass a number of bytes, or a size such as '5GB'"
-        ) from None
+    max_shard_bytes = saving.parse_shard_size(max_shard_size or SHARD_BYTES, convert_file_size_to_int)
     return save_pretrained(model, save_directory, dialect=dialect, loaders=loaders, max_shard_bytes=max_shard_bytes)
 
 
