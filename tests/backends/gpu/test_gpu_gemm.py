@@ -21,8 +21,8 @@ from support import Backend
 
 import narrowfloat as nf
 from narrowfloat.backends.gpu.gemm import cublas
-from narrowfloat.backends.gpu.gemm.cuda import launch as cuda_gemm
 from narrowfloat.backends.gpu.gemm.triton import launch as triton_gemm
+from narrowfloat.backends.gpu.runtime import nvrtc
 from narrowfloat.ops.eager import gemm as eager
 
 pytestmark = pytest.mark.gpu
@@ -152,12 +152,12 @@ def test_a_chain_of_overlapping_launches_sees_each_result():
 
 
 def test_new_batch_sizes_compile_little():
-    modules = cuda_gemm._module.cache_info().currsize
+    modules = nvrtc.load.cache_info().currsize
     w, kernels = weight("mxfp4", 512, 4096).to("cuda"), triton_gemm.gemm_kernel.device_caches[0][0]
     before = len(kernels)
     for m in (*range(128, 4097, 128), *range(33, 300, 7)):
         nf.linear(torch.ones(m, 4096, device="cuda", dtype=torch.bfloat16), w)
-    assert len(kernels) - before + cuda_gemm._module.cache_info().currsize - modules <= 8
+    assert len(kernels) - before + nvrtc.load.cache_info().currsize - modules <= 8
 
 
 def test_scratch_stays_under_128_megabytes():

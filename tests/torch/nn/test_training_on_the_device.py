@@ -29,7 +29,7 @@ def test_the_three_gemms(scheme, monkeypatch):
 
     monkeypatch.setattr(training_linear, "linear", linear)
     assert_near(run(*case, seed=1), expected(*case, seed=1), 5e-3)
-    if scheme.startswith("fp8") and nf.hardware(DEVICE).name == "sm_90":
+    if scheme.startswith("fp8") and nf.hardware(os.environ.get("TRITON_OVERRIDE_ARCH") or DEVICE).name == "sm_90":
         assert kernels == ["cuBLAS FP8"] * 3
 
 

@@ -37,11 +37,11 @@ def target_of(buffer: Buffer) -> Target:
         raise UnavailableError(
             "the gpu back end got data on the host", "move it to a GPU, or unset NARROWFLOAT_BACKEND"
         )
-    return _target(buffer.get_device())
+    return target_at(buffer.get_device())
 
 
 @cache
-def _target(index: int) -> Target:
+def target_at(index: int) -> Target:
     """Honours TRITON_OVERRIDE_ARCH for all our kernels, so that a GPU can run an earlier generation's code."""
     name = hardware(os.environ.get("TRITON_OVERRIDE_ARCH") or index).name
     n_sms = torch.cuda.get_device_properties(index).multi_processor_count

@@ -142,4 +142,6 @@ def _takes_scaled_mm(x: Tensor, bias: Tensor | None) -> bool:
 
 @torch_internals.dynamo_constant
 def _has_row_scaling(index: int) -> bool:
-    return not torch.version.hip and torch.cuda.get_device_capability(index) >= (8, 9)
+    from narrowfloat.backends.gpu.runtime.device import target_at
+
+    return target_at(index).capability >= 89
