@@ -16,6 +16,15 @@ X = np.random.default_rng(0).standard_normal((2, 150, 75), np.float32)
 ODD = nf.Scheme(element="e3m2", block=(3, 5), scale="bfloat16", signed_scales=True)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", ["mxfp6", "nvfp4"])
+def test_a_gpu_shows_what_the_host_does(scheme):
+    q = nf.quantize(X, scheme)
+    for each in (q, q.T, q.elements):
+        assert repr(each.to("cuda")) == repr(each).replace("'cpu'", "'cuda:0'")
+    assert q.elements[0, :2].to("cuda").reshape(-1).tolist() == q.elements[0, :2].reshape(-1).tolist()
+
+
 def test_small_values_are_shown_whole():
     assert repr(nf.cast([0.5, -6], "e2m1")) == "Array([ 0.5, -6. ], dtype=float4_e2m1fn, shape=(2,), device='cpu')"
     assert str(nf.quantize([2688, 1344], "nvfp4")) == (
