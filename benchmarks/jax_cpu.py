@@ -20,7 +20,7 @@ def row(job: str, case: str, function: Callable[..., Any], *arguments: Any) -> R
     for ours, expected in zip(*(jax.tree.leaves(call(*arguments)) for call in calls.values()), strict=True):
         assert np.array_equal(ours, expected), f"{job} of {case} differs under jit"
     took = best_times({name: lambda f=f: jax.block_until_ready(f(*arguments)) for name, f in calls.items()})
-    return Row(job, case, "ms", 1e3 * took["jitted"], goals={"eager": 0.7}, marks={"eager": 1e3 * took["eager"]})
+    return Row(job, case, "ms", 1e3 * took["jitted"], {"eager": 1e3 * took["eager"]}, {"eager": 0.7})
 
 
 def rows() -> Iterator[Row]:

@@ -85,7 +85,9 @@ def rows_of(cases: list[Case], shape: tuple[int, int], seconds: float) -> Iterat
             x = torch.randn(case.m, shape[not case.backward]).bfloat16()
             turned = torch.t if case.backward else lambda matrix: matrix
             product = partial(nf.matmul if case.backward else nf.linear, x, q, activations=case.activations)
-            peers = {name: partial(torch.nn.functional.linear, x.to(d.dtype), turned(d)) for name, d in dense.items()}
+            # Without bfloat16 instructions, torch takes minutes for one GEMM by a transposed view.
+            weights = {name: turned(d).contiguous() for name, d in dense.items()}
+            peers = {name: partial(torch.nn.functional.linear, x.to(d.dtype), d) for name, d in weights.items()}
             with ExitStack() as stack:
                 if blocks is not None and not case.backward:
                     peers["ggml"] = stack.enter_context(ggml.linear(x.float().numpy(), blocks, scheme, N_THREADS))
