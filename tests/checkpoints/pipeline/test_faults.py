@@ -114,6 +114,20 @@ def test_another_user_s_folder_is_not_written_into(start, monkeypatch):
         assert not any(theirs.iterdir())
 
 
+def test_a_save_survives_another_one_removing_its_hidden_folder(start, monkeypatch):
+    def removed_just_after_mkdir(path, *arguments, mkdir=os.mkdir):
+        try:
+            mkdir(path, *arguments)
+        except FileExistsError:
+            if str(path).endswith(".0.partial"):
+                Path(path).rmdir()
+            raise
+
+    monkeypatch.setattr(os, "mkdir", removed_just_after_mkdir)
+    nf.save(start / "a.safetensors", {"x": X})
+    assert np.array_equal(nf.load(start / "a.safetensors")["x"], X)
+
+
 def test_many_threads_may_save_one_file(start):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda number: nf.save(start / "a.safetensors", {"x": X * 0 + number}), range(40)))

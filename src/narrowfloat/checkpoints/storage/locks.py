@@ -36,6 +36,9 @@ def try_lock(folder: Path, *, skip_other_users: bool = False) -> Iterator[bool]:
                 is_locked = True
         except (filelock.Timeout, FileNotFoundError):  # another writer holds the folder, or has just removed it
             pass
+        except FileExistsError:  # filelock's own mkdir raises this if the folder is removed just after it looks
+            if folder.is_file():
+                raise
         except OSError as error:
             if is_new:
                 remove(folder)
