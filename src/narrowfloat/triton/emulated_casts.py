@@ -28,14 +28,13 @@ FIRST_NATIVE = 89
 # It is listed among a compilation's FP8 types. That marks it as emulated, and gives it cache entries of its own.
 _MARK = f"emulated by narrowfloat {hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:12]}"
 
-# Four codes become two pairs of float16, which are too small by 2^8 until the multiplication. `inverted` has a code's
-# fields in their places, but for the sign, which is one bit too low. In `carried` that bit has carried upwards, and so
-# has the magnitude of NaN alone. Together they give the sign, and the exponent's top bit, which is set only for NaN.
-# The factors are not 128 because ptxas would turn that into shifts, whose unit is the busier one.
+# Four codes become two pairs of float16. A code's fields are placed as if the exponent had float16's bias, which the
+# multiplication corrects. Adding 1 to the magnitude and to the sign carries the sign into its place. The bit that it
+# leaves, the exponent's highest, is set only for NaN, which is the one magnitude that carries too.
 _DECODE_PAIR = """prmt.b32 codes, all, 0, {selector};
-    mad.lo.u32 inverted, codes, -128, 0x7FFF7FFF; mad.lo.u32 carried, codes, 129, 0x40014001;
-    lop3.b32 codes, inverted, carried, 0xC000C000, 0x2D; mul.rn.f16x2 {result}, codes, factor;"""
-_DECODE = f"""{{ .reg .b32 all, codes, inverted, carried, factor; mov.b32 all, $2; mov.b32 factor, 0x5C005C00;
+    mad.lo.u32 placed, codes, 128, 0x80008000; mad.lo.u32 carried, codes, 128, 0x40804080;
+    lop3.b32 placed, placed, carried, 0xC000C000, 0xD2; mul.rn.f16x2 {result}, placed, factor;"""
+_DECODE = f"""{{ .reg .b32 all, codes, placed, carried, factor; mov.b32 all, $2; mov.b32 factor, 0x5C005C00;
     {_DECODE_PAIR.format(selector=0x4140, result="$0")} {_DECODE_PAIR.format(selector=0x4342, result="$1")} }}"""
 
 # Triton chooses its own E5M2 conversion once per process, which fails if it has compiled for a later GPU before.
