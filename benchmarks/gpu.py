@@ -96,7 +96,7 @@ def measure(shape: tuple[int, int], ceiling: float, peers: dict[str, Function], 
         plain = add(f"quantize_both {name}", with_scales(nf.quantize_both, name), goal)
         for layout in ("cublas", "aiter") if nf.scheme(name).scale.is_narrow else ():
             both = with_scales(nf.quantize_both, name, layout=layout)
-            add(f"quantize_both {name}, {layout}", both, goal | {"plain": 0.9}, plain=plain)
+            add(f"quantize_both {name}, {layout}", both, {CEILING: 0.95, "plain": 0.9}, plain=plain)
     if shape == LARGE:
         add("quantize_both mxfp6", with_scales(nf.quantize_both, "mxfp6"), {CEILING: 0.75})
         add("quantize_both fp8_block", with_scales(nf.quantize_both, "fp8_block"), {})

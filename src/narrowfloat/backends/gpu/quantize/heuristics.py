@@ -54,11 +54,10 @@ def _for_columns(descs: list[QuantDesc], source_bytes: int, rounding: str) -> Ti
     scheme = desc.scheme
     short_blocks = all(side and side <= 32 for side in scheme.block)
     if short_blocks and rounding == "stochastic":  # small tiles leave registers for the random bits
-        width = 4 if source_bytes == 2 and not (desc.transform or scheme.scale.signed) else 2
-        patches = (Patch(1, 16), Patch(16, width))[-len(descs) :]
-        return Tile(
-            rows=64, columns=64, warps=8 // width, patches=patches, group=32, registers=128 if width == 4 else None
-        )
+        if source_bytes == 2 and not (desc.transform or scheme.scale.signed):
+            patches = (Patch(1, 32), Patch(16, 4))[-len(descs) :]
+            return Tile(rows=64, columns=64, warps=2, patches=patches, group=32, registers=128)
+        return Tile(rows=64, columns=64, warps=4, patches=(Patch(1, 16), Patch(16, 2))[-len(descs) :], group=32)
     if desc.transform or desc.rule.is_search or source_bytes > 2 or rounding != "nearest_even":
         # Both axes would not fit in registers at once, so the second reloads the tile from the L1 cache.
         patches = (Patch(1, 16), Patch(16, 2))[-len(descs) :]
