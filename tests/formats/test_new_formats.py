@@ -28,6 +28,7 @@ def check_kernels(fast, dtype):
     x = np.concatenate([every, (grid[1:] + grid[:-1]) / 2, grid * np.float32(1.01), grid * 2], dtype=np.float32)
     assert_matches_reference(fast, nf.cast, x, dtype)
     assert_matches_reference(fast, nf.cast, x, dtype, rounding="up", saturate=False)
+    assert_matches_reference(fast, nf.cast, x, dtype, rounding="stochastic", seed=1)
     for scale, source in (("e8m0", np.float16), ("float32", BF16)):
         scheme = nf.Scheme(element=dtype, block=(1, 32), scale=scale)
         assert_matches_reference(fast, nf.quantize, normal(4, 64), scheme)
@@ -35,7 +36,7 @@ def check_kernels(fast, dtype):
 
 
 def test_the_kernels_serve_every_dtype_that_is_accepted(fast, monkeypatch, pytestconfig, subtests):
-    sample = ACCEPTED[-1:] if fast.name == "gpu" else ACCEPTED[::7]
+    sample = [ACCEPTED[0], ACCEPTED[12], ACCEPTED[-1]] if fast.name == "gpu" else ACCEPTED[::7]
     for dtype in ACCEPTED if pytestconfig.getoption("all_cases") else sample:
         for names in (dtypes.DTYPES, dtypes.ALL_DTYPES, spellings._NAMES):
             monkeypatch.setitem(names, dtype.name, dtype)

@@ -14,7 +14,7 @@ import triton.language as tl
 from triton.runtime.jit import ConstexprFunction
 
 from narrowfloat.errors import InvalidValueError
-from narrowfloat.formats.dtypes import DType, float32
+from narrowfloat.formats.dtypes import DType, float4_e2m1fn, float6_e2m3fn, float6_e3m2fn, float32
 from narrowfloat.formats.rules import float32_bits, parse_rounding, parse_rule
 from narrowfloat.formats.schemes import Scheme, parse_scheme
 from narrowfloat.formats.spellings import parse_dtype
@@ -109,6 +109,8 @@ def dtype_constants(dtype: DType) -> Constants:
     flags = ("has_nan", "has_infinity", "has_negative_zero", "sign_mask", "magnitude_mask")
     return Constants(
         **{name: getattr(dtype, name) for name in copied + flags},
+        is_mx_fp4=dtype == float4_e2m1fn,  # the shortcuts for these do not hold for other dtypes of their width
+        is_mx_fp6=dtype in (float6_e2m3fn, float6_e3m2fn),
         nan_code=dtype.nan_code or dtype.max_code,
         beyond_max=dtype.max + math.ldexp(dtype.eps, dtype.emax),
         normal_field=dtype.minexp + float32.bias,  # float32's exponent field at the smallest normal value

@@ -99,7 +99,7 @@ def encode_words(
     usual: tl.constexpr = rounding == "nearest_even" and (saturate or not dtype.has_nan) and bits == dtype.bits
     # ptxas 12.8 reads an undefined register for the low part of a word that it has merged from two conversions.
     merges: tl.constexpr = stored_as.primitive_bitwidth >= 32 and is_nvidia_at_least(architecture(), 0)
-    if usual and bits == 6 and is_nvidia_at_least(architecture(), 89):
+    if usual and dtype.is_mx_fp6 and is_nvidia_at_least(architecture(), 89):
         words = _fp6_words(tl.where(x != x, dtype.max, x) if nan_matters else x, dtype)
     elif usual and merges and native.is_native(architecture(), dtype.name):
         values = deinterleave(x, 8)
@@ -107,11 +107,11 @@ def encode_words(
             words = (native.encode_word(values, dtype),)
         else:
             words = (native.encode_word(values[:4], dtype), native.encode_word(values[4:], dtype))
-    elif usual and bits == 4:
+    elif usual and dtype.is_mx_fp4:
         if nan_matters:
             x = tl.where(x != x, dtype.max, x)
         words = (fp4_word(x, 1.0, x, dtype),)
-    elif rounding == "stochastic" and bits == 4 and is_nvidia_at_least(architecture(), 0):
+    elif rounding == "stochastic" and bits == 4 and dtype.is_mx_fp4 and is_nvidia_at_least(architecture(), 0):
         words = (_stochastic_fp4_word(tl.where(x != x, dtype.max, x) if nan_matters else x, noise),)
     else:
         words = join_codes(deinterleave(codes_of(x, dtype, rounding, saturate, noise, nan_matters), 8), bits)

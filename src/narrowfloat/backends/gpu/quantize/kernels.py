@@ -175,7 +175,9 @@ def _encode(
     blocking: tl.constexpr = config.blocking
     scheme: tl.constexpr = blocking.scheme
     transpose: tl.constexpr = blocking.transposed != config.store_transposed
-    usual_fp4: tl.constexpr = config.bits == 4 and config.rounding == "nearest_even" and not config.given
+    usual_fp4: tl.constexpr = (
+        scheme.element.is_mx_fp4 and config.bits == 4 and config.rounding == "nearest_even" and not config.given
+    )
     paired: tl.constexpr = (
         values.dtype == tl.bfloat16 and blocking.allows_bf16x2 and is_nvidia_at_least(architecture(), 80)
     )

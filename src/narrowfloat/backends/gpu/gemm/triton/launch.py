@@ -124,7 +124,8 @@ def _constants(
         fields["dot_type"] = native_type
     if method == "block-scaled":
         fields["scaling"] = None
-    by_pairs = bits == 4 and not (gathered or operand.transposed or scheme.signed_scales) and piece > 1
+    is_mx_fp4 = bits == 4 and element == dtypes.float4_e2m1fn
+    by_pairs = is_mx_fp4 and not (gathered or operand.transposed or scheme.signed_scales) and piece > 1
     return Constants(
         **fields,
         scheme=scheme_constants(scheme, desc.rule.name),
