@@ -19,7 +19,8 @@ from environments import PROJECT, PYPROJECT, ROOT, Environment, compiling_with, 
 pytestmark = pytest.mark.skipif(not os.environ.get("NARROWFLOAT_TEST_INSTALLS"), reason="slow; run make test-installs")
 
 README = (ROOT / "README.md").read_text()
-COMMANDS = re.findall(r"(?m)^narrowfloat .*", re.search(r"(?s)```sh\n(.*?)```", README)[1])
+SHELL = re.search(r"(?s)```sh\n(.*?)```", README)[1]
+COMMANDS = [line for line in SHELL.splitlines() if line.startswith("narrowfloat ") and "# needs" not in line]
 EXAMPLE = re.search(r"(?s)```python\n(.*?)```", README)[1]
 NAME = f"narrowfloat-{PROJECT['version']}"
 OLDEST = [each.replace(">=", "==") for each in PROJECT["dependencies"]]

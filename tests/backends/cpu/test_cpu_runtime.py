@@ -165,8 +165,7 @@ def test_the_callers_floating_point_modes_are_ignored_and_kept(mxcsr, monkeypatc
         random_check(seed)()
 
 
-def test_workers_do_not_inherit_flush_to_zero():
-    pytest.importorskip("torch.version")  # without torch, tests/torch would import as a namespace package
+def test_workers_do_not_inherit_flush_to_zero_from_torch():
     run_python("""
         import torch
 
