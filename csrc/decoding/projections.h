@@ -128,7 +128,7 @@ class Projections {
   HeapArray<Job> jobs_;
   int n_jobs_ = 0;
   int64_t n_tasks_ = 0;
-  bool int16_;
+  [[maybe_unused]] bool int16_;  // the baseline target has no integer kernel
   int n_threads_;
 };
 

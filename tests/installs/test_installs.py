@@ -115,7 +115,8 @@ def test_the_command_line(installed):
 def test_as_cibuildwheel_would(installed):
     installed.install(*WHEEL_TESTS["test-requires"])
     for source in WHEEL_TESTS["test-sources"]:
-        shutil.copytree(ROOT / source, installed.folder / source)
+        copy = shutil.copytree if (ROOT / source).is_dir() else shutil.copy
+        copy(ROOT / source, installed.folder / source)
     installed.run("sh", "-c", WHEEL_TESTS["test-command"])
 
 
