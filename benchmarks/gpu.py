@@ -92,8 +92,7 @@ def measure(shape: tuple[int, int], ceiling: float, peers: dict[str, Function], 
         add(f"dequantize {name}", partial(nf.dequantize, dtype="bfloat16"), {CEILING: 0.9}, [narrow(x) for x in inputs])
 
     for name in ("mxfp8", "mxfp4", "nvfp4", "fp8_group"):
-        goal = {CEILING: 0.85 if name == "nvfp4" else 0.95}  # only NVFP4 divides
-        plain = add(f"quantize_both {name}", with_scales(nf.quantize_both, name), goal)
+        plain = add(f"quantize_both {name}", with_scales(nf.quantize_both, name), {CEILING: 0.95})
         for layout in ("cublas", "aiter") if nf.scheme(name).scale.is_narrow else ():
             both = with_scales(nf.quantize_both, name, layout=layout)
             add(f"quantize_both {name}, {layout}", both, {CEILING: 0.95, "plain": 0.9}, plain=plain)
