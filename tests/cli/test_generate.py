@@ -111,7 +111,8 @@ def test_compare_adds_perplexity_and_kl(run, stock):
     arguments = ["compare", "plain", "packed", "--text", "text", "--max-tokens", 100]
     found = json.loads(run(*arguments, "--json"))
     assert (found["text"].pop("quantized_inputs"), found["text"].pop("notes")) == ({"a": 0, "b": 0}, [])
-    assert found.pop("text") == pytest.approx(expected, rel=1e-4)
+    # The standard error is a difference of two nearly equal means, so its rounding error scales with the KL.
+    assert found.pop("text") == pytest.approx(expected, rel=1e-4, abs=1e-6 * expected["kl"])
     assert found == json.loads(run("compare", "plain", "packed", "--json"))
     assert f"KL {expected['kl']:.3f}"[:-1] in run(*arguments).splitlines()[-1]
 

@@ -69,11 +69,11 @@ def continuation(model, tokens, count, **options):
 @torch.no_grad()
 def directly(a, b, windows):
     """From transformers' own loss and torch's distributions."""
-    sums, parts = torch.zeros(4), []
+    sums, parts = torch.zeros(4, dtype=torch.float64), []
     for tokens in windows:
         x = torch.tensor([tokens])
         outputs = [model(x, labels=x) for model in (a, b)]
-        p, q = (torch.distributions.Categorical(logits=each.logits[0, :-1]) for each in outputs)
+        p, q = (torch.distributions.Categorical(logits=each.logits[0, :-1].double()) for each in outputs)
         losses = [each.loss * (len(tokens) - 1) for each in outputs]
         sums += torch.stack([*losses, torch.distributions.kl_divergence(p, q).sum(), (p.mode == q.mode).sum()])
         parts.append(torch.distributions.kl_divergence(p, q).detach())
