@@ -10,7 +10,7 @@ from environments import ROOT, Environment, compiling_with, run
 pytestmark = pytest.mark.skipif(not os.environ.get("NARROWFLOAT_TEST_BUILDS"), reason="slow; run make test-builds")
 
 FLAGS = "-Werror -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
-TESTS = ["arrays/exchange", "cpu/test_cpu_runtime.py", "ops/test_launch_cache.py"]
+TESTS = ["arrays/exchange", "backends/cpu/test_cpu_runtime.py", "ops/test_launch_cache.py"]
 OVERRUN = """
 import numpy as np
 from narrowfloat.backends.cpu import _native, machine
