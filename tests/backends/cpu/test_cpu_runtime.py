@@ -10,6 +10,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
 from cpu_cases import random_check
@@ -245,3 +246,16 @@ def test_the_binding_refuses_buffers_that_do_not_fit(call, message):
 def test_values_of_another_dtype_are_refused(dtype):
     with pytest.raises(nf.InvalidTypeError, match="native byte order"):
         cpu.encode(X[0].astype(dtype), nf.float8_e5m2, Rounding(), True, True)
+
+
+@pytest.mark.parametrize("target", cpu.targets())
+@pytest.mark.parametrize("dtype", [np.uint8, ml_dtypes.bfloat16, np.float32])
+@pytest.mark.parametrize("shape", [(), (0, 3), (7, 9), (1031, 2053)])
+def test_copy_into_keeps_every_byte_and_stays_within_its_output(target, dtype, shape):
+    expected = np.random.default_rng(0).integers(0, 256, np.empty(shape, dtype).nbytes, np.uint8)
+    source = expected.view(dtype).reshape(shape)
+    for each in (source, source.copy(order="F")):
+        padded = np.full(expected.size + 128, 0xA5, np.uint8)
+        with cpu.use_target(target):
+            cpu.copy_into(padded[64:-64].view(dtype).reshape(shape), each)
+        assert np.array_equal(padded, np.pad(expected, 64, constant_values=0xA5))

@@ -28,6 +28,7 @@ __all__ = [
     "bind_decode",
     "bind_encode",
     "bind_matmul",
+    "copy_into",
     "decode",
     "dequantize",
     "describe",
@@ -107,6 +108,13 @@ def unpack(data: Buffer, bits: int, columns: int) -> Buffer:
     out = _empty((len(data), columns), _BYTE)
     _native.repack(machine.current(), data, len(data), columns, bits, False, out)
     return out
+
+
+def copy_into(out: Buffer, source: Buffer) -> None:
+    """Fills a contiguous array on all threads, whereas NumPy copies on one. Packing 8-bit codes is such a copy."""
+    data = np.ascontiguousarray(source, out.dtype).reshape(-1).view(_BYTE)
+    if data.size:
+        _native.repack(machine.current(), data, 1, data.size, 8, True, out)
 
 
 def tensor_scale(x: Buffer, desc: QuantDesc) -> Buffer:

@@ -14,6 +14,7 @@ from jax.interpreters import ad, batching, mlir
 
 from narrowfloat.arrays.array import Array, from_leaf
 from narrowfloat.arrays.quantized import Quantized, assemble
+from narrowfloat.backends.cpu import copy_into
 from narrowfloat.errors import InvalidValueError
 
 
@@ -124,7 +125,7 @@ def _run_kernels(call: Call, context: Any, outputs: Sequence[Any], *inputs: Any)
     """Runs the eager operation on XLA's own buffers. XLA calls this through its FFI."""
     result = call.compute(call.eager, [np.asarray(each) for each in inputs])
     for output, leaf in zip(outputs, jax.tree.leaves(result), strict=True):
-        np.asarray(output)[...] = leaf
+        copy_into(np.asarray(output), leaf)
 
 
 def _batch(primitive: Primitive, leaves: Sequence[Any], axes: Sequence[int | None], *, call: Call) -> tuple[Any, Any]:
