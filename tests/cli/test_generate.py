@@ -107,12 +107,12 @@ def test_a_missing_package_gets_one_message(folder, missing, arguments):
 
 
 def test_compare_adds_perplexity_and_kl(run, stock):
-    expected = directly(*stock.values(), [[1, *ids(part)] for part in (TEXT[:63], TEXT[63:100])])
-    arguments = ["compare", "plain", "packed", "--text", "text", "--max-tokens", 100]
+    # The two windows' mean KLs must differ clearly, or rounding dominates the standard error.
+    expected = directly(*stock.values(), [[1, *ids(part)] for part in (TEXT[:63], TEXT[63:80])])
+    arguments = ["compare", "plain", "packed", "--text", "text", "--max-tokens", 80]
     found = json.loads(run(*arguments, "--json"))
     assert (found["text"].pop("quantized_inputs"), found["text"].pop("notes")) == ({"a": 0, "b": 0}, [])
-    # The standard error is a difference of two nearly equal means, so its rounding error scales with the KL.
-    assert found.pop("text") == pytest.approx(expected, rel=1e-4, abs=1e-6 * expected["kl"])
+    assert found.pop("text") == pytest.approx(expected, rel=1e-4)
     assert found == json.loads(run("compare", "plain", "packed", "--json"))
     assert f"KL {expected['kl']:.3f}"[:-1] in run(*arguments).splitlines()[-1]
 
