@@ -95,7 +95,7 @@ class Vllm(Loader):
         return has_activations and len(weight.shape) == 2 and weight.scheme.block == (None, None)
 
     def make_unloadable(self, config: Mapping[str, Any], has_other_loader: bool) -> Mapping[str, Any]:
-        """Sets a `quant_method` that vLLM does not know. Other loaders would refuse it too, so none may be a target."""
+        """Sets a `quant_method` that stock vLLM refuses. Other loaders would too, so none may be a target."""
         if has_other_loader or "quant_method" not in (settings := config.get("quantization_config", {})):
             return config
         hidden = {"quant_method": "narrowfloat", parts.HIDDEN_METHOD: settings["quant_method"]}
